@@ -1,0 +1,1 @@
+from closure_probe.measuring import measure

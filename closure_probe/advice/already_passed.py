@@ -1,0 +1,67 @@
+"""`already-passed`: data that went to the object store, yet is captured as well."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from closure_probe.advice.weight import heavy_bytes
+from closure_probe.capture import stored
+from closure_probe.capture.naming import Capture, Entry
+from closure_probe.tree import Finding
+
+
+def find(capture: Capture) -> Iterator[Finding]:
+    if capture.root.bytes < heavy_bytes(capture):
+        return
+    passed = stored.parameters(capture.root.value)
+    sources = [(value, "tune.with_parameters", name) for name, value in passed.items()]
+    sources += [
+        (entry.value, "ray.put", f"ray.get({entry.path})")
+        for entry in capture.entries
+        if stored.is_ref(entry.value)
+    ]
+    reported: set[Entry] = set()
+    for value, route, access in sources:
+        for entry in _repeats(capture, stored.repeated_vertices(capture, value)):
+            if reported.isdisjoint(entry.lineage()):
+                reported.add(entry)
+                yield Finding(
+                    "already-passed",
+                    entry.path,
+                    f"The same data went through {route}, so trials get it twice.",
+                    f"Read it only through {access}, and set {entry.path} to None "
+                    "before submitting.",
+                    capture.retained_bytes(entry),
+                )
+
+
+def _repeats(capture: Capture, vertices: set[int]) -> Iterator[Entry]:
+    """The outermost heavy entries that consist of `vertices` and what is below them."""
+    if not vertices:
+        return
+    graph = capture.graph
+    repeated: collections.Counter[Entry] = collections.Counter()
+    for vertex in range(1, len(graph.sizes)):
+        if vertex in vertices or graph.parents[vertex] in vertices:
+            vertices.add(vertex)
+            repeated[capture.owner(vertex)] += graph.sizes[vertex]
+    for entry in reversed(capture.entries):
+        if entry.parent is not None:
+            repeated[entry.parent] += repeated[entry]
+
+    pending = capture.root.children.copy()
+    for entry in pending:
+        if repeated[entry] < heavy_bytes(capture):
+            continue
+        if repeated[entry] >= entry.bytes * 0.9 and not _is_namespace(entry, vertices):
+            yield entry
+        else:
+            pending.extend(entry.children)
+
+
+def _is_namespace(entry: Entry, vertices: set[int]) -> bool:
+    """An object that merely holds the data, as `self` does, is not the thing to drop."""
+    return entry.kind in ("function", "class") or (
+        (entry.kind == "object" or entry.path == "self") and entry.vertex not in vertices
+    )

@@ -1,0 +1,54 @@
+"""`cuda-tensor` and `cuda-device-index`: a trial's GPUs are not the driver's."""
+
+from __future__ import annotations
+
+import collections
+import re
+import sys
+from collections.abc import Iterator
+
+from closure_probe.capture.describers.description import counted
+from closure_probe.capture.naming import Capture, Entry
+from closure_probe.tree import Finding
+
+_LATER_DEVICE = re.compile(r"cuda:[1-9][0-9]*")
+
+
+def find(capture: Capture) -> Iterator[Finding]:
+    yield from _tensors(capture)
+    yield from _indices(capture)
+
+
+def _tensors(capture: Capture) -> Iterator[Finding]:
+    groups = collections.defaultdict(list)
+    for entry in capture.of_kind("tensor"):
+        if entry.value.is_cuda:
+            groups[_movable(entry)].append(entry)
+    for entry, tensors in groups.items():
+        what = "It is" if entry is tensors[0] else f"It holds {counted(len(tensors), 'tensor')}"
+        yield Finding(
+            "cuda-tensor",
+            entry.path,
+            f"{what} on {tensors[0].value.device}, which a trial without a GPU cannot load.",
+            f"Move {entry.path} to the CPU before submitting, or give the trials a GPU with "
+            "tune.with_resources(trainable, {'gpu': 1}).",
+        )
+
+
+def _movable(entry: Entry) -> Entry:
+    """The outermost model, optimizer or container around a tensor."""
+    while entry.parent is not None and entry.parent.kind in ("module", "optimizer", "container"):
+        entry = entry.parent
+    return entry
+
+
+def _indices(capture: Capture) -> Iterator[Finding]:
+    device_type = getattr(sys.modules.get("torch"), "device", str)
+    for entry in capture.entries:
+        if type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
+            yield Finding(
+                "cuda-device-index",
+                entry.path,
+                f"It names {entry.value}, but Ray numbers each trial's GPUs from 0.",
+                f"Set {entry.path} to 'cuda', unless each trial has that many GPUs.",
+            )

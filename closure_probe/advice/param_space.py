@@ -1,0 +1,60 @@
+"""`param-space`: a heavy value that Ray copies into every trial's config and results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from closure_probe.capture.naming import Capture, Entry
+from closure_probe.sizes import format_size
+from closure_probe.tree import Finding
+
+CODE = "param-space"
+
+_HEAVY_BYTES = 10**6
+
+
+def stays_on_driver(obj: object) -> bool:
+    """`tune.sample_from` runs on the driver, so what its function captures is harmless."""
+    return _is_domain(obj, "Function")
+
+
+def find(space: Capture) -> Iterator[Finding]:
+    pending = [space.root]
+    for entry in pending:
+        if entry.bytes < _HEAVY_BYTES:
+            continue
+        if (options := _options(entry)) is not None:
+            for option in options.children:
+                if option.bytes >= _HEAVY_BYTES:
+                    yield _finding(option, "Search over names, and look the value up in a dict")
+        elif entry is space.root or _is_section(entry):
+            pending.extend(entry.children)
+        else:
+            yield _finding(entry, "Take it out of the config, and pass it as an argument")
+
+
+def _is_domain(obj: object, name: str) -> bool:
+    sample = sys.modules.get("ray.tune.search.sample")
+    return sample is not None and issubclass(type(obj), getattr(sample, name))
+
+
+def _options(entry: Entry) -> Entry | None:
+    """The list inside a `grid_search` or `choice`."""
+    name = "categories" if _is_domain(entry.value, "Categorical") else "grid_search"
+    return next((child for child in entry.children if child.member.key == name), None)
+
+
+def _is_section(entry: Entry) -> bool:
+    """Whether a container is part of the config's structure, and not one heavy value."""
+    if entry.kind != "container":
+        return False
+    heavy = [child for child in entry.children if child.bytes >= _HEAVY_BYTES]
+    if type(entry.value) is dict:
+        return bool(heavy)
+    return any(child.kind == "container" or _options(child) for child in heavy)
+
+
+def _finding(entry: Entry, advice: str) -> Finding:
+    message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
+    return Finding(CODE, entry.path, message, f"{advice} given to tune.with_parameters.", entry.bytes)

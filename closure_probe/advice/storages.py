@@ -1,0 +1,88 @@
+"""`oversized-view` and `duplicate-storage`: every tensor is pickled with its whole storage."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from closure_probe.advice import rnn_weights
+from closure_probe.advice.weight import heavy_bytes
+from closure_probe.capture.describers.torch_objects import data_bytes, is_dense, storages_of
+from closure_probe.capture.naming import Capture, Entry
+from closure_probe.private import torch_internals
+from closure_probe.sizes import format_size
+from closure_probe.tree import Finding
+
+_LISTED_SINGLY = 2
+
+
+def find(capture: Capture) -> Iterator[Finding]:
+    rnn_owned = {id(w) for rnn in rnn_weights.rnns(capture) for w in rnn_weights.weights(rnn)}
+    waste: dict[Entry, int] = {}
+    sharers = collections.defaultdict(list)
+    for entry in capture.of_kind("tensor"):
+        tensor = entry.value
+        if id(tensor) in rnn_owned or not is_dense(tensor):
+            continue
+        for storage in storages_of(tensor):
+            size = storage.nbytes()
+            if not 0 < size <= entry.own_bytes:
+                continue  # the tensor's class pickles it some other way
+            if data_bytes(tensor) * 2 <= size:
+                waste[entry] = size - data_bytes(tensor)
+            else:
+                sharers[torch_internals.identity(storage)].append(entry)
+
+    heavy = heavy_bytes(capture)
+    for entry, views, saved in _grouped(waste, heavy):
+        yield _oversized(entry, views, saved)
+
+    originals: dict[Entry, Entry] = {}
+    for entries in sharers.values():
+        original = min(entries, key=lambda e: e.parent is None or e.parent.kind != "module")
+        originals.update({entry: original for entry in entries if entry is not original})
+    for entry, copies, saved in _grouped({copy: copy.bytes for copy in originals}, heavy):
+        yield _duplicate(entry, originals[copies[0]], saved)
+
+
+def _grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
+    """Tensors in one container make one finding, on the container."""
+    groups = collections.defaultdict(list)
+    for entry in savings:
+        holder = entry
+        while holder.parent is not None and holder.parent.kind == "container":
+            holder = holder.parent
+        groups[holder].append(entry)
+    for holder, entries in groups.items():
+        parts = [(e, [e]) for e in entries] if len(entries) <= _LISTED_SINGLY else []
+        for entry, members in parts or [(_common_ancestor(entries, holder), entries)]:
+            if (saved := sum(savings[member] for member in members)) >= heavy:
+                yield entry, members, saved
+
+
+def _common_ancestor(entries: list[Entry], holder: Entry) -> Entry:
+    parents = {entry.parent for entry in entries}
+    return (parents.pop() if len(parents) == 1 else None) or holder
+
+
+def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
+    own = sum(data_bytes(view.value) for view in views)
+    sizes = f"{format_size(own)}, but {format_size(own + saved)} of storage is pickled"
+    if entry.kind == "tensor":
+        message = f"This view holds {sizes} with it."
+        fix = f"Store {entry.path}.clone() in its place."
+    else:
+        message = f"Its {len(views):,} views hold {sizes} with them."
+        fix = f"Call .clone() on each tensor as you put it in {entry.path}."
+    return Finding("oversized-view", entry.path, message, fix, saved)
+
+
+def _duplicate(entry: Entry, original: Entry, saved: int) -> Finding:
+    return Finding(
+        "duplicate-storage",
+        entry.path,
+        f"It shares storage with {original.path}, and pickle writes that again for each tensor.",
+        f"Set {entry.path} to None before submitting, and derive it inside the trainable; "
+        "clone it there if it is meant as a snapshot.",
+        saved,
+    )

@@ -1,0 +1,47 @@
+"""`unregistered-module`: modules in a plain list or dict, which their owner does not know."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from closure_probe.capture.describers.description import counted
+from closure_probe.capture.naming import Capture
+from closure_probe.tree import Finding
+
+
+def find(capture: Capture) -> Iterator[Finding]:
+    for owner in capture.of_kind("module"):
+        for entry in owner.children:
+            if entry.kind != "container" or not (held := _modules_in(entry.value)):
+                continue
+            # A plain list is also the usual way to point at a module that is registered elsewhere.
+            holders = (above.value for above in owner.lineage() if above.kind == "module")
+            known = {id(module) for holder in holders for module in holder.modules()}
+            missed = [module for module in held if id(module) not in known and _has_state(module)]
+            if missed:
+                wrapper = "ModuleDict" if issubclass(type(entry.value), dict) else "ModuleList"
+                yield Finding(
+                    "unregistered-module",
+                    entry.path,
+                    f"It is a plain {type(entry.value).__name__}, so .to(), state_dict() and the "
+                    f"optimizer miss its {counted(len(missed), 'module')}.",
+                    f"Make {entry.path} an nn.{wrapper}.",
+                )
+
+
+def _modules_in(container: Any, depth: int = 3) -> list[Any]:
+    if issubclass(type(container), sys.modules["torch"].nn.Module):
+        return [container]
+    base = next((b for b in (dict, list, tuple, set) if issubclass(type(container), b)), None)
+    if base is None or not depth:
+        return []
+    items = dict.values(container) if base is dict else base.__iter__(container)
+    first = itertools.islice(items, 1000)
+    return [module for item in first for module in _modules_in(item, depth - 1)]
+
+
+def _has_state(module: Any) -> bool:
+    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None

@@ -1,0 +1,66 @@
+"""Describers say what an object is and what it holds. There is one module for each library.
+
+Each module's `DESCRIBERS` is keyed by a class's importable name. A name is looked up only in
+modules that are loaded already, since no object can have a class that is not.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from closure_probe.capture.describers import (
+    arrow_objects,
+    numpy_objects,
+    pandas_objects,
+    python_objects,
+    scipy_objects,
+    torch_objects,
+)
+from closure_probe.capture.describers.description import Describer, Description, Share
+
+__all__ = ["Describers", "Description", "Share", "register_describer"]
+
+_BUILT_IN: dict[str, Describer] = {
+    **python_objects.DESCRIBERS,
+    **numpy_objects.DESCRIBERS,
+    **pandas_objects.DESCRIBERS,
+    **scipy_objects.DESCRIBERS,
+    **arrow_objects.DESCRIBERS,
+    **torch_objects.DESCRIBERS,
+}
+_registered: dict[type, Describer] = {}
+
+
+def register_describer(cls: type, describer: Describer) -> None:
+    """Have reports describe instances of `cls`, and of its subclasses, with `describer`."""
+    if not isinstance(cls, type) or not callable(describer):
+        raise TypeError(
+            "register_describer takes a class, and a function from its instances to a Description."
+        )
+    _registered[cls] = describer
+
+
+class Describers:
+    """The describers for one measurement. The nearest class that has one wins."""
+
+    def __init__(self) -> None:
+        self._by_class: dict[type, Describer] = {}
+        for name, describer in _BUILT_IN.items():
+            module, _, class_name = name.rpartition(".")
+            if cls := getattr(sys.modules.get(module), class_name, None):
+                self._by_class[cls] = describer
+        self._by_class.update(_registered)
+        self._resolved: dict[type, Describer] = {}
+
+    def describe(self, obj: object) -> Description:
+        cls = type(obj)
+        if cls not in self._resolved:
+            nearest = next(base for base in cls.__mro__ if base in self._by_class)
+            self._resolved[cls] = self._by_class[nearest]
+        try:
+            description = self._resolved[cls](obj)
+        except Exception as error:
+            return Description("object", f"its describer raised {type(error).__name__}")
+        if not isinstance(description, Description):
+            return Description("object", "its describer returned no Description")
+        return description

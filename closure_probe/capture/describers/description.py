@@ -1,0 +1,46 @@
+"""What a describer says about an object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A part of an object that is not an object in its pickle, such as a frame's column."""
+
+    suffix: str
+    type_name: str
+    kind: str
+    summary: str
+    weight: int
+    """About how many of the object's bytes are this part's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    kind: str
+    """One word, such as "tensor"."""
+    summary: str = ""
+    """A few words. They go into reports, so leave data values out."""
+    members: Mapping[str, object] | None = None
+    """The objects it holds, by what follows its path: ``{".weight": obj.weight}``.
+
+    None lists its attributes and items. An empty mapping makes it a leaf.
+    """
+    shares: Sequence[Share] | None = None
+    borrows: bool = False
+    """Whether what it holds should be listed under any other holder first."""
+
+
+Describer = Callable[[Any], Description]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def dimensions(shape: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

@@ -1,0 +1,69 @@
+"""Turn a capture's live entries into frozen nodes, folding long tails."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from closure_probe import paths
+from closure_probe.capture.describers import Share
+from closure_probe.capture.naming import Capture, Entry
+from closure_probe.tree import FOLDED, Node
+
+MOST_CHILDREN = 256
+
+
+def freeze(
+    capture: Capture, memory: Mapping[Entry, int] | None = None, extra: Sequence[Node] = ()
+) -> Node:
+    """`memory` gives each entry's size in memory, and `extra` adds children to the root."""
+    shown = [capture.root]
+    for entry in shown:
+        entry.children.sort(key=lambda child: -child.bytes)
+        shown.extend(entry.children[:MOST_CHILDREN])
+
+    nodes: dict[Entry, Node] = {}
+    for entry in reversed(shown):
+        children = [nodes.pop(child) for child in entry.children[:MOST_CHILDREN]]
+        retained = capture.retained_bytes(entry)
+        parts = _parts(entry)
+        if parts:
+            children = sorted(children + parts, key=lambda child: -child.bytes)
+        if entry is capture.root:
+            children += extra
+        children += _tail(capture, entry, memory)
+        nodes[entry] = Node(
+            path=entry.path,
+            type_name=type(entry.value).__name__,
+            kind=entry.kind,
+            bytes=entry.bytes,
+            own_bytes=entry.own_bytes - sum(part.bytes for part in parts),
+            retained_bytes=retained,
+            summary=entry.description.summary,
+            also_at=tuple(entry.also_at),
+            memory_bytes=None if memory is None else memory[entry],
+            children=tuple(children),
+        )
+    return nodes[capture.root]
+
+
+def _parts(entry: Entry) -> list[Node]:
+    """Divide an entry's own bytes among parts that are no objects, such as a frame's columns."""
+    shares: list[Share] = sorted(entry.description.shares or (), key=lambda share: -share.weight)
+    scale = min(1.0, entry.own_bytes / max(sum(share.weight for share in shares), 1))
+    parts = []
+    for share in shares[:MOST_CHILDREN]:
+        size = int(share.weight * scale)
+        path = entry.path + share.suffix
+        parts.append(Node(path, share.type_name, share.kind, size, size, size, share.summary))
+    return parts
+
+
+def _tail(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:
+    hidden = entry.children[MOST_CHILDREN:]
+    size = entry.folded_bytes + sum(child.bytes for child in hidden)
+    if not size:
+        return []
+    retained = entry.folded_bytes + sum(map(capture.retained_bytes, hidden))
+    in_memory = None if memory is None else sum(memory[child] for child in hidden)
+    path = paths.rest(entry.path)
+    return [Node(path, "...", FOLDED, size, size, retained, "the smaller items", (), in_memory)]

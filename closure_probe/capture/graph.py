@@ -1,0 +1,60 @@
+"""Every object that pickle would write, with its bytes and the references between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from closure_probe.capture.reducing import Reduction
+
+
+@dataclass(frozen=True, slots=True)
+class Tail:
+    """Stands for the items of one container that were weighed together."""
+
+
+@dataclass
+class Graph:
+    """Vertices are numbered in the order in which pickle reaches them, so a parent comes first.
+
+    Numbers, booleans and None have no identity in a pickle; their bytes go to whatever holds them.
+    """
+
+    objects: list[Any] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    """Who reached each vertex first. The root is its own parent."""
+    other_holders: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """Who reached a vertex again, once for each reference."""
+    vertices: dict[int, int] = field(default_factory=dict)
+    """By `id` of the object."""
+    reductions: dict[int, Reduction] = field(default_factory=dict)
+    """By `id` of the object. Built-in data and what is pickled by name have none."""
+    imported: list[int] = field(default_factory=list)
+    """What is pickled by name."""
+    failures: dict[int, str] = field(default_factory=dict)
+    """What cannot be pickled, with the reason."""
+    tails: list[int] = field(default_factory=list)
+    too_deep: int | None = None
+    """Where the nesting passed what pickle can follow. The graph may end there."""
+
+    def holders(self, vertex: int) -> list[int]:
+        first = [self.parents[vertex]] if vertex else []
+        return first + self.other_holders.get(vertex, [])
+
+    def by_value(self, obj: object) -> bool:
+        """Whether a function or class travels in the pickle, and is not imported by name."""
+        return id(obj) in self.reductions
+
+    def of_type(self, cls: type) -> Iterator[tuple[int, Any]]:
+        return ((vertex, obj) for vertex, obj in enumerate(self.objects) if type(obj) is cls)
+
+
+def subtree_sums(values: list[int], parents: list[int]) -> list[int]:
+    """Add each value to all of its ancestors. Parents must come before their children."""
+    sums = values.copy()
+    for vertex in range(len(sums) - 1, 0, -1):
+        sums[parents[vertex]] += sums[vertex]
+    return sums

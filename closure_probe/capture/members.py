@@ -1,0 +1,148 @@
+"""The members of data objects, as a user would reach them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import types
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from closure_probe import paths
+from closure_probe.capture.graph import Graph, subtree_sums
+from closure_probe.capture.reducing import PROTOCOL
+
+_NOTABLE_BYTES = 1024
+
+
+class Member(NamedTuple):
+    value: Any
+    step: paths.Step
+    key: Any
+    binding: Hashable | None = None
+    """Equal among members that are one variable, such as a global that two functions read."""
+
+
+class DataMembers:
+    """Lists only what is in the pickle: an attribute that `__getstate__` drops is no member."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        weights = graph.sizes.copy()
+        for vertex in graph.failures:
+            weights[vertex] += _NOTABLE_BYTES
+        self._weights = subtree_sums(weights, graph.parents)
+
+    def is_notable(self, value: object) -> bool:
+        """Whether `value` is heavy or unpicklable, and so worth an awkward path."""
+        vertex = self._graph.vertices.get(id(value))
+        return vertex is not None and self._weights[vertex] >= _NOTABLE_BYTES
+
+    def of(self, obj: Any) -> Iterator[Member]:
+        cls = type(obj)
+        reduction = self._graph.reductions.get(id(obj))
+        if reduction is None or not _has_own_reducer(cls):
+            yield from self._items(obj)
+        if reduction is not None:
+            yield from self._reduced(obj, reduction)
+
+    def _items(self, obj: Any) -> Iterator[Member]:
+        """Goes through the built-in base class, whose methods the user cannot have changed."""
+        cls = type(obj)
+        if issubclass(cls, dict):
+            ordered = issubclass(cls, collections.OrderedDict)
+            yield from self._dict_items(obj, collections.OrderedDict if ordered else dict)
+        elif issubclass(cls, tuple) and type(names := getattr(cls, "_fields", None)) is tuple:
+            for name, value in zip(names, tuple.__iter__(obj), strict=False):
+                yield Member(value, paths.attribute, name)
+        elif base := _base(cls, list, tuple, collections.deque):
+            for position, value in self._pickled(list(base.__iter__(obj))):
+                yield Member(value, paths.item, position)
+        elif base := _base(cls, set, frozenset):
+            yield from self._notable(list(base.__iter__(obj)))
+
+    def _dict_items(self, obj: Any, base: Any) -> Iterator[Member]:
+        keys = list(base.keys(obj))
+        for position, value in self._pickled(list(base.values(obj))):
+            if paths.is_literal(keys[position]):
+                yield Member(value, paths.item, keys[position])
+            else:
+                yield Member(value, paths.nth_value, position)
+        yield from self._notable(keys)
+
+    def _notable(self, values: list[Any]) -> Iterator[Member]:
+        for position, value in self._pickled(values):
+            if self.is_notable(value):
+                yield Member(value, paths.nth, position)
+
+    def _pickled(self, values: list[Any]) -> Iterable[tuple[int, Any]]:
+        """Skips numbers and folded items without running any Python code for them."""
+        visited = map(self._graph.vertices.__contains__, map(id, values))
+        return itertools.compress(enumerate(values), visited)
+
+    def _reduced(self, obj: Any, reduction: tuple[Any, ...]) -> Iterator[Member]:
+        """Name what `obj` hands to pickle: by attribute where it is one, else by where it is."""
+        live = attributes(obj)
+        names = {id(value): name for name, value in reversed(live.items())}
+        for name, value, where in _handed_over(type(obj), reduction):
+            if name in live and live[name] is value:
+                yield Member(value, paths.attribute, name)
+            elif id(value) in names:
+                yield Member(value, paths.attribute, names[id(value)])
+            elif self.is_notable(value):
+                yield Member(value, paths.suffix, where)
+
+
+def _handed_over(cls: type, reduction: tuple[Any, ...]) -> Iterator[tuple[Any, Any, str]]:
+    """Each part of a reduction, with its name if it has one, and the way to it."""
+    _, args, state, *_ = reduction
+    reduce = f".__reduce_ex__({PROTOCOL})"
+    if _has_own_reducer(cls) or not issubclass(cls, (dict, list, tuple, set, frozenset)):
+        for position, value in enumerate(args):
+            if value is not cls:
+                yield None, value, f"{reduce}[1][{position}]"
+    source = ".__getstate__()" if _defines(cls, "__getstate__") else f"{reduce}[2]"
+    is_short_tuple = type(state) is tuple and len(state) <= 64
+    parts = [(f"{source}[{n}]", part) for n, part in enumerate(state)] if is_short_tuple else None
+    for where, part in parts or [(source, state)]:
+        yield from _split(part, where)
+
+
+def _split(state: Any, where: str) -> Iterator[tuple[Any, Any, str]]:
+    if type(state) is dict and len(state) <= 10_000 and all(type(key) is str for key in state):
+        for position, (name, value) in enumerate(state.items()):
+            fits = paths.is_literal(name)
+            yield name, value, paths.item(where, name) if fits else paths.nth_value(where, position)
+    else:
+        yield None, state, where
+
+
+def _base(cls: type, *candidates: type) -> Any:
+    return next((base for base in candidates if issubclass(cls, base)), None)
+
+
+def _defines(cls: type, method: str) -> bool:
+    return any(
+        type(vars(base).get(method)) is types.FunctionType
+        for base in cls.__mro__
+        if base.__module__ != "collections"
+    )
+
+
+def _has_own_reducer(cls: type) -> bool:
+    return _defines(cls, "__reduce__") or _defines(cls, "__reduce_ex__")
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """The contents of `__dict__` and `__slots__`, read without running the user's code."""
+    found: dict[str, Any] = {}
+    for base in type(obj).__mro__:
+        if "__slots__" in vars(base):
+            for name, slot in vars(base).items():
+                if type(slot) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        found[name] = slot.__get__(obj)
+    with contextlib.suppress(Exception):
+        found.update(object.__getattribute__(obj, "__dict__"))
+    return found

@@ -1,0 +1,100 @@
+"""How Ray's pickler would reduce an object, found without copying its data."""
+
+from __future__ import annotations
+
+import functools
+import io
+import mmap
+import pickle
+import sys
+import types
+from typing import Any
+
+from closure_probe.private import ray_internals, torch_internals
+
+PROTOCOL = 5
+
+Reduction = tuple[Any, ...]
+"""`(function, args, state, items, pairs, state_setter)`, with `items` and `pairs` as lists."""
+
+
+@functools.cache
+def pickler_class() -> Any:
+    """Ray's copy of cloudpickle, which has reducers and registrations of its own."""
+    try:
+        from ray.cloudpickle import Pickler
+    except ImportError:
+        from cloudpickle import Pickler
+    return Pickler
+
+
+class Reducer:
+    """Reduces objects in the order of precedence that the C pickler has."""
+
+    def __init__(self) -> None:
+        self._pickler = pickler_class()(io.BytesIO(), PROTOCOL)
+        self._reducers = dict(self._pickler.dispatch_table)
+        self._blank = memoryview(b"")
+
+    def reduce(self, obj: Any) -> Reduction | str:
+        """Return a reduction, or the name under which `obj` is imported. Raise as pickle would."""
+        reduced = self._ask(obj)
+        if isinstance(reduced, str):
+            pickle.dumps(obj, PROTOCOL)  # raises unless that name leads back to `obj`
+            return reduced
+        if not (
+            isinstance(reduced, tuple)
+            and 2 <= len(reduced) <= 6
+            and callable(reduced[0])
+            and isinstance(reduced[1], tuple)
+        ):
+            raise pickle.PicklingError("__reduce__ must return a name, or (callable, args, ...)")
+        function, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+        items = None if items is None else list(items)
+        pairs = None if pairs is None else list(pairs)
+        return function, args, state, items, pairs, setter
+
+    def _ask(self, obj: Any) -> Any:
+        cls = type(obj)
+        reduced = self._pickler.reducer_override(obj)
+        if reduced is not NotImplemented:
+            return reduced
+        if cls in self._reducers:
+            return self._reducers[cls](obj)
+        if cls is types.FunctionType or issubclass(cls, type):
+            return obj.__qualname__
+        return (
+            self._reduce_storage(obj)
+            or self._reduce_copied_array(obj)
+            or ray_internals.reduce_unflushed_registry(obj)
+            or obj.__reduce_ex__(PROTOCOL)
+        )
+
+    def _reduce_storage(self, obj: Any) -> Reduction | None:
+        if not torch_internals.is_storage(obj):
+            return None
+        return torch_internals.storage_loader(), (self._zeros(torch_internals.saved_length(obj)),)
+
+    def _reduce_copied_array(self, obj: Any) -> Reduction | None:
+        if not is_copied_array(obj):
+            return None
+        function, args, (version, *_) = sys.modules["numpy"].empty(0).__reduce__()
+        state = (version, obj.shape, obj.dtype, bool(obj.flags.fnc), self._zeros(obj.nbytes))
+        return function, args, state
+
+    def _zeros(self, length: int) -> pickle.PickleBuffer:
+        """Something that pickles like `bytes(length)`, on pages that are never touched."""
+        if len(self._blank) < length:
+            self._blank = memoryview(mmap.mmap(-1, length, access=mmap.ACCESS_READ))
+        return pickle.PickleBuffer(self._blank[:length])
+
+
+def is_copied_array(obj: Any) -> bool:
+    """Whether `obj` is a plain array that NumPy would copy into `bytes` to pickle it."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(obj) is not numpy.ndarray:
+        return False
+    if obj.dtype.kind not in "biufcmMSU" or obj.nbytes < 2:
+        return False
+    by_stride = sorted(range(obj.ndim), key=lambda axis: -obj.strides[axis])
+    return obj.dtype.kind in "mM" or not obj.transpose(by_stride).flags.c_contiguous

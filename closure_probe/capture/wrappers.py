@@ -1,0 +1,61 @@
+"""See through the layers between a trainable and the code that the user wrote."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from typing import Any
+
+from closure_probe.private import ray_internals
+
+
+def is_class(obj: object) -> bool:
+    """Unlike `isinstance`, this never runs a `__class__` property."""
+    return issubclass(type(obj), type)
+
+
+def layers(obj: Any) -> list[Any]:
+    """`obj`, what it wraps, what that wraps, and so on."""
+    found = [obj]
+    while (inner := _wrapped(found[-1])) is not None and not any(inner is seen for seen in found):
+        found.append(inner)
+    return found
+
+
+def _wrapped(obj: Any) -> Any:
+    if type(obj) is types.MethodType:
+        return obj.__func__
+    if issubclass(type(obj), functools.partial):
+        return obj.func
+    if ray_internals.is_wrapper(obj):
+        return ray_internals.wrapped(obj)
+    if type(obj) is types.FunctionType:
+        return vars(obj).get("__wrapped__")
+    return None
+
+
+def is_forwarder(obj: object) -> bool:
+    """Whether `obj` is the function that `probe` returns, which only passes its arguments on."""
+    return type(obj) is types.FunctionType and obj.__code__.co_name == "probed_trainable"
+
+
+def call_method(obj: object) -> types.FunctionType | None:
+    """The `__call__` that a callable object's class defines in Python."""
+    method = None if is_class(obj) else inspect.getattr_static(type(obj), "__call__", None)
+    return method if type(method) is types.FunctionType else None
+
+
+def parameter_names(function: Any) -> tuple[str, ...]:
+    """The positional parameters of a Python function. Anything else has none that we know."""
+    if type(function) is not types.FunctionType:
+        return ()
+    return function.__code__.co_varnames[: function.__code__.co_argcount]
+
+
+def name_of(obj: Any) -> str:
+    """What the user calls a function, class or other object: `train`, `Learner.fit`, `dict`."""
+    if type(obj) is types.FunctionType or is_class(obj):
+        name: str = obj.__qualname__.rpartition("<locals>.")[2]
+        return name.replace("<lambda>", "lambda")
+    return type(obj).__name__

@@ -1,0 +1,42 @@
+"""Errors and warnings.
+
+None derives from `TypeError` or `PicklingError`: Ray catches those and replaces their message.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from closure_probe.report import Report
+
+_MESSAGE_LINES = 40
+
+
+class _CarriesReport(Exception):
+    def __init__(self, headline: str, report: Report | None = None) -> None:
+        super().__init__(headline)
+        self.report = report
+
+    def __str__(self) -> str:
+        if self.report is None:
+            return str(self.args[0])
+        return f"{self.args[0]}\n\n{self.report.to_text(_MESSAGE_LINES - 2)}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0],), vars(self)
+
+
+class ClosureProbeError(_CarriesReport):
+    """The base of this library's errors. `report` is set wherever something was measured."""
+
+
+class ClosureTooLargeError(ClosureProbeError, ValueError):
+    """A trainable is over its budget, or too large for the object store."""
+
+
+class UnpicklableCaptureError(ClosureProbeError):
+    """A trainable captures something that cannot be pickled."""
+
+
+class ClosureSizeWarning(_CarriesReport, UserWarning):
+    """A trainable is over its budget, or its `param_space` holds a heavy value."""

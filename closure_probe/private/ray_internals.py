@@ -1,0 +1,166 @@
+"""Ray's private names, each with the reason that no public one serves."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_WRAPPER_MODULES = ("ray.tune.trainable.util", "ray.tune.trainable.function_trainable")
+_DEFAULT_SIZE_LIMIT = 10**8
+_PICKLED_REF_BYTES = 200
+
+
+def is_connected() -> bool:
+    """Whether this process is a driver or worker. `ray.is_initialized` also counts Ray Client."""
+    worker = sys.modules.get("ray._private.worker")
+    return worker is not None and bool(worker.global_worker.connected)
+
+
+def _worker() -> Any:
+    return sys.modules["ray._private.worker"].global_worker
+
+
+def function_size_limit() -> int:
+    """The size from which Ray refuses an actor. Only its error message makes it public."""
+    constants = sys.modules.get("ray._private.ray_constants")
+    return int(constants.FUNCTION_SIZE_ERROR_THRESHOLD) if constants else _DEFAULT_SIZE_LIMIT
+
+
+@contextlib.contextmanager
+def unpinned_refs() -> Iterator[list[Any]]:
+    """Pickle `ObjectRef`s without pinning them, and list them once the block ends.
+
+    A ref that is pickled any other way stays in the store for the life of the driver.
+    """
+    refs: list[Any] = []
+    if not is_connected():
+        yield refs
+        return
+    context = _worker().get_serialization_context()
+    nested = context.is_in_band_serialization()
+    context.set_in_band_serialization()
+    try:
+        yield refs
+    finally:
+        if not nested:
+            context.set_out_of_band_serialization()
+            refs.extend(context.get_and_clear_contained_object_refs())
+
+
+# Tune's wrappers are closures, and they do not set `__wrapped__`.
+
+
+def is_wrapper(obj: Any) -> bool:
+    """Whether `obj` is a function or class that Tune made around a trainable."""
+    if type(obj) is types.FunctionType:
+        return obj.__globals__.get("__name__") in _WRAPPER_MODULES and bool(obj.__closure__)
+    is_class = issubclass(type(obj), type)
+    return is_class and obj.__module__ in _WRAPPER_MODULES and obj.__name__ != "FunctionTrainable"
+
+
+def _free_variables(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def wrapped(wrapper: Any) -> Any:
+    """What `with_parameters`, `with_resources` or `wrap_function` was given, or None."""
+    if type(wrapper) is types.FunctionType:
+        return _free_variables(wrapper).get("trainable")
+    if "_trainable_func" in vars(wrapper):
+        return _free_variables(wrapper._trainable_func)["train_func"]
+    return wrapper.__bases__[0]
+
+
+def stored_parameters(wrapper: Any) -> dict[str, Any]:
+    """The keywords given to `with_parameters`: values before `ray.init()`, refs after it."""
+    function = wrapper if type(wrapper) is types.FunctionType else vars(wrapper).get("setup")
+    variables = _free_variables(function) if function else {}
+    if "parameter_registry" not in variables:
+        return {}
+    registry = variables["parameter_registry"]
+    held = {**registry.references, **registry.to_flush}
+    return {name: held[variables["prefix"] + name] for name in sorted(variables["keys"])}
+
+
+def reduce_unflushed_registry(obj: Any) -> tuple[Any, ...] | None:
+    """Reduce `with_parameters`' registry to about what it will be after `ray.init()`."""
+    registry = sys.modules.get("ray.tune.registry")
+    if registry is None or type(obj) is not registry._ParameterRegistry or not obj.to_flush:
+        return None
+    references = {key: bytes(_PICKLED_REF_BYTES) for key in obj.to_flush}
+    return type(obj), (), {"to_flush": {}, "references": references}
+
+
+# `ray.get` would run the user's `__setstate__`, and reset the attributes of their classes.
+
+
+def stored_bytes(ref: Any, timeout_ms: int) -> memoryview | None:
+    """An object as it lies in the store, not unpickled."""
+    data = _worker().core_worker.get_objects([ref], timeout_ms)[0][0]
+    return None if data is None else memoryview(data).cast("B")
+
+
+def pickled_parts(stored: memoryview) -> tuple[memoryview, list[memoryview]]:
+    """The pickle inside `stored_bytes`, and its out-of-band buffers."""
+    from ray._raylet import split_buffer, unpack_pickle5_buffers
+
+    _, pickled = split_buffer(stored.obj)
+    if not len(pickled):
+        return memoryview(b""), []
+    stream, buffers = unpack_pickle5_buffers(pickled)
+    return memoryview(stream).cast("B"), [memoryview(b).cast("B") for b in buffers if len(b)]
+
+
+def as_stored(value: object) -> bytes:
+    """What `ray.put(value)` would write."""
+    return bytes(_worker().get_serialization_context().serialize(value).to_bytes())
+
+
+# Tune has no hook that runs before it pickles a trainable.
+
+
+def tuner_validation() -> types.FunctionType:
+    """The method in which a new `Tuner` pickles its trainable, only to see whether it can."""
+    from ray.tune.impl.tuner_internal import TunerInternal
+
+    method: types.FunctionType = TunerInternal._validate_trainable
+    return method
+
+
+def auto_init() -> None:
+    """Start Ray exactly as `tune.run` is about to."""
+    from ray.tune.tune import _ray_auto_init
+
+    _ray_auto_init(entrypoint="tune.run(...)")
+
+
+def name_like(stand_in: Any, trainable: Any) -> None:
+    """Give `stand_in` the attributes from which Tune names trials and picks table columns."""
+    from ray.tune import Experiment
+
+    stand_in._name = Experiment.get_trainable_name(trainable)
+    if hasattr(trainable, "_progress_metrics"):
+        stand_in._progress_metrics = trainable._progress_metrics
+
+
+TRAINABLE_MARKS = ("_name", "_resources", "_progress_metrics", "__mixins__")
+"""The attributes that Tune reads from a function trainable."""
+
+
+@contextlib.contextmanager
+def registration_kept(name: str) -> Iterator[None]:
+    """Put back, byte for byte, what is now registered under `name`."""
+    from ray.experimental import internal_kv
+    from ray.tune import registry
+
+    key = registry._make_key(registry._global_registry.prefix, registry.TRAINABLE_CLASS, name)
+    pickled = internal_kv._internal_kv_get(key)
+    try:
+        yield
+    finally:
+        if is_connected():
+            internal_kv._internal_kv_put(key, pickled, overwrite=True)

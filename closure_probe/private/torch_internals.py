@@ -1,0 +1,108 @@
+"""Torch's private names.
+
+Pickling a tensor goes through a `TypedStorage`, whose public methods all warn that the class is
+deprecated. The private ones used here are those that torch's own pickling calls.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import sys
+from typing import Any
+
+_COUNT_BYTES = 8  # torch writes the number of elements between a storage's header and its data
+_header_lengths: dict[tuple[Any, ...], int] = {}
+
+
+def is_storage(obj: object) -> bool:
+    """Whether `obj` is a CPU or CUDA storage. Other devices are left to torch."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(obj) in (torch.TypedStorage, torch.UntypedStorage)
+        and untyped(obj).device.type in ("cpu", "cuda")
+    )
+
+
+def untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def identity(storage: Any) -> int:
+    """What all wrappers of one storage have in common. Empty storages share a `data_ptr`."""
+    return int(untyped(storage)._cdata)
+
+
+def host_memory(storage: Any) -> memoryview:
+    """A storage's bytes: in place on the CPU, and one copy from any other device."""
+    on_host = untyped(storage).cpu()
+    array: Any = (ctypes.c_ubyte * on_host.nbytes()).from_address(on_host.data_ptr())
+    array.owner = on_host
+    return memoryview(array).cast("B")
+
+
+def storage_loader() -> Any:
+    """The function that `storage.__reduce__()` names."""
+    return sys.modules["torch"].storage._load_from_bytes
+
+
+def is_dense_rebuild(function: object) -> bool:
+    """Whether `function` rebuilds a tensor from `(storage, offset, shape, strides, ...)`."""
+    helpers = sys.modules["torch"]._utils
+    return function in (helpers._rebuild_tensor_v2, helpers._rebuild_tensor_v3)
+
+
+def dense_parts(tensor: Any) -> list[Any]:
+    """The tensors that hold a tensor's data. `indices()` refuses an uncoalesced one."""
+    layout = str(tensor.layout).removeprefix("torch.")
+    if layout == "sparse_coo":
+        return [tensor._indices(), tensor._values()]
+    if layout in ("sparse_csr", "sparse_bsr"):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if layout in ("sparse_csc", "sparse_bsc"):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.is_nested:
+        return [tensor.values()]
+    return [tensor] if layout == "strided" else []
+
+
+def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What is registered on a module, and its other attributes.
+
+    `named_children()` and its kin skip a second name for one object, and can be overridden.
+    """
+    others = dict(vars(module))
+    registered = {**others.pop("_parameters"), **others.pop("_buffers"), **others.pop("_modules")}
+    for name in [name for name in others if name.startswith("_")]:
+        if name.endswith(("_hooks", "_kwargs", "_called", "_set")) and not others[name]:
+            del others[name]  # torch's own hook tables, a dozen to each module
+    return registered, others
+
+
+class _HeaderWritten(Exception):
+    pass
+
+
+class _HeaderFile(io.BytesIO):
+    """`torch.save` flushes once, after the header and before the data. This stops it there."""
+
+    def flush(self) -> None:
+        raise _HeaderWritten
+
+
+def saved_length(storage: Any) -> int:
+    """The length of the bytes in `storage.__reduce__()`, found without reading the data."""
+    raw = untyped(storage)
+    size: int = raw.nbytes()
+    # The header spells out these, and gives the size in as few bytes as will hold it.
+    key = (getattr(storage, "dtype", None), raw.device, len(str(raw._cdata)), size.bit_length())
+    if key not in _header_lengths:
+        file = _HeaderFile()
+        try:
+            sys.modules["torch"].save(storage, file, _use_new_zipfile_serialization=False)
+        except _HeaderWritten:
+            _header_lengths[key] = file.tell()
+        else:
+            return file.tell()
+    return _header_lengths[key] + _COUNT_BYTES + size

@@ -1,0 +1,1 @@
+"""From frozen data to text."""

@@ -1,0 +1,99 @@
+"""The frozen data of a report. Nothing here refers to a live object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+FOLDED = "folded"
+"""The kind of the one child that stands for a container's long tail."""
+
+STORED = "stored"
+"""The kind of data given to `tune.with_parameters`, which is shown and never counted."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """One captured object, under its shortest path."""
+
+    path: str
+    type_name: str
+    kind: str
+    """What it is to the user: tensor, module, loader, dataset, array, frame, function..."""
+    bytes: int
+    """Its part of the pickle: `own_bytes` plus the `bytes` of its children."""
+    own_bytes: int
+    retained_bytes: int
+    """What the pickle would lose if the reference at `path` went."""
+    summary: str = ""
+    """A few words on it, such as a tensor's shape and dtype."""
+    also_at: tuple[str, ...] = ()
+    memory_bytes: int | None = None
+    """Its size in memory, children included, where `measure` was asked for it."""
+    children: tuple[Node, ...] = field(default=(), repr=False)
+    """Largest first, with the folded tail last."""
+
+    def walk(self) -> Iterator[Node]:
+        """Yield this node and all below it, each before its children."""
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(reversed(node.children))
+
+    # A tree can be deeper than the recursion limit, so it is compared and pickled as flat rows.
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        names = [f.name for f in fields(self) if f.name != "children"]
+        return [(*(getattr(n, name) for name in names), len(n.children)) for n in self.walk()]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and self._rows() == other._rows()
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.bytes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_rows, (self._rows(),)
+
+
+def _from_rows(rows: list[tuple[Any, ...]]) -> Node:
+    built: list[Node] = []
+    for *values, child_count in reversed(rows):
+        values.append(tuple(built.pop() for _ in range(child_count)))
+        built.append(Node(*values))
+    return built[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something to change, where it is, and what changing it would save."""
+
+    code: str
+    path: str
+    message: str
+    fix: str
+    saves_bytes: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """Everything that is known about one trainable. Renderers take this."""
+
+    name: str
+    root: Node
+    culprits: tuple[Node, ...] = ()
+    """The few disjoint nodes that explain the weight, largest first."""
+    findings: tuple[Finding, ...] = ()
+    param_space: Node | None = None
+    """A tree of its own, outside `total_bytes`."""
+    limit_bytes: int = 10**8
+    """The size from which Ray refuses an actor."""
+    budget_bytes: int | None = None
+    """The budget in force, where the report comes from a check."""
+
+    @property
+    def total_bytes(self) -> int:
+        """The length of the pickle that Ray would make."""
+        return self.root.bytes
