@@ -40,7 +40,15 @@ def measure(
         raise TypeError(f"param_space must be a dict or None, not {type(param_space).__name__}.")
     trainable = Capture(weigh(obj))
     space = Capture(weigh(param_space, stays_on_driver), "param_space") if param_space else None
+    try:
+        return _report(trainable, space, memory)
+    finally:
+        for capture in filter(None, (trainable, space)):
+            capture.close()
 
+
+def _report(trainable: Capture, space: Capture | None, memory: bool) -> Report:
+    obj = trainable.root.value
     root = freeze(trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj))
     space_root = freeze(space, memory_sizes(space) if memory else None) if space else None
     report = Report(

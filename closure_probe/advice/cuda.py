@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import re
-import sys
 from collections.abc import Iterator
 
 from closure_probe.capture.describers.description import counted
+from closure_probe.capture.libraries import loaded_class
 from closure_probe.capture.naming import Capture, Entry
 from closure_probe.tree import Finding
 
@@ -43,7 +43,7 @@ def _movable(entry: Entry) -> Entry:
 
 
 def _indices(capture: Capture) -> Iterator[Finding]:
-    device_type = getattr(sys.modules.get("torch"), "device", str)
+    device_type = loaded_class("torch.device")
     for entry in capture.entries:
         if type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
             yield Finding(

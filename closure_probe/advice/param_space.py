@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 
+from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture, Entry
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
@@ -16,7 +16,7 @@ _HEAVY_BYTES = 10**6
 
 def stays_on_driver(obj: object) -> bool:
     """`tune.sample_from` runs on the driver, so what its function captures is harmless."""
-    return _is_domain(obj, "Function")
+    return is_a(obj, "ray.tune.search.sample.Function")
 
 
 def find(space: Capture) -> Iterator[Finding]:
@@ -34,14 +34,11 @@ def find(space: Capture) -> Iterator[Finding]:
             yield _finding(entry, "Take it out of the config, and pass it as an argument")
 
 
-def _is_domain(obj: object, name: str) -> bool:
-    sample = sys.modules.get("ray.tune.search.sample")
-    return sample is not None and issubclass(type(obj), getattr(sample, name))
-
-
 def _options(entry: Entry) -> Entry | None:
     """The list inside a `grid_search` or `choice`."""
-    name = "categories" if _is_domain(entry.value, "Categorical") else "grid_search"
+    name = (
+        "categories" if is_a(entry.value, "ray.tune.search.sample.Categorical") else "grid_search"
+    )
     return next((child for child in entry.children if child.member.key == name), None)
 
 
@@ -57,4 +54,6 @@ def _is_section(entry: Entry) -> bool:
 
 def _finding(entry: Entry, advice: str) -> Finding:
     message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
-    return Finding(CODE, entry.path, message, f"{advice} given to tune.with_parameters.", entry.bytes)
+    return Finding(
+        CODE, entry.path, message, f"{advice} given to tune.with_parameters.", entry.bytes
+    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.describers.torch_objects import data_bytes, storages_of
+from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture, Entry
 from closure_probe.private import torch_internals
 from closure_probe.sizes import format_size
@@ -15,7 +15,7 @@ from closure_probe.tree import Finding
 
 def rnns(capture: Capture) -> list[Entry]:
     modules = capture.of_kind("module")
-    return [m for m in modules if issubclass(type(m.value), sys.modules["torch"].nn.RNNBase)]
+    return [m for m in modules if is_a(m.value, "torch.nn.RNNBase")]
 
 
 def weights(rnn: Entry) -> list[Any]:

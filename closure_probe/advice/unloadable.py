@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import sys
 import types
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ def find(capture: Capture) -> Iterator[Finding]:
     is_importable = functools.cache(_is_importable)
     imports = {v: module.__name__ for v, module in graph.of_type(types.ModuleType)}
     imports = {v: name for v, name in imports.items() if _is_by_name(capture, v)}
-    imports.update({v: pickle.whichmodule(graph.objects[v], "") for v in graph.imported})
+    imports.update(graph.imported)
     for vertex, module in imports.items():
         path = capture.owner(vertex).path
         if module == "__main__":

@@ -19,8 +19,10 @@ from closure_probe.tree import Finding
 
 def find(capture: Capture) -> Iterator[Finding]:
     heavy = heavy_bytes(capture)
+    # What cannot be pickled is never looked into, and its repair may well read the attribute.
+    broken = {e for vertex in capture.graph.failures for e in capture.owner(vertex).lineage()}
     for holder in capture.of_kind("object"):
-        if holder.bytes < heavy or holder.member.step is not paths.variable:
+        if holder.bytes < heavy or holder.member.step is not paths.variable or holder in broken:
             continue
         try:
             read = with_methods(type(holder.value), _direct_reads(capture, holder))

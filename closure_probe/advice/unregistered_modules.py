@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.describers.description import counted
+from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture
 from closure_probe.tree import Finding
 
@@ -33,7 +33,7 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 
 def _modules_in(container: Any, depth: int = 3) -> list[Any]:
-    if issubclass(type(container), sys.modules["torch"].nn.Module):
+    if is_a(container, "torch.nn.Module"):
         return [container]
     base = next((b for b in (dict, list, tuple, set) if issubclass(type(container), b)), None)
     if base is None or not depth:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from closure_probe.capture.reducing import PROTOCOL, Reduction, pickler_class
+from closure_probe.capture.reducing import Reduction, dump
 
 
 class CountingSink:
@@ -25,20 +25,14 @@ class CountingSink:
 def count(obj: object, reductions: Mapping[int, Reduction]) -> int:
     """Pickle `obj`, taking reductions by `id` from `reductions`, and return the length."""
 
-    class CountingPickler(pickler_class()):  # type: ignore[misc]
-        def reducer_override(self, obj: object) -> Any:
-            reduction = reductions.get(id(obj))
-            if reduction is None:
-                return super().reducer_override(obj)
-            function, args, state, items, pairs, setter = reduction
-            items = None if items is None else iter(items)
-            pairs = None if pairs is None else iter(pairs)
-            return function, args, state, items, pairs, setter
+    def known(obj: object) -> Reduction | None:
+        if (reduction := reductions.get(id(obj))) is None:
+            return None
+        function, args, state, items, pairs, setter = reduction
+        items = None if items is None else iter(items)
+        pairs = None if pairs is None else iter(pairs)
+        return function, args, state, items, pairs, setter
 
     sink = CountingSink()
-    pickler = CountingPickler(sink, PROTOCOL)
-    try:
-        pickler.dump(obj)
-    finally:
-        reductions = {}  # the class lives until the next collection, and must not hold these
+    dump(obj, sink, known)
     return sink.length

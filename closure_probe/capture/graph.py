@@ -32,8 +32,8 @@ class Graph:
     """By `id` of the object."""
     reductions: dict[int, Reduction] = field(default_factory=dict)
     """By `id` of the object. Built-in data and what is pickled by name have none."""
-    imported: list[int] = field(default_factory=list)
-    """What is pickled by name."""
+    imported: dict[int, str] = field(default_factory=dict)
+    """What is pickled by name, with its module."""
     failures: dict[int, str] = field(default_factory=dict)
     """What cannot be pickled, with the reason."""
     tails: list[int] = field(default_factory=list)
@@ -46,7 +46,8 @@ class Graph:
 
     def by_value(self, obj: object) -> bool:
         """Whether a function or class travels in the pickle, and is not imported by name."""
-        return id(obj) in self.reductions
+        reduction = self.reductions.get(id(obj))
+        return reduction is not None and reduction[2] is not None  # built-in types have no state
 
     def of_type(self, cls: type) -> Iterator[tuple[int, Any]]:
         return ((vertex, obj) for vertex, obj in enumerate(self.objects) if type(obj) is cls)

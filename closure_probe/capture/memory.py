@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from closure_probe.capture.describers.torch_objects import storages_of
+from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture, Entry
 from closure_probe.capture.variables import is_code
 from closure_probe.capture.wrappers import is_class
@@ -46,14 +47,14 @@ class _Meter:
 
     def _size(self, obj: Any) -> int:
         cls = type(obj)
-        if _is_instance(obj, "torch", "Tensor"):
+        if is_a(obj, "torch.Tensor"):
             return object.__sizeof__(obj) + sum(map(self._storage_size, storages_of(obj)))
-        if _is_instance(obj, "numpy", "ndarray"):
+        if is_a(obj, "numpy.ndarray"):
             return sys.getsizeof(obj)  # pympler would charge a view for its base's data
         if type(getattr(cls, "__sizeof__", None)) is types.FunctionType:
             return object.__sizeof__(obj)  # such a figure includes what is counted below
         try:
-            return int(self._flatsize(obj))
+            return int(self._flatsize(obj, align=8))
         except Exception:  # pympler reads attributes, and the user's `__getattr__` may raise
             return object.__sizeof__(obj)
 
@@ -71,11 +72,11 @@ def _held(obj: Any) -> list[Any]:
     held = gc.get_referents(obj)
     if issubclass(type(obj), dict):
         held.extend(dict.keys(obj))  # the collector skips keys that are all text
-    elif _is_instance(obj, "numpy", "ndarray"):
+    elif is_a(obj, "numpy.ndarray"):
         held.append(obj.base)
         if obj.dtype == object:
             held.extend(obj.flat)
-    elif _is_instance(obj, "torch", "Tensor") and obj.is_leaf:
+    elif is_a(obj, "torch.Tensor") and obj.is_leaf:
         held.append(obj.grad)
     return held
 
@@ -83,7 +84,3 @@ def _held(obj: Any) -> list[Any]:
 def _is_program(obj: object) -> bool:
     """Code leads to everything in the process. What it captures has entries of its own."""
     return is_code(obj) or is_class(obj) or type(obj) in (types.ModuleType, types.FrameType)
-
-
-def _is_instance(obj: object, module: str, name: str) -> bool:
-    return module in sys.modules and issubclass(type(obj), getattr(sys.modules[module], name))

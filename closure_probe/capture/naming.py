@@ -93,6 +93,12 @@ class Capture:
         self._name_all()
         self._owners = self._charge()
 
+    def close(self) -> None:
+        """Let go of the user's objects now, not at the next collection: one may be a gigabyte."""
+        for entry in self.entries:
+            entry.children.clear()
+            entry.aliases.clear()
+
     def entry_of(self, obj: object) -> Entry | None:
         return self._by_vertex.get(self.graph.vertices.get(id(obj), -1))
 

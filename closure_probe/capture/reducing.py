@@ -8,6 +8,7 @@ import mmap
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from closure_probe.private import ray_internals, torch_internals
@@ -26,6 +27,27 @@ def pickler_class() -> Any:
     except ImportError:
         from cloudpickle import Pickler
     return Pickler
+
+
+def dump(
+    obj: object,
+    file: Any,
+    reduce: Callable[[Any], tuple[Any, ...] | None],
+    buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+) -> None:
+    """Pickle as Ray would, but ask `reduce` first about each object that is not built-in data."""
+    pickler = _asking_pickler_class()(file, PROTOCOL, buffer_callback)
+    pickler.reduce = reduce
+    pickler.dump(obj)
+
+
+@functools.cache
+def _asking_pickler_class() -> Any:
+    class AskingPickler(pickler_class()):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            return self.reduce(obj) or super().reducer_override(obj)
+
+    return AskingPickler
 
 
 class Reducer:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture
 from closure_probe.capture.walking import walk
 from closure_probe.capture.wrappers import layers
@@ -27,7 +28,7 @@ def parameters(trainable: object) -> dict[str, Any]:
 
 
 def is_ref(obj: object) -> bool:
-    return type(obj) is getattr(sys.modules.get("ray"), "ObjectRef", None)
+    return is_a(obj, "ray.ObjectRef")
 
 
 def repeated_vertices(capture: Capture, stored: Any) -> set[int]:

@@ -16,10 +16,17 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.graph import Graph
 from closure_probe.capture.members import Member
-from closure_probe.capture.wrappers import call_method, is_class, layers, name_of, parameter_names
+from closure_probe.capture.wrappers import (
+    MARK,
+    call_method,
+    is_class,
+    layers,
+    name_of,
+    parameter_names,
+)
 from closure_probe.private import ray_internals
 
-_BOOKKEEPING = ("__wrapped__", "__module__", "__doc__", "__slotnames__", "__annotations__")
+_BOOKKEEPING = ("__wrapped__", "__module__", "__doc__", "__slotnames__", "__annotations__", MARK)
 
 
 def is_code(obj: object) -> bool:

@@ -153,8 +153,8 @@ class _Walker:
         return self._save_reduction(vertex, obj, reduced)
 
     def _save_name(self, vertex: int, obj: Any, name: str) -> Iterator[Any]:
-        self.graph.imported.append(vertex)
-        yield pickle.whichmodule(obj, name)
+        module = self.graph.imported[vertex] = pickle.whichmodule(obj, name)  # type: ignore[attr-defined]
+        yield module
         yield name
         self._memoize(vertex, 1)
 

@@ -9,6 +9,9 @@ from typing import Any
 
 from closure_probe.private import ray_internals
 
+MARK = "__closure_probe__"
+"""The attribute in which `probe` leaves its settings on a function or class."""
+
 
 def is_class(obj: object) -> bool:
     """Unlike `isinstance`, this never runs a `__class__` property."""

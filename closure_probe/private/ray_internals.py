@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -136,6 +137,26 @@ def auto_init() -> None:
     from ray.tune.tune import _ray_auto_init
 
     _ray_auto_init(entrypoint="tune.run(...)")
+
+
+def fixed_resources(cls: Any) -> tuple[bool, Any]:
+    """Whether a trainable class asks for the same resources for every config, and for which."""
+    from ray.tune import Trainable
+
+    request = cls.default_resource_request.__func__
+    if request is Trainable.default_resource_request.__func__:
+        return True, None
+    if not is_wrapper(request):
+        return False, None
+    variables = _free_variables(request)
+    resources = variables.get("pgf", variables.get("resources"))
+    return resources is None or hasattr(resources, "required_resources"), resources
+
+
+def store_holders() -> list[int]:
+    """In a worker, the processes that may have the object store's file open."""
+    raylet = os.environ.get("RAY_RAYLET_PID", "")
+    return [os.getpid(), int(raylet) if raylet.isdigit() else os.getppid()]
 
 
 def name_like(stand_in: Any, trainable: Any) -> None:

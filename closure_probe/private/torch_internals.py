@@ -29,6 +29,11 @@ def untyped(storage: Any) -> Any:
     return getattr(storage, "_untyped_storage", storage)
 
 
+def typed(storage: Any, dtype: Any) -> Any:
+    """The wrapper that torch's functions for rebuilding a tensor take."""
+    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 def identity(storage: Any) -> int:
     """What all wrappers of one storage have in common. Empty storages share a `data_ptr`."""
     return int(untyped(storage)._cdata)
@@ -37,6 +42,8 @@ def identity(storage: Any) -> int:
 def host_memory(storage: Any) -> memoryview:
     """A storage's bytes: in place on the CPU, and one copy from any other device."""
     on_host = untyped(storage).cpu()
+    if not on_host.nbytes():
+        return memoryview(bytearray())
     array: Any = (ctypes.c_ubyte * on_host.nbytes()).from_address(on_host.data_ptr())
     array.owner = on_host
     return memoryview(array).cast("B")

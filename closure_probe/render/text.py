@@ -100,6 +100,7 @@ def _advice(report: Measurement, room: int | None) -> list[str]:
     findings = report.findings
     if room is None:
         return [*itertools.chain.from_iterable(map(_in_full, findings)), *closing]
+    told: set[tuple[str, int]] = set()
     if findings and room < 8:
         closing = []
     room -= len(closing)
@@ -108,8 +109,10 @@ def _advice(report: Measurement, room: int | None) -> list[str]:
         left = len(findings) - position - 1
         block = _in_full(finding)
         # The first is always in full if it fits; others must leave a line for each that follows.
-        if len(lines) + len(block) + (left if position else min(left, 1)) > room:
+        crowded = len(lines) + len(block) + (left if position else min(left, 1)) > room
+        if crowded or (finding.saves_bytes and (finding.path, finding.saves_bytes) in told):
             block = [_heading(finding)]
+        told.add((finding.path, finding.saves_bytes))
         if len(lines) + len(block) + min(left, 1) > room:
             lines.append(f"  - ... and {left + 1:,} more in report.findings")
             break

@@ -1,12 +1,9 @@
 """Describers say what an object is and what it holds. There is one module for each library.
 
-Each module's `DESCRIBERS` is keyed by a class's importable name. A name is looked up only in
-modules that are loaded already, since no object can have a class that is not.
+Each module's `DESCRIBERS` is keyed by a class's importable name, so that no library is imported.
 """
 
 from __future__ import annotations
-
-import sys
 
 from closure_probe.capture.describers import (
     arrow_objects,
@@ -17,6 +14,7 @@ from closure_probe.capture.describers import (
     torch_objects,
 )
 from closure_probe.capture.describers.description import Describer, Description, Share
+from closure_probe.capture.libraries import loaded_class
 
 __all__ = ["Describers", "Description", "Share", "register_describer"]
 
@@ -46,8 +44,7 @@ class Describers:
     def __init__(self) -> None:
         self._by_class: dict[type, Describer] = {}
         for name, describer in _BUILT_IN.items():
-            module, _, class_name = name.rpartition(".")
-            if cls := getattr(sys.modules.get(module), class_name, None):
+            if cls := loaded_class(name):
                 self._by_class[cls] = describer
         self._by_class.update(_registered)
         self._resolved: dict[type, Describer] = {}

@@ -1,0 +1,47 @@
+# Each target first makes what it needs in $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+# Anything that pip accepts, as in: make test TORCH=torch
+TORCH ?= torch==2.13.0
+
+BIN := $(abspath $(VENV))/bin
+LOCAL := $(BIN)/python docs/examples/local_ray.py $(BIN)/python
+
+.PHONY: demo test test-all cuda lint bench clean
+.SECONDARY:
+
+demo: $(VENV)/.demo
+	$(LOCAL) docs/examples/continual_learning.py
+
+test: $(VENV)/.test
+	$(LOCAL) -m pytest -m "not slow"
+
+test-all: $(VENV)/.test
+	$(LOCAL) -m pytest
+
+cuda: $(VENV)/.test
+	$(LOCAL) benchmarks/cuda.py
+	$(LOCAL) -m pytest -m cuda
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(LOCAL) benchmarks/run.py $(ONLY)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	touch $@
+
+# The stem is an extra in pyproject.toml.
+$(VENV)/.%: pyproject.toml $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

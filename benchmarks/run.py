@@ -1,0 +1,31 @@
+"""Run the benchmarks, or those named, and write their tables into docs/benchmarks.md."""
+
+import importlib
+import re
+import sys
+
+from harness import ROOT
+from local_ray import loopback_only
+
+BENCHMARKS = ["measuring", "offloading"]
+PAGE = ROOT / "docs" / "benchmarks.md"
+
+
+def main(names):
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(
+            f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}."
+        )
+    for name in names or BENCHMARKS:
+        for key, table in importlib.import_module(name).run().items():
+            print(table, end="\n\n", flush=True)
+            between = rf"(?s)(<!-- {key} -->\n).*?(<!-- end -->)"
+            page, count = re.subn(between, rf"\g<1>{table}\n\g<2>", PAGE.read_text())
+            if count != 1:
+                sys.exit(f"{PAGE.name} needs one pair of markers for {key}.")
+            PAGE.write_text(page)
+
+
+if __name__ == "__main__":
+    with loopback_only():
+        main(sys.argv[1:])

@@ -1,0 +1,18 @@
+"""Other libraries' classes, without importing them: no object has a class that is not loaded."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def loaded_class(name: str) -> Any:
+    """The class with an importable name such as ``"torch.nn.Module"``, or None."""
+    module, _, class_name = name.rpartition(".")
+    return getattr(sys.modules.get(module), class_name, None)
+
+
+def is_a(obj: object, name: str) -> bool:
+    """Unlike `isinstance`, this never runs a `__class__` property."""
+    cls = loaded_class(name)
+    return cls is not None and issubclass(type(obj), cls)

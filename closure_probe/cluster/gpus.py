@@ -1,0 +1,35 @@
+"""Refuse, before the run starts, CUDA tensors that its trials could not load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from closure_probe.errors import ClosureProbeError
+from closure_probe.private import ray_internals
+from closure_probe.render.text import printable
+from closure_probe.report import Report
+
+
+def no_gpu_message(report: Report) -> str:
+    """What to say where a trial has no GPU. It is empty if the trainable needs none."""
+    for finding in report.findings:
+        if finding.code == "cuda-tensor" and not finding.path.startswith("param_space"):
+            return printable(f"The trial has no GPU for {finding.path}. {finding.fix}")
+    return ""
+
+
+def check_gpus(cls: type, resources_per_trial: Any, report: Report) -> None:
+    message = no_gpu_message(report)
+    if message and gpus_per_trial(cls, resources_per_trial) == 0:
+        raise ClosureProbeError(message, report)
+
+
+def gpus_per_trial(cls: type, resources_per_trial: Any) -> float | None:
+    """The GPUs of each trial's own actor, or None if they depend on its config."""
+    is_fixed, resources = ray_internals.fixed_resources(cls)
+    if not is_fixed:
+        return None
+    resources = resources or resources_per_trial or {}
+    if not isinstance(resources, dict):
+        resources = {} if resources.head_bundle_is_empty else resources.bundles[0]
+    return float(resources.get("gpu") or resources.get("GPU") or 0)

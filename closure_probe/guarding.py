@@ -1,0 +1,66 @@
+"""`guard`, `install` and `uninstall`: one policy for everything that is submitted meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+
+from closure_probe import submissions
+from closure_probe.policy import DEFAULT_BUDGET, OnOversize, Policy
+from closure_probe.report import Report
+from closure_probe.sizes import Size
+
+_installed = contextlib.ExitStack()
+
+
+class Guard:
+    """The context manager that `guard` returns. It can be entered more than once."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.reports: list[Report] = []
+        """One for each submission, in order, those inside inner guards included."""
+        self._policy = policy
+        self._entries: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> Guard:
+        entry = submissions.watched(self._policy, self.reports.append)
+        entry.__enter__()
+        self._entries.append(entry)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._entries.pop().__exit__(None, None, None)
+
+
+def guard(
+    budget: Size = DEFAULT_BUDGET,
+    on_oversize: OnOversize = "offload",
+    *,
+    copy_on_write: bool = True,
+) -> Guard:
+    """Measure every trainable that reaches Tune inside a `with` block, and act on large ones.
+
+    Args:
+        budget: The largest trainable that goes to Ray as it is. Ray's own limit caps it.
+        on_oversize: "offload" moves a larger one to the object store, "raise" raises
+            `ClosureTooLargeError`, and "warn" issues `ClosureSizeWarning` and goes on.
+        copy_on_write: Let trials on a node share offloaded tensors and arrays until they write to
+            them. False gives each trial a full copy, whose tensors can also grow in place.
+    """
+    return Guard(Policy.parse(budget, on_oversize, copy_on_write))
+
+
+def install(
+    budget: Size = DEFAULT_BUDGET,
+    on_oversize: OnOversize = "offload",
+    *,
+    copy_on_write: bool = True,
+) -> Guard:
+    """Enter a `guard` that lasts until `uninstall`. Installing again replaces it."""
+    replacement = guard(budget, on_oversize, copy_on_write=copy_on_write)
+    uninstall()
+    return _installed.enter_context(replacement)
+
+
+def uninstall() -> None:
+    """Leave the guard that `install` entered, if there is one."""
+    _installed.close()

@@ -1,0 +1,106 @@
+"""`probe`: one policy for one trainable, whenever it is submitted."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from closure_probe import submissions
+from closure_probe.policy import DEFAULT_BUDGET, OnOversize, Policy
+from closure_probe.private import ray_internals
+from closure_probe.sizes import Size
+
+T = TypeVar("T", bound=Callable[..., Any])
+
+_BARE: Any = object()
+
+
+@overload
+def probe(
+    trainable: T,
+    /,
+    *,
+    budget: Size = ...,
+    on_oversize: OnOversize = ...,
+    copy_on_write: bool = ...,
+) -> T: ...
+
+
+@overload
+def probe(
+    *, budget: Size = ..., on_oversize: OnOversize = ..., copy_on_write: bool = ...
+) -> Callable[[T], T]: ...
+
+
+def probe(
+    trainable: Any = _BARE,
+    /,
+    *,
+    budget: Size = DEFAULT_BUDGET,
+    on_oversize: OnOversize = "offload",
+    copy_on_write: bool = True,
+) -> Any:
+    """Measure a trainable each time it reaches Tune, and act if it is large.
+
+    Use it as a decorator, with or without arguments, or call it on an existing trainable. The
+    arguments are those of `guard`, and they win over any guard around the submission.
+
+    A class is marked and returned. Anything else gets a function that only calls it.
+    """
+    policy = Policy.parse(budget, on_oversize, copy_on_write)
+    if trainable is _BARE:
+        return functools.partial(_probed, policy)
+    return _probed(policy, trainable)
+
+
+def _probed(policy: Policy, trainable: Any) -> Any:
+    if isinstance(trainable, staticmethod | classmethod):
+        return type(trainable)(_probed(policy, trainable.__func__))
+    is_class = isinstance(trainable, type)
+    if not callable(trainable) or (is_class and trainable.__module__ == "builtins"):
+        given = f"the class {trainable.__name__}" if is_class else f"a {type(trainable).__name__}"
+        raise TypeError(
+            f"probe takes a function, a method, a callable object or a Trainable class, not {given}"
+            ". Settings go by keyword, as in probe(budget='10MB')."
+        )
+    marked = trainable if is_class else _named_like(trainable, _forwarder(trainable))
+    submissions.mark(marked, policy)
+    return marked
+
+
+def _forwarder(function: Any) -> Any:
+    """Tune and `inspect` tell kinds of function apart by their code, so each kind has its own.
+
+    These use no global, so that a worker can load them without this package.
+    """
+    if inspect.isgeneratorfunction(function):
+
+        def probed_trainable(*args: Any, **kwargs: Any) -> Any:
+            return (yield from function(*args, **kwargs))
+
+    elif inspect.iscoroutinefunction(function):
+
+        async def probed_trainable(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+            return await function(*args, **kwargs)
+
+    else:
+
+        def probed_trainable(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+    return probed_trainable
+
+
+def _named_like(trainable: Any, forwarder: Any) -> Any:
+    """Taking a decorated function's name also keeps it pickled by that name."""
+    unnamed = trainable.func if isinstance(trainable, functools.partial) else None
+    forwarder.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
+    is_function = isinstance(trainable, types.FunctionType)
+    functools.update_wrapper(forwarder, trainable, updated=["__dict__"] if is_function else [])
+    for name in ray_internals.TRAINABLE_MARKS:
+        if hasattr(trainable, name):
+            setattr(forwarder, name, getattr(trainable, name))
+    return forwarder

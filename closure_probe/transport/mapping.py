@@ -1,0 +1,119 @@
+"""Copy-on-write views of shared memory, on Linux.
+
+A shared mapping cannot be made private in place, so its file is mapped a second time. The file is
+usually deleted by then, and can be reached only through a process that still has it open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_ALIGNMENT = 64  # what torch's own allocator gives; some kernels round differently with less
+_MOST_MAPPINGS = 30_000  # Linux allows a process 65,530 by default
+
+
+class _SharedRange(NamedTuple):
+    start: int
+    end: int
+    file_offset: int
+    file: tuple[int, int]
+    """Device and inode."""
+
+
+class PrivateMapper:
+    """Makes mappings, each of which lasts as long as something refers to it."""
+
+    def __init__(self, pids: Sequence[int]) -> None:
+        self._pids = pids
+        self._ranges = _shared_ranges() if pids and sys.platform == "linux" else []
+        self._libc = _libc() if self._ranges else None
+        self._descriptors: dict[tuple[int, int], int | None] = {}
+        self._left = _MOST_MAPPINGS
+
+    def __enter__(self) -> PrivateMapper:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        for descriptor in self._descriptors.values():
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def map(self, shared: memoryview) -> memoryview | None:
+        """A writable view of the same pages whose writes stay private, or None if there is none."""
+        if self._libc is None or not self._left:
+            return None
+        address, size = address_of(shared), shared.nbytes
+        found = next((r for r in self._ranges if r.start <= address <= r.end - size), None)
+        if found is None or address % _ALIGNMENT:
+            return None
+        if found.file not in self._descriptors:
+            self._descriptors[found.file] = _reopen(found.file, self._pids)
+        if (descriptor := self._descriptors[found.file]) is None:
+            return None
+
+        lead = address % mmap.PAGESIZE
+        offset = found.file_offset + address - found.start - lead
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        start = self._libc.mmap(None, lead + size, access, mmap.MAP_PRIVATE, descriptor, offset)
+        if start == ctypes.c_void_p(-1).value:
+            return None
+        self._left -= 1
+        private = (ctypes.c_ubyte * size).from_address(start + lead)
+        # Unwritten pages still show the file. If `shared` went, its owner could reuse them.
+        private.source = shared  # type: ignore[attr-defined]
+        weakref.finalize(private, self._libc.munmap, start, lead + size).atexit = False
+        return memoryview(private).cast("B")
+
+
+def address_of(buffer: Any) -> int:
+    import numpy  # ctypes gives the address of writable buffers only
+
+    return int(numpy.frombuffer(buffer, "u1").__array_interface__["data"][0])
+
+
+def _libc() -> Any:
+    """Python's `mmap` would keep a descriptor open for each mapping, and run out of them."""
+    libc = ctypes.CDLL(None)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = (pointer, size, integer, integer, integer, ctypes.c_long)
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = (pointer, size)
+    return libc
+
+
+def _shared_ranges() -> list[_SharedRange]:
+    ranges = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, permissions, offset, device, inode = line.split()[:5]
+            if permissions.endswith(b"s"):
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                file = os.makedev(*(int(part, 16) for part in device.split(b":"))), int(inode)
+                ranges.append(_SharedRange(start, end, int(offset, 16), file))
+    return ranges
+
+
+def _reopen(file: tuple[int, int], pids: Sequence[int]) -> int | None:
+    """Open `file` read-only through the first of `pids` that has it open."""
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):  # descriptors come and go
+                    if _identity(link.stat()) == file:
+                        descriptor = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
+                        if _identity(os.fstat(descriptor)) == file:
+                            return descriptor
+                        os.close(descriptor)
+    return None
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino

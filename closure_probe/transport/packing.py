@@ -1,0 +1,138 @@
+"""Pickle an object without copying the memory of its tensors and arrays."""
+
+from __future__ import annotations
+
+import collections
+import io
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
+
+from closure_probe.capture.libraries import loaded_class
+from closure_probe.capture.reducing import PROTOCOL, dump, is_copied_array, pickler_class
+from closure_probe.private import torch_internals
+from closure_probe.transport.mapping import address_of
+from closure_probe.transport.parcel import SMALL_BYTES, Parcel, Slot
+from closure_probe.transport.views import View, number_copies
+
+_BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
+
+
+def pack(obj: object) -> Parcel:
+    """The parcel's blobs are the object's own memory, so store it before that changes."""
+    skeleton = io.BytesIO()
+    gaps = _Gaps()
+    dump(obj, skeleton, gaps.reduce, gaps.is_in_band)
+    return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs)
+
+
+class _Gap(NamedTuple):
+    blob: int
+    view: View
+    dtype: Any = None
+    gpu: int | None = None
+
+
+class _Gaps:
+    """Leaves a gap in the pickle for each piece of memory, and collects the pieces once each."""
+
+    def __init__(self) -> None:
+        self.blobs: list[PickleBuffer] = []
+        self._blob_numbers: dict[Hashable, int] = {}
+        self._offered: dict[int, _Gap] = {}
+        self._written: list[_Gap] = []
+        self._customised = set(pickler_class().dispatch_table)
+        self._weights: set[int] = set()
+        self._alive: list[object] = []  # ids and addresses are keys, so none may be reused
+
+    def reduce(self, obj: Any) -> tuple[Any, ...] | None:
+        """`obj`'s own reduction with a gap for its data, or None to leave it to pickle."""
+        cls = type(obj)
+        if cls in self._customised:
+            return None
+        if cls is loaded_class("torch.Tensor"):
+            return self._reduce_tensor(obj)
+        if cls is loaded_class("torch.nn.Parameter"):
+            return self._reduce_parameter(obj)
+        if torch_internals.is_storage(obj):
+            return operator.getitem, ((self._storage_gap(obj),), 0)
+        if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
+            return self._reduce_buffer(obj) if _size(obj) >= SMALL_BYTES else None
+        return None
+
+    def is_in_band(self, buffer: PickleBuffer) -> bool:
+        """Other classes' buffers stay in the pickle, since they may count on getting `bytes`."""
+        gap = self._offered.pop(id(buffer), None)
+        if gap is not None:
+            self._written.append(gap)
+        return gap is None
+
+    def slots(self) -> list[Slot]:
+        views = collections.defaultdict(list)
+        for gap in self._written:
+            views[gap.blob].append(gap.view)
+        copies = {blob: iter(number_copies(group)) for blob, group in views.items()}
+        return [Slot(g.blob, next(copies[g.blob]), g.dtype, g.gpu) for g in self._written]
+
+    def _reduce_parameter(self, parameter: Any) -> tuple[Any, ...]:
+        reduced: tuple[Any, ...] = parameter.__reduce_ex__(PROTOCOL)
+        data = reduced[1][0]
+        self._weights.add(id(data))
+        self._alive.append(data)
+        return reduced
+
+    def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
+        function, args = tensor.__reduce_ex__(PROTOCOL)
+        if torch_internals.is_dense_rebuild(function) and torch_internals.is_storage(args[0]):
+            view = View(*_extent(tensor), is_weight=id(tensor) in self._weights)
+            args = (self._storage_gap(args[0], view), *args[1:])
+        return function, args
+
+    def _storage_gap(self, storage: Any, view: View | None = None) -> PickleBuffer:
+        raw = torch_internals.untyped(storage)
+        self._alive.append(raw)
+        key = (raw.device, torch_internals.identity(raw))
+        blob = self._blob(key, lambda: torch_internals.host_memory(raw))
+        dtype = getattr(storage, "dtype", sys.modules["torch"].uint8)
+        return self._offer(_Gap(blob, view or View(0, raw.nbytes()), dtype, raw.device.index))
+
+    def _reduce_buffer(self, obj: Any) -> tuple[Any, ...]:
+        if is_copied_array(obj) and obj.dtype.isnative:
+            order = "F" if obj.flags.fnc else "C"
+            gap = self._buffer_gap(memoryview(obj.ravel(order).view("u1")), readonly=False)
+            return type(obj), (obj.shape, obj.dtype, gap, 0, None, order)
+        function, (first, *others), *state = obj.__reduce_ex__(PROTOCOL)
+        if type(first) is PickleBuffer:
+            first = self._buffer_gap(first.raw(), readonly=first.raw().readonly)
+        return function, (first, *others), *state
+
+    def _buffer_gap(self, memory: memoryview, *, readonly: bool) -> PickleBuffer:
+        blob = self._blob((address_of(memory), memory.nbytes), lambda: memory)
+        return self._offer(_Gap(blob, View(0, memory.nbytes)), readonly=readonly)
+
+    def _blob(self, key: Hashable, read: Callable[[], memoryview]) -> int:
+        if key not in self._blob_numbers:
+            self._blob_numbers[key] = len(self.blobs)
+            self.blobs.append(PickleBuffer(read()))
+        return self._blob_numbers[key]
+
+    def _offer(self, gap: _Gap, *, readonly: bool = False) -> PickleBuffer:
+        marker = PickleBuffer(b"" if readonly else bytearray())
+        self._offered[id(marker)] = gap
+        self._alive.append(marker)
+        return marker
+
+
+def _size(buffer: Any) -> int:
+    return int(buffer.nbytes if hasattr(buffer, "nbytes") else buffer.size)
+
+
+def _extent(tensor: Any) -> tuple[int, int]:
+    """The first byte of its storage that a tensor reaches, and the one after its last."""
+    first, width = tensor.storage_offset(), tensor.element_size()
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if not tensor.numel():
+        return 0, sys.maxsize  # it can only be there to grow, and so must be alone
+    return first * width, (first + reach + 1) * width

@@ -1,0 +1,93 @@
+"""A packed object, and how it is opened.
+
+This code travels by value. So it imports this package's functions and never its modules, which
+would travel whole.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from closure_probe.private.torch_internals import host_memory, typed
+from closure_probe.transport.mapping import PrivateMapper
+
+SMALL_BYTES = 2**16
+"""Anything smaller is copied: that costs little, and a copied storage can still grow."""
+
+
+class Slot(NamedTuple):
+    """A gap in the skeleton, to be filled with a private copy of a blob."""
+
+    blob: int
+    copy: int
+    """Slots with the same blob and the same number here are views of one storage."""
+    dtype: Any = None
+    """That of a torch storage. None asks for a plain buffer."""
+    gpu: int | None = None
+
+
+class Parcel(NamedTuple):
+    skeleton: Any
+    """A pickle with one out-of-band buffer for each slot."""
+    slots: list[Slot]
+    blobs: list[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(memoryview(part).nbytes for part in (self.skeleton, *self.blobs))
+
+    @property
+    def gpus(self) -> set[int]:
+        return {slot.gpu for slot in self.slots if slot.gpu is not None}
+
+    def open(self, share_with: Sequence[int] = ()) -> Any:
+        """Rebuild the object. Nothing that is done to it can reach the blobs.
+
+        Args:
+            share_with: The processes that may have the file behind the blobs open. Where one has,
+                large blobs are mapped copy-on-write. All others are copied.
+        """
+        with PrivateMapper(share_with) as mapper:
+            return pickle.loads(self.skeleton, buffers=self._fill(mapper))
+
+    def _fill(self, mapper: PrivateMapper) -> Iterator[Any]:
+        """Pickle takes any object for an out-of-band buffer, so a storage can be one."""
+        gpus = self.gpus
+        placement = place(gpus, _torch().cuda.device_count()) if gpus else {}
+        storages: dict[tuple[int, int], Any] = {}
+        for slot in self.slots:
+            blob = memoryview(self.blobs[slot.blob])
+            if slot.dtype is None:
+                yield mapper.map(blob) or bytearray(blob)
+                continue
+            if (slot.blob, slot.copy) not in storages:
+                storage = _host_storage(blob, mapper)
+                if slot.gpu is not None:
+                    device = f"cuda:{placement[slot.gpu]}"
+                    storage = _torch().UntypedStorage(blob.nbytes, device=device).copy_(storage)
+                storages[slot.blob, slot.copy] = storage
+            yield typed(storages[slot.blob, slot.copy], slot.dtype)
+
+
+def place(gpus: Collection[int], available: int) -> dict[int, int]:
+    """Where each of the packer's GPUs is here: in its own place if all of them fit."""
+    if max(gpus) < available:
+        return {gpu: gpu for gpu in gpus}
+    return {gpu: rank % available for rank, gpu in enumerate(sorted(gpus))}
+
+
+def _host_storage(blob: memoryview, mapper: PrivateMapper) -> Any:
+    torch = _torch()
+    if blob.nbytes >= SMALL_BYTES and (mapped := mapper.map(blob)):
+        return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
+    storage = torch.UntypedStorage(blob.nbytes)
+    host_memory(storage)[:] = blob.cast("B")
+    return storage
+
+
+def _torch() -> Any:
+    import torch
+
+    return torch

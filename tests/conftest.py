@@ -1,0 +1,60 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import local_ray
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    isolation = contextlib.ExitStack()
+    isolation.enter_context(local_ray.loopback_only())
+    config.add_cleanup(isolation.close)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU, and torch sees none")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A Ray with two CPUs, for all of a module's tests."""
+    import ray
+
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=2**30, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Run source as `__main__` in a new process, where nothing is probed and Ray is not started."""
+
+    def run(source, *args, env=None, status=0):
+        path = tmp_path / "script.py"
+        path.write_text(textwrap.dedent(source), encoding="utf-8")
+        done = subprocess.run(
+            [sys.executable, path, *map(str, args)],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            timeout=280,
+        )
+        assert done.returncode == status, done.stdout[-3000:] + done.stderr[-6000:]
+        return done
+
+    return run

@@ -1,0 +1,70 @@
+"""Shared by the tests. Trainables must not use any of it: workers cannot import this module."""
+
+import time
+
+import numpy as np
+
+import closure_probe as cp
+
+try:
+    from ray import cloudpickle
+except ImportError:
+    import cloudpickle
+
+MIB = 2**20
+
+
+def numbers(mib):
+    return np.arange(int(mib * MIB) // 8)
+
+
+def measured(obj, *args, **kwargs):
+    """Measure, and check what holds for every picklable object."""
+    report = cp.measure(obj, *args, **kwargs)
+    assert report.total_bytes == len(cloudpickle.dumps(obj))
+    assert_adds_up(report)
+    return report
+
+
+def assert_adds_up(report):
+    nodes = list(report.root.walk())
+    for node in nodes:
+        assert node.own_bytes >= 0
+        assert node.bytes == node.own_bytes + sum(child.bytes for child in node.children)
+    assert len({node.path for node in nodes}) == len(nodes)
+
+
+def culprits(report):
+    return [node.path for node in report.culprits]
+
+
+def found(report, code=None):
+    """The findings as `(code, path)`, or the paths of those with one code."""
+    if code:
+        return [finding.path for finding in report.findings if finding.code == code]
+    return [(finding.code, finding.path) for finding in report.findings]
+
+
+def scores(trainable, **options):
+    from ray import tune
+
+    analysis = tune.run(trainable, verbose=0, **options)
+    return [trial.last_result["score"] for trial in analysis.trials]
+
+
+def stored_mib():
+    """What lies in the object stores of all nodes, by their own count."""
+    import ray
+    from ray._private import internal_api
+
+    state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+    return internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used / MIB
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

@@ -1,0 +1,163 @@
+"""Clusters that need a process of their own: two nodes, a small store, a second start."""
+
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+
+def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script):
+    script("""
+        import os, time, numpy as np, ray, closure_probe as cp
+        from ray import tune
+        from ray._private import internal_api
+        from ray.cluster_utils import Cluster
+
+        head = {"num_cpus": 0, "object_store_memory": 2**29, "include_dashboard": False}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        first = cluster.add_node(num_cpus=2, object_store_memory=2**29)
+        ray.init(cluster.address)
+        data, gate = np.ones(110 * 2**17), os.path.abspath("replaced")
+
+        def train(config):
+            data[config["n"]] = 0
+            while True:
+                done, node = os.path.exists(gate), ray.get_runtime_context().get_node_id()
+                tune.report({"score": data.sum(), "node": node, "done": done})
+                time.sleep(0.2)
+
+        class LoseTheNode(tune.Callback):
+            started, stored = set(), None
+
+            def on_trial_result(self, trial, **info):
+                self.started.add(trial)
+                if len(self.started) == 2 and self.stored is None:
+                    state = internal_api.get_state_from_address(cluster.address)
+                    stats = internal_api.get_memory_info_reply(state).store_stats
+                    self.stored = round(stats.object_store_bytes_used / data.nbytes)
+                    cluster.remove_node(first)
+                    open(gate, "w").close()
+                    cluster.add_node(num_cpus=2, object_store_memory=2**29)
+
+        try:
+            with cp.guard():
+                config, watch = {"n": tune.grid_search([0, 1])}, LoseTheNode()
+                trials = tune.run(train, config=config, max_failures=3, callbacks=[watch]).trials
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+        assert watch.stored == 2, watch.stored
+        assert [trial.last_result["score"] for trial in trials] == [len(data) - 1] * 2
+        assert first.node_id not in [trial.last_result["node"] for trial in trials]
+    """)
+
+
+def test_workers_do_not_need_closure_probe(script, tmp_path):
+    venv.create(tmp_path / "bare")
+    paths = sysconfig.get_paths(vars={"base": tmp_path / "bare", "platbase": tmp_path / "bare"})
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "closure_probe" not in entry.name:
+            Path(paths["purelib"], entry.name).symlink_to(entry)
+    source = """
+        import importlib.util, sys, ray, torch, closure_probe as cp
+        from ray import tune
+
+        ray.init(num_cpus=1, include_dashboard=False, runtime_env={"py_executable": sys.argv[1]})
+        data = torch.ones(2**23)
+
+        @cp.probe
+        def train(config):
+            installed = importlib.util.find_spec("closure_probe") is not None
+            return {"score": (installed, int(data.sum()), data.untyped_storage().resizable())}
+
+        assert tune.run(train).trials[0].last_result["score"] == (False, 2**23, False)
+    """
+    script(source, Path(paths["scripts"], "python"))
+
+
+def test_a_store_that_spills_gives_the_right_data(script):
+    script("""
+        import numpy as np, ray, closure_probe as cp
+        from ray import tune
+        from ray._private import internal_api
+
+        context = ray.init(num_cpus=1, object_store_memory=200 * 2**20, include_dashboard=False)
+        data = np.arange(80 * 2**17)
+
+        def train(config):
+            pressure = [ray.put(np.full(40 * 2**17, -1)) for _ in range(10)]
+            return {"score": int(data.sum()), "held": len(pressure)}
+
+        class SpillThePayload(tune.Callback):
+            def setup(self, **info):
+                self.pressure = [ray.put(np.full(40 * 2**17, -1)) for _ in range(10)]
+
+            def __reduce__(self):
+                return SpillThePayload, ()
+
+        with cp.guard():
+            trials = tune.run(train, num_samples=2, callbacks=[SpillThePayload()]).trials
+        assert [trial.last_result["score"] for trial in trials] == [int(data.sum())] * 2
+        state = internal_api.get_state_from_address(context.address_info["gcs_address"])
+        assert internal_api.get_memory_info_reply(state).store_stats.restored_objects_total
+    """)
+
+
+RESTORABLE = """
+    import contextlib, os, signal, sys, tempfile, time, numpy as np, ray, closure_probe as cp
+    from ray import tune
+
+    how, phase = sys.argv[1:]
+    data, storage = np.ones(110 * 2**17), os.path.abspath("results")
+
+    def train(config):
+        if tune.get_checkpoint():
+            return {"score": data.sum()}
+        with tempfile.TemporaryDirectory() as folder:
+            tune.report({"score": 0}, checkpoint=tune.Checkpoint.from_directory(folder))
+        while True:
+            time.sleep(0.2)
+            tune.report({"score": 0})
+
+    class Interrupt(tune.Callback):
+        def on_trial_result(self, result, **info):
+            if sys.argv[2] == "start" and result["training_iteration"] == 2:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    ray.init(num_cpus=1, include_dashboard=False)
+    trainable = cp.probe(train) if how == "probe" else train
+    with cp.guard() if how == "guard" else contextlib.nullcontext():
+        if phase == "start":
+            run_config = tune.RunConfig("job", storage, callbacks=[Interrupt()])
+            assert tune.Tuner(trainable, run_config=run_config).fit()[0].metrics["score"] == 0
+        else:
+            try:
+                tune.Tuner.restore(f"{storage}/job", cp.probe(lambda config: 0))
+            except ValueError as error:
+                assert "expected 'train'" in str(error)
+            else:
+                raise AssertionError
+            [result] = tune.Tuner.restore(f"{storage}/job", trainable).fit()
+            assert result.metrics["score"] == len(data)
+"""
+
+
+@pytest.mark.parametrize("how", ["guard", "probe"])
+def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, how):
+    script(RESTORABLE, how, "start")
+    script(RESTORABLE, how, "restore")
+
+
+@pytest.mark.slow
+def test_a_payload_above_four_gibibytes(script):
+    script("""
+        import ray, torch, closure_probe as cp
+        from ray import tune
+
+        ray.init(num_cpus=1, object_store_memory=5 * 2**30, include_dashboard=False)
+        data, after = torch.ones(2**32 + 2**20, dtype=torch.uint8), torch.arange(10**5)
+        data[-1] = 7
+        train = cp.probe(lambda config: {"score": (int(data.max()), int(after.sum()))})
+        assert tune.run(train).trials[0].last_result["score"] == (7, int(after.sum()))
+    """)
