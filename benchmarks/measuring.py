@@ -17,9 +17,9 @@ import closure_probe as cp
 
 
 class Holder:
-    def __init__(self, data):
+    def __init__(self, data, shared=0.0):
         self.data = data
-        self.recent = data[: len(data) // 4]  # shared, as two loaders share a dataset
+        self.recent = data[: int(len(data) * shared)]  # as two loaders share a dataset
 
     def train(self, config):
         return self.data, self.recent
@@ -30,11 +30,15 @@ class Record:
         self.number, self.tags = number, [str(number)]
 
 
-PAYLOADS = {
-    "1 GiB of tensors": lambda: Holder([torch.ones(MIB) for _ in range(256)]),
-    "500,000 small dicts": lambda: Holder([{"id": n, "name": str(n)} for n in range(500_000)]),
-}
 ITEMS = {"dicts": lambda n: {"id": n, "name": str(n)}, "instances": Record}
+PAYLOADS = {
+    "1 GiB of tensors, a quarter held twice": lambda: Holder(
+        [torch.ones(MIB) for _ in range(256)], 0.25
+    ),
+    "500,000 small dicts": lambda: Holder([*map(ITEMS["dicts"], range(500_000))]),
+    "The same, a quarter held twice": lambda: Holder([*map(ITEMS["dicts"], range(500_000))], 0.25),
+    "200,000 small instances": lambda: Holder([*map(Record, range(200_000))]),
+}
 
 
 def measure(holder):
@@ -106,7 +110,7 @@ def run():
         ratios[payload] = duration / baseline, peak / exact
     peers = table(["Payload", "Tool", "Time", "Times `dumps`", "Extra memory", "Error"], rows)
 
-    (tensors, memory), (dicts, _) = ratios.values()
+    (tensors, memory), (dicts, _), *_ = ratios.values()
     added, whole = in_new_process(guard_share)
     rows = [
         [
@@ -122,7 +126,7 @@ def run():
             verdict("Under 1%", added < whole / 100),
         ],
     ]
-    for item, count in (("dicts", 50_000), ("instances", 10_000)):
+    for item, count in (("dicts", 50_000), ("instances", 20_000)):
         few, many = (in_new_process(growth, item, n) for n in (count, count * 10))
         factors = [after / before for before, after in zip(few, many, strict=True)]
         result = f"{factors[0]:.1f} times the time, {factors[1]:.1f} times the memory"

@@ -89,8 +89,9 @@ def test_unread_says_nothing_where_the_attribute_could_be_read(body):
 
 def test_unread_says_nothing_where_another_object_leads_back():
     search = Search()
-    search.used = [search]
-    assert found(measured(search.train), "unread") == []
+    for others in (0, 5000):
+        search.used = [*range(others), search]
+        assert found(measured(search.train), "unread") == []
 
 
 @pytest.mark.parametrize("make", [lambda: numbers(2), lambda: TensorDataset(torch.rand(MIB))])

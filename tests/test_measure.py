@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import pickle
+import threading
 import weakref
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
-from helpers import MIB, culprits, found, measured, numbers
+from helpers import MIB, cloudpickle, culprits, found, measured, numbers
 from ray import tune
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset, random_split
@@ -141,17 +142,41 @@ def test_many_small_items_are_one_culprit(make):
     assert len(list(report.root.walk())) < 1000
 
 
+def test_what_hides_in_a_long_list_of_instances_is_found():
+    items = [Point(n, str(n)) for n in range(5000)]
+    items[3000].x, items[4000].y = threading.Lock(), torch.zeros(MIB)
+    report = cp.measure(lambda config: items)
+    assert (found(report), culprits(report)) == (
+        [("unpicklable", "items[3000].x")],
+        ["items[4000].y"],
+    )
+
+
 def test_one_heavy_item_is_found_deep_in_a_long_list():
     items = [str(n) for n in range(50_000)]
     items[43_210] = b"x" * 10 * MIB
     assert culprits(measured(lambda config: items)) == ["items[43210]"]
 
 
-def test_long_lists_that_share_their_items_count_them_once():
-    words = [f"word number {n}" for n in range(50_000)]
-    backwards = words[::-1]
-    report = measured({"words": words, "backwards": backwards})
-    assert report["obj['words']"].retained_bytes < report.total_bytes / 3
+@pytest.mark.parametrize("count", [2000, 100_000])
+@pytest.mark.parametrize(
+    "names", ["all backwards", "all train", "train all val", "val train all all2"]
+)
+def test_long_lists_that_share_their_items_count_them_once(names, count):
+    rows = [{"text": f"row number {n}"} for n in range(count)]
+    lists = {
+        "all": rows,
+        "all2": rows[:],
+        "backwards": rows[::-1],
+        "train": rows[::2],
+        "val": rows[1::4],
+    }
+    held = {name: lists[name] for name in names.split()}
+    report = measured(held)
+    for name in held:
+        saved = report.total_bytes - len(cloudpickle.dumps({**held, name: None}))
+        retained = report[f"obj['{name}']"].retained_bytes
+        assert retained == pytest.approx(saved, abs=5 * count + 500)  # references take 5 bytes each
 
 
 @dataclasses.dataclass(slots=True)

@@ -63,7 +63,8 @@ def _tail(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) ->
     size = entry.folded_bytes + sum(child.bytes for child in hidden)
     if not size:
         return []
-    retained = entry.folded_bytes + sum(map(capture.retained_bytes, hidden))
+    retained = entry.folded_bytes - entry.folded_shared_bytes
+    retained += sum(map(capture.retained_bytes, hidden))
     in_memory = None if memory is None else sum(memory[child] for child in hidden)
     path = paths.rest(entry.path)
     return [Node(path, "...", FOLDED, size, size, retained, "the smaller items", (), in_memory)]

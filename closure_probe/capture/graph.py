@@ -10,11 +10,6 @@ from typing import Any
 from closure_probe.capture.reducing import Reduction
 
 
-@dataclass(frozen=True, slots=True)
-class Tail:
-    """Stands for the items of one container that were weighed together."""
-
-
 @dataclass
 class Graph:
     """Vertices are numbered in the order in which pickle reaches them, so a parent comes first.
@@ -37,6 +32,7 @@ class Graph:
     failures: dict[int, str] = field(default_factory=dict)
     """What cannot be pickled, with the reason."""
     tails: list[int] = field(default_factory=list)
+    """Two for each folded container: the bytes that only it holds, then those that it shares."""
     too_deep: int | None = None
     """Where the nesting passed what pickle can follow. The graph may end there."""
 

@@ -31,7 +31,7 @@ class Entry:
 
     __slots__ = (
         *("_path", "aliases", "bytes", "children", "description", "folded_bytes"),
-        *("member", "own_bytes", "parent", "value", "vertex"),
+        *("folded_shared_bytes", "member", "own_bytes", "parent", "value", "vertex"),
     )
 
     def __init__(
@@ -44,7 +44,7 @@ class Entry:
         self.description = description
         self.children: list[Entry] = []
         self.aliases: list[tuple[Entry, Member]] = []
-        self.bytes = self.own_bytes = self.folded_bytes = 0
+        self.bytes = self.own_bytes = self.folded_bytes = self.folded_shared_bytes = 0
         self._path: str | None = None
 
     @property
@@ -194,6 +194,8 @@ class Capture:
             if owners[tail].description.shares is None:
                 owners[tail].own_bytes -= graph.sizes[tail]
                 owners[tail].folded_bytes += graph.sizes[tail]
+                if tail in graph.other_holders:
+                    owners[tail].folded_shared_bytes += graph.sizes[tail]
         for entry in reversed(self.entries):
             entry.bytes += entry.own_bytes + entry.folded_bytes
             if entry.parent is not None:

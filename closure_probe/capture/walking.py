@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from closure_probe.capture import folding
-from closure_probe.capture.graph import Graph, Tail
+from closure_probe.capture.graph import Graph
 from closure_probe.capture.reducing import Reducer, Reduction
 
 MAX_DEPTH = 5000
@@ -77,6 +77,7 @@ class _Walker:
         self._reducer = Reducer()
         self._sizes = self.graph.sizes
         self._short_slots: dict[int, None] = {}
+        self._plain_classes: dict[int, type] = {}  # those whose instances are only their state
 
     def run(self, root: object) -> None:
         graph, sizes, short_slots = self.graph, self._sizes, self._short_slots
@@ -162,6 +163,7 @@ class _Walker:
         function, args, state, items, pairs, setter = reduction
         name = getattr(function, "__name__", None)
         if name == "__newobj__" and args:
+            self._plain_classes[id(args[0])] = args[0]
             yield from (args[0], args[1:])
         elif name == "__newobj_ex__":
             yield from args
@@ -179,7 +181,7 @@ class _Walker:
             yield from (setter, obj, state) if setter else (state,)
 
     def _unfolded(self, vertex: int, items: Collection[Any]) -> Iterator[Any]:
-        """The items to visit. The others are charged to one `Tail` below `vertex`."""
+        """The items to visit. The others are charged to a `Tail` below `vertex`."""
         snapshot = tuple(items)
         if not self._fold or len(snapshot) <= 2 * folding.HEAD:
             return iter(snapshot)
@@ -187,8 +189,9 @@ class _Walker:
 
     def _fold_tail(self, vertex: int, items: Sequence[Any]) -> Iterator[Any]:
         yield from items[: folding.HEAD]
-        scale = folding.Scale(self._short_slot_contents())
-        folded = 0
+        memoized = self._memo_so_far()
+        scale = folding.Scale(memoized)
+        folded, chunks = 0, []
         for start in range(folding.HEAD, len(items), folding.CHUNK):
             chunk = items[start : start + folding.CHUNK]
             weight = scale.weigh(chunk)
@@ -196,15 +199,21 @@ class _Walker:
                 yield from chunk
             else:
                 folded += weight
+                chunks.append(chunk)
         if folded:
-            tail = self._add(Tail(), vertex)
-            self._sizes[tail] = folded
-            self.graph.tails.append(tail)
+            own = self._add(folding.Tail(chunks, memoized), vertex)
+            self._sizes[own] = folded
+            self.graph.tails += own, self._add(folding.Tail((), ()), vertex)
 
-    def _short_slot_contents(self) -> list[object]:
-        """The short texts in those slots, such as keys. Anything larger must show if shared."""
-        contents = (self.graph.objects[vertex] for vertex in self._short_slots)
-        return [obj if type(obj) is str and len(obj) < 64 else object() for obj in contents]
+    def _memo_so_far(self) -> list[object]:
+        """The short texts in the first slots, and plain classes. Anything else shows if shared."""
+        classes = self._plain_classes.copy()
+        first = (self.graph.objects[vertex] for vertex in self._short_slots)
+        memo = [
+            obj if type(obj) is str and len(obj) < 64 else classes.pop(id(obj), object())
+            for obj in first
+        ]
+        return [*memo, *classes.values()]
 
 
 def _flatten(pairs: Collection[tuple[Any, Any]]) -> tuple[Any, ...]:

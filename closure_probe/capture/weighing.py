@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import pickle
 
-from closure_probe.capture import folding
+from closure_probe.capture import folding, shared_tails
 from closure_probe.capture.counting import count
 from closure_probe.capture.graph import Graph
 from closure_probe.capture.reducing import Reduction
 from closure_probe.capture.walking import MAX_DEPTH, Omit, walk
 from closure_probe.private import ray_internals
 
-_SHARED_TAIL_TOLERANCE = 0.01
-
 
 def weigh(root: object, omit: Omit | None = None) -> Graph:
     with ray_internals.unpinned_refs():
         graph = walk(root, fold=folding.is_safe(), omit=omit)
         total = _count(graph)
-        if _tails_are_shared(graph, total):
+        if shared_tails.are_overcounted(graph, total):
+            shared_tails.count_once(graph)
+        if shared_tails.are_overcounted(graph, total):
             graph = walk(root, fold=False, omit=omit)
             total = _count(graph)
     _settle(graph, total)
@@ -61,12 +61,6 @@ def _deepest(graph: Graph) -> int:
     for parent in graph.parents[1:]:
         depths.append(depths[parent] + 1)
     return depths.index(max(depths))
-
-
-def _tails_are_shared(graph: Graph, total: int) -> bool:
-    """Each tail is weighed alone, so what it shares shows as a sum above the real length."""
-    folded = sum(graph.sizes[tail] for tail in graph.tails)
-    return folded > 0 and sum(graph.sizes) - total > folded * _SHARED_TAIL_TOLERANCE
 
 
 def _settle(graph: Graph, total: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import textwrap
 
 from closure_probe import paths
@@ -13,6 +14,8 @@ MAX_LINES = 40
 
 _WIDTH = 100
 _PATH_WIDTH = 56
+_WHAT_WIDTH = 60
+_LAST_CLAUSE = re.compile(r", (?:(?!, )[^]])*$")
 _LONGEST_PATH = 240
 _FEWEST_LINES = 12
 
@@ -70,8 +73,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     lines: list[str] = []
     rest = whole
     for node, name in zip(report.culprits, names, strict=True):
-        what = printable(f"{node.type_name}: {node.summary}" if node.summary else node.type_name)
-        block = [row(node.bytes, f"{name:<{width}}  {paths.shorten(what, 60)}"), *_sharing(node)]
+        block = [row(node.bytes, f"{name:<{width}}  {_what(node)}"), *_sharing(node)]
         if room is not None and len(lines) + len(block) + len(notes) + 1 > room:
             break
         lines += block
@@ -79,6 +81,14 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     if rest:
         lines.append(row(rest, "(everything else)"))
     return lines + notes
+
+
+def _what(node: Node) -> str:
+    """The type, and as many of the summary's clauses as fit."""
+    what = printable(f"{node.type_name}: {node.summary}" if node.summary else node.type_name)
+    while len(what) > _WHAT_WIDTH and (shorter := _LAST_CLAUSE.sub("", what)) != what:
+        what = shorter
+    return paths.shorten(what, _WHAT_WIDTH)
 
 
 def _sharing(node: Node) -> list[str]:

@@ -41,7 +41,7 @@ def describe_tensor(tensor: Any) -> Description:
     elif (stored := sum(s.nbytes() for s in storages_of(tensor))) > data_bytes(tensor):
         words.append(f"view of a {format_size(stored)} storage")
     if tensor.is_leaf and tensor.grad is not None:
-        words.append("has a gradient, which pickle drops")
+        words.append("has a gradient that pickle drops")
     elif tensor.requires_grad:
         words.append("requires grad")
     return Description("tensor", ", ".join(words), members)
@@ -58,7 +58,7 @@ def describe_module(module: Any) -> Description:
     if buffers := sum(1 for _ in nn.Module.buffers(module)):
         words.append(counted(buffers, "buffer"))
     if gradients := sum(p.is_leaf and p.grad is not None for p in parameters):
-        words.append(f"{counted(gradients, 'gradient')}, which pickle drops")
+        words.append(f"{counted(gradients, 'gradient')} that pickle drops")
     return Description("module", ", ".join(words), members)
 
 
