@@ -4,28 +4,35 @@ Importing this package loads neither Ray nor torch.
 """
 
 from closure_probe.capture.describers import Description, register_describer
+from closure_probe.diffing import Change
 from closure_probe.errors import (
     ClosureProbeError,
     ClosureSizeWarning,
     ClosureTooLargeError,
+    FormatError,
     UnpicklableCaptureError,
 )
+from closure_probe.explaining import explain
 from closure_probe.guarding import Guard, guard, install, uninstall
 from closure_probe.measuring import measure
 from closure_probe.probing import probe
-from closure_probe.report import Report
+from closure_probe.report import Diff, Report
 from closure_probe.tree import Finding, Node
 
 __all__ = [
+    "Change",
     "ClosureProbeError",
     "ClosureSizeWarning",
     "ClosureTooLargeError",
     "Description",
+    "Diff",
     "Finding",
+    "FormatError",
     "Guard",
     "Node",
     "Report",
     "UnpicklableCaptureError",
+    "explain",
     "guard",
     "install",
     "measure",

@@ -5,9 +5,10 @@ None derives from `TypeError` or `PicklingError`: Ray catches those and replaces
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from closure_probe.report import Report
+if TYPE_CHECKING:
+    from closure_probe.report import Report
 
 _MESSAGE_LINES = 40
 
@@ -36,6 +37,10 @@ class ClosureTooLargeError(ClosureProbeError, ValueError):
 
 class UnpicklableCaptureError(ClosureProbeError):
     """A trainable captures something that cannot be pickled."""
+
+
+class FormatError(ClosureProbeError, ValueError):
+    """A saved report, a baseline or a pickle cannot be read. The message names the cause."""
 
 
 class ClosureSizeWarning(_CarriesReport, UserWarning):

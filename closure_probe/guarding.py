@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from closure_probe import submissions
-from closure_probe.policy import DEFAULT_BUDGET, OnOversize, Policy
+from closure_probe.policy import OnOversize, Policy
 from closure_probe.report import Report
 from closure_probe.sizes import Size
 
@@ -32,17 +32,19 @@ class Guard:
 
 
 def guard(
-    budget: Size = DEFAULT_BUDGET,
-    on_oversize: OnOversize = "offload",
+    budget: Size | None = None,
+    on_oversize: OnOversize | None = None,
     *,
     copy_on_write: bool = True,
 ) -> Guard:
-    """Measure every trainable that reaches Tune inside a `with` block, and act on large ones.
+    """Measure all code that is submitted to Ray inside a `with` block, and act on large ones.
 
     Args:
-        budget: The largest trainable that goes to Ray as it is. Ray's own limit caps it.
+        budget: The largest trainable that goes to Ray as it is. Ray's own limit caps it. The
+            default is `CLOSURE_PROBE_BUDGET`, or "10MB".
         on_oversize: "offload" moves a larger one to the object store, "raise" raises
-            `ClosureTooLargeError`, and "warn" issues `ClosureSizeWarning` and goes on.
+            `ClosureTooLargeError`, and "warn" issues `ClosureSizeWarning` and goes on. The
+            default is `CLOSURE_PROBE`, or "offload".
         copy_on_write: Let trials on a node share offloaded tensors and arrays until they write to
             them. False gives each trial a full copy, whose tensors can also grow in place.
     """
@@ -50,8 +52,8 @@ def guard(
 
 
 def install(
-    budget: Size = DEFAULT_BUDGET,
-    on_oversize: OnOversize = "offload",
+    budget: Size | None = None,
+    on_oversize: OnOversize | None = None,
     *,
     copy_on_write: bool = True,
 ) -> Guard:

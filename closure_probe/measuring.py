@@ -16,8 +16,8 @@ from closure_probe.capture.naming import Capture
 from closure_probe.capture.weighing import weigh
 from closure_probe.capture.wrappers import layers, name_of
 from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.paths import printable
 from closure_probe.private import ray_internals
-from closure_probe.render.text import printable
 from closure_probe.report import Report
 from closure_probe.tree import STORED, Node
 

@@ -63,6 +63,18 @@ def is_within(path: str, ancestor: str) -> bool:
     return path == ancestor or path.startswith((f"{ancestor}.", f"{ancestor}["))
 
 
+def printable(text: str) -> str:
+    """Escape all but printable ASCII, so that a name can neither break nor drive a console."""
+    return visible(text).encode("ascii", "backslashreplace").decode()
+
+
+def visible(text: str) -> str:
+    """Escape what has no glyph, such as control characters."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def shorten(text: str, width: int) -> str:
     """Cut the middle out of `text`: the two ends of a path say the most."""
     if len(text) <= width:

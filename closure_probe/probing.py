@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from closure_probe import submissions
-from closure_probe.policy import DEFAULT_BUDGET, OnOversize, Policy
-from closure_probe.private import ray_internals
+from closure_probe.policy import OnOversize, Policy
+from closure_probe.private import remote_internals, tune_internals
 from closure_probe.sizes import Size
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -23,15 +23,15 @@ def probe(
     trainable: T,
     /,
     *,
-    budget: Size = ...,
-    on_oversize: OnOversize = ...,
+    budget: Size | None = ...,
+    on_oversize: OnOversize | None = ...,
     copy_on_write: bool = ...,
 ) -> T: ...
 
 
 @overload
 def probe(
-    *, budget: Size = ..., on_oversize: OnOversize = ..., copy_on_write: bool = ...
+    *, budget: Size | None = ..., on_oversize: OnOversize | None = ..., copy_on_write: bool = ...
 ) -> Callable[[T], T]: ...
 
 
@@ -39,16 +39,17 @@ def probe(
     trainable: Any = _BARE,
     /,
     *,
-    budget: Size = DEFAULT_BUDGET,
-    on_oversize: OnOversize = "offload",
+    budget: Size | None = None,
+    on_oversize: OnOversize | None = None,
     copy_on_write: bool = True,
 ) -> Any:
-    """Measure a trainable each time it reaches Tune, and act if it is large.
+    """Measure a trainable, task or actor class whenever it is submitted, and act if it is large.
 
     Use it as a decorator, with or without arguments, or call it on an existing trainable. The
     arguments are those of `guard`, and they win over any guard around the submission.
 
-    A class is marked and returned. Anything else gets a function that only calls it.
+    A class, or the result of `@ray.remote`, is marked and returned. Anything else gets a function
+    that only calls it.
     """
     policy = Policy.parse(budget, on_oversize, copy_on_write)
     if trainable is _BARE:
@@ -66,7 +67,8 @@ def _probed(policy: Policy, trainable: Any) -> Any:
             f"probe takes a function, a method, a callable object or a Trainable class, not {given}"
             ". Settings go by keyword, as in probe(budget='10MB')."
         )
-    marked = trainable if is_class else _named_like(trainable, _forwarder(trainable))
+    is_remote = remote_internals.is_remote(trainable)
+    marked = trainable if is_class or is_remote else _named_like(trainable, _forwarder(trainable))
     submissions.mark(marked, policy)
     return marked
 
@@ -86,6 +88,16 @@ def _forwarder(function: Any) -> Any:
         async def probed_trainable(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
             return await function(*args, **kwargs)
 
+    elif inspect.isasyncgenfunction(function):
+
+        async def probed_trainable(*args: Any, **kwargs: Any) -> Any:
+            generator = function(*args, **kwargs)
+            try:
+                async for item in generator:
+                    yield item
+            finally:
+                await generator.aclose()
+
     else:
 
         def probed_trainable(*args: Any, **kwargs: Any) -> Any:
@@ -100,7 +112,7 @@ def _named_like(trainable: Any, forwarder: Any) -> Any:
     forwarder.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
     is_function = isinstance(trainable, types.FunctionType)
     functools.update_wrapper(forwarder, trainable, updated=["__dict__"] if is_function else [])
-    for name in ray_internals.TRAINABLE_MARKS:
+    for name in tune_internals.TRAINABLE_MARKS:
         if hasattr(trainable, name):
             setattr(forwarder, name, getattr(trainable, name))
     return forwarder

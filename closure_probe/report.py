@@ -1,13 +1,18 @@
-"""The report that `measure` returns and that errors carry."""
+"""The report that `measure` returns and that errors carry, and the difference between two."""
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import functools
+import json
 from dataclasses import dataclass
+from typing import Any
 
-from closure_probe.render import text
-from closure_probe.sizes import format_size
+from closure_probe import files, paths, saving
+from closure_probe.diffing import Comparison, changes_between
+from closure_probe.render import html, text
+from closure_probe.sizes import format_change, format_size
 from closure_probe.tree import Measurement, Node
 
 
@@ -35,6 +40,34 @@ class Report(Measurement):
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_by_path"}
 
+    def diff(self, older: Report) -> Diff:
+        """What grew, shrank, came and went since `older`."""
+        if not isinstance(older, Report):
+            raise TypeError(f"diff takes an older Report, not a {type(older).__name__}.")
+        return Diff(older, self, changes_between(older, self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Names and sizes as JSON values, with a format version."""
+        return saving.to_dict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Report:
+        """The inverse of `to_dict`. Anything else raises `FormatError`."""
+        return cls(**saving.fields_from(data, "This dict"))
+
+    def save(self, path: files.FilePath) -> None:
+        """Write `to_dict()` as JSON. The file is replaced whole or not at all."""
+        files.write_atomically(path, json.dumps(self.to_dict(), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: files.FilePath) -> Report:
+        """Read a saved report. `FormatError` names the file and the cause."""
+        return cls(**saving.fields_from(files.read_json(path), str(path)))
+
+    def to_html(self) -> str:
+        """One page that needs no network: a chart, a searchable tree and the findings."""
+        return html.report_page(self)
+
     def to_text(self, max_lines: int | None = text.MAX_LINES) -> str:
         """The report in ASCII. With `max_lines=None` it gives every finding in full."""
         return text.render(self, max_lines)
@@ -43,4 +76,34 @@ class Report(Measurement):
         return self.to_text()
 
     def __repr__(self) -> str:
-        return f"<Report on {text.printable(self.name)}: {format_size(self.total_bytes)}>"
+        return f"<Report on {paths.printable(self.name)}: {format_size(self.total_bytes)}>"
+
+    def _repr_html_(self) -> str:
+        return html.embedded(self.to_html())
+
+
+@dataclass(frozen=True, repr=False)
+class Diff(Comparison):
+    """What changed between two reports."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **files.header("diff", 1),
+            "name": self.newer.name,
+            "older_bytes": self.older.total_bytes,
+            "newer_bytes": self.newer.total_bytes,
+            "changes": [dataclasses.asdict(change) for change in self.changes],
+        }
+
+    def to_html(self) -> str:
+        """The newer report's page, with the changes listed and coloured in."""
+        return html.report_page(self.newer, self)
+
+    def __str__(self) -> str:
+        return text.render_diff(self)
+
+    def __repr__(self) -> str:
+        return f"<Diff of {paths.printable(self.newer.name)}: {format_change(self.delta_bytes)}>"
+
+    def _repr_html_(self) -> str:
+        return html.embedded(self.to_html())

@@ -41,6 +41,10 @@ def format_size(size: int) -> str:
     return f"{size} B"
 
 
+def format_change(delta: int) -> str:
+    return f"{'-' if delta < 0 else '+'}{format_size(abs(delta))}"
+
+
 def format_apart(first: int, second: int) -> tuple[str, str]:
     """Format two sizes, in bytes where rounding would make different ones look equal."""
     if first != second and format_size(first) == format_size(second):

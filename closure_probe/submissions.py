@@ -9,23 +9,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import inspect
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from closure_probe.capture.wrappers import MARK, call_method, is_class, layers
-from closure_probe.policy import Policy, Review
+from closure_probe.cluster import hooks
+from closure_probe.policy import Policy, is_off
 from closure_probe.report import Report
-
-if TYPE_CHECKING:
-    from closure_probe.cluster.tune_hooks import TuneHooks
+from closure_probe.reviewing import Review
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Watch:
-    policy: Policy
+    policy: Policy | None
     listener: Callable[[Report], None]
     thread: int = dataclasses.field(default_factory=threading.get_ident)
 
@@ -37,8 +37,16 @@ _hook_users = 0
 
 
 @contextlib.contextmanager
-def watched(policy: Policy, listener: Callable[[Report], None]) -> Iterator[None]:
-    """Apply `policy` to every submission during the block, and send its report to `listener`."""
+def watched(policy: Policy | None, listener: Callable[[Report], None]) -> Iterator[None]:
+    """Apply `policy` to every submission during the block, and send its report to `listener`.
+
+    Without a policy, submissions are only measured.
+    """
+    if policy and is_off():
+        yield
+        return
+    if importlib.util.find_spec("ray") is None:
+        raise ImportError("Guarding needs Ray. Install it with: pip install 'closure-probe[ray]'")
     watch = _Watch(policy, listener)
     _hook_ray()
     _watches.append(watch)
@@ -51,21 +59,22 @@ def watched(policy: Policy, listener: Callable[[Report], None]) -> Iterator[None
 
 def mark(trainable: Any, policy: Policy) -> None:
     """Apply `policy` whenever `trainable` is submitted. Plain values survive Tune's registry."""
-    setattr(trainable, MARK, dataclasses.astuple(policy))
-    _hook_ray_for_good()
+    assign = setattr if is_class(trainable) else object.__setattr__
+    assign(trainable, MARK, dataclasses.astuple(policy))
+    if not is_off():
+        _hook_ray_for_good()
 
 
 @functools.cache
 def _hook_ray_for_good() -> None:
-    with contextlib.suppress(ImportError):  # without Tune, nothing can be submitted
-        _hook_ray()
+    _hook_ray()
 
 
 def _hook_ray() -> None:
     global _hook_users
     with _lock:
         if not _hook_users:
-            _hooks.enter_context(_tune_hooks().installed())
+            _hooks.enter_context(hooks.installed(_review_for))
         _hook_users += 1
 
 
@@ -77,25 +86,14 @@ def _unhook_ray() -> None:
             _hooks.close()
 
 
-@functools.cache
-def _tune_hooks() -> TuneHooks:
-    try:
-        import ray.tune  # noqa: F401
-    except ImportError as error:
-        raise ImportError(
-            "closure_probe.guard needs Ray Tune. Install it with: pip install 'closure-probe[ray]'"
-        ) from error
-    from closure_probe.cluster.tune_hooks import TuneHooks
-
-    return TuneHooks(_review_for)
-
-
 def _review_for(trainable: Any) -> Review | None:
     """The trainable's own probe decides. Failing that the innermost guard does."""
     everyones = _watches.copy()
     watches = [w for w in everyones if w.thread == threading.get_ident()] or everyones
-    policy = _probed_policy(trainable) or (watches[-1].policy if watches else None)
-    return Review(policy, [watch.listener for watch in watches]) if policy else None
+    guards = (watch.policy for watch in reversed(watches) if watch.policy)
+    policy = None if is_off() else _probed_policy(trainable) or next(guards, None)
+    listeners = [watch.listener for watch in watches if policy or not watch.policy]
+    return Review(policy, listeners) if policy or listeners else None
 
 
 def _probed_policy(trainable: Any) -> Policy | None:

@@ -36,11 +36,14 @@ class Node:
 
     def walk(self) -> Iterator[Node]:
         """Yield this node and all below it, each before its children."""
-        pending = [self]
+        return (node for _, node in self.walk_with_depth())
+
+    def walk_with_depth(self) -> Iterator[tuple[int, Node]]:
+        pending = [(0, self)]
         while pending:
-            node = pending.pop()
-            yield node
-            pending.extend(reversed(node.children))
+            depth, node = pending.pop()
+            yield depth, node
+            pending.extend((depth + 1, child) for child in reversed(node.children))
 
     # A tree can be deeper than the recursion limit, so it is compared and pickled as flat rows.
 
@@ -92,8 +95,14 @@ class Measurement:
     """The size from which Ray refuses an actor."""
     budget_bytes: int | None = None
     """The budget in force, where the report comes from a check."""
+    subject: str = "trainable"
+    """One of trainable, task, actor, training loop, map function, deployment and file."""
 
     @property
     def total_bytes(self) -> int:
         """The length of the pickle that Ray would make."""
         return self.root.bytes
+
+    def paths_with(self, code: str) -> list[str]:
+        """Where the findings with that code are."""
+        return [finding.path for finding in self.findings if finding.code == code]

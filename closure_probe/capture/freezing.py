@@ -11,6 +11,8 @@ from closure_probe.tree import FOLDED, Node
 
 MOST_CHILDREN = 256
 
+_SMALLEST_OF_MANY = 1024
+
 
 def freeze(
     capture: Capture, memory: Mapping[Entry, int] | None = None, extra: Sequence[Node] = ()
@@ -19,11 +21,11 @@ def freeze(
     shown = [capture.root]
     for entry in shown:
         entry.children.sort(key=lambda child: -child.bytes)
-        shown.extend(entry.children[:MOST_CHILDREN])
+        shown.extend(_listed(entry))
 
     nodes: dict[Entry, Node] = {}
     for entry in reversed(shown):
-        children = [nodes.pop(child) for child in entry.children[:MOST_CHILDREN]]
+        children = [nodes.pop(child) for child in _listed(entry)]
         retained = capture.retained_bytes(entry)
         parts = _parts(entry)
         if parts:
@@ -33,7 +35,7 @@ def freeze(
         children += _tail(capture, entry, memory)
         nodes[entry] = Node(
             path=entry.path,
-            type_name=type(entry.value).__name__,
+            type_name=entry.description.type_name or type(entry.value).__name__,
             kind=entry.kind,
             bytes=entry.bytes,
             own_bytes=entry.own_bytes - sum(part.bytes for part in parts),
@@ -44,6 +46,14 @@ def freeze(
             children=tuple(children),
         )
     return nodes[capture.root]
+
+
+def _listed(entry: Entry) -> list[Entry]:
+    """The small items of a long container say nothing, and their keys are likely to be data."""
+    first = entry.children[:MOST_CHILDREN]
+    if entry.folded_bytes or len(entry.children) > MOST_CHILDREN:
+        return [child for child in first if child.bytes >= _SMALLEST_OF_MANY]
+    return first
 
 
 def _parts(entry: Entry) -> list[Node]:
@@ -59,7 +69,7 @@ def _parts(entry: Entry) -> list[Node]:
 
 
 def _tail(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:
-    hidden = entry.children[MOST_CHILDREN:]
+    hidden = entry.children[len(_listed(entry)) :]
     size = entry.folded_bytes + sum(child.bytes for child in hidden)
     if not size:
         return []

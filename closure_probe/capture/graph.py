@@ -36,6 +36,13 @@ class Graph:
     too_deep: int | None = None
     """Where the nesting passed what pickle can follow. The graph may end there."""
 
+    def add(self, obj: object, parent: int) -> int:
+        vertex = self.vertices[id(obj)] = len(self.sizes)
+        self.objects.append(obj)
+        self.parents.append(parent)
+        self.sizes.append(0)
+        return vertex
+
     def holders(self, vertex: int) -> list[int]:
         first = [self.parents[vertex]] if vertex else []
         return first + self.other_holders.get(vertex, [])

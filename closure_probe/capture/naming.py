@@ -178,7 +178,7 @@ class Capture:
             yield from self._data.of(obj)
         else:
             for text, value in entry.description.members.items():
-                yield Member(value, paths.suffix, text)
+                yield Member(value, paths.suffix if text[:1] in ".[" else paths.variable, text)
         if entry is self.root:
             yield from variables.of_trainable(obj, graph)
         yield from variables.class_member(type(obj), graph)

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.private import ray_internals, torch_internals
+from closure_probe.private import ray_internals, torch_internals, tune_internals
 
 PROTOCOL = 5
 
@@ -88,7 +88,8 @@ class Reducer:
         return (
             self._reduce_storage(obj)
             or self._reduce_copied_array(obj)
-            or ray_internals.reduce_unflushed_registry(obj)
+            or tune_internals.reduce_unflushed_registry(obj)
+            or ray_internals.reduce_client_stub(obj)
             or obj.__reduce_ex__(PROTOCOL)
         )
 

@@ -13,7 +13,7 @@ from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture
 from closure_probe.capture.walking import walk
 from closure_probe.capture.wrappers import layers
-from closure_probe.private import ray_internals, torch_internals
+from closure_probe.private import ray_internals, torch_internals, tune_internals
 
 _SMALLEST_BUFFER = 1024
 _PATIENCE_MS = 1000
@@ -23,8 +23,8 @@ _SAVED_STORAGE = re.compile(re.escape(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 def parameters(trainable: object) -> dict[str, Any]:
     """What was given to `tune.with_parameters`, by keyword."""
-    wrappers = filter(ray_internals.is_wrapper, layers(trainable))
-    return {k: v for each in wrappers for k, v in ray_internals.stored_parameters(each).items()}
+    wrappers = filter(tune_internals.is_wrapper, layers(trainable))
+    return {k: v for each in wrappers for k, v in tune_internals.stored_parameters(each).items()}
 
 
 def is_ref(obj: object) -> bool:

@@ -74,6 +74,7 @@ class _Walker:
         self.graph = Graph()
         self._fold = fold
         self._omit = omit
+        self._add = self.graph.add
         self._reducer = Reducer()
         self._sizes = self.graph.sizes
         self._short_slots: dict[int, None] = {}
@@ -116,13 +117,6 @@ class _Walker:
                     break
             else:
                 stack.pop()
-
-    def _add(self, obj: object, parent: int) -> int:
-        vertex = self.graph.vertices[id(obj)] = len(self._sizes)
-        self.graph.objects.append(obj)
-        self.graph.parents.append(parent)
-        self._sizes.append(0)
-        return vertex
 
     def _memoize(self, vertex: int, size: int) -> None:
         self._sizes[vertex] += size + 1

@@ -21,7 +21,7 @@ def weigh(root: object, omit: Omit | None = None) -> Graph:
         if shared_tails.are_overcounted(graph, total):
             graph = walk(root, fold=False, omit=omit)
             total = _count(graph)
-    _settle(graph, total)
+    settle(graph, total)
     if graph.too_deep is not None:
         graph.failures[graph.too_deep] = (
             "it is nested more deeply than pickle can follow, which is as far as the recursion "
@@ -63,7 +63,7 @@ def _deepest(graph: Graph) -> int:
     return depths.index(max(depths))
 
 
-def _settle(graph: Graph, total: int) -> None:
+def settle(graph: Graph, total: int) -> None:
     """Give the framing to the root, and take any excess from the tails or the largest vertices."""
     sizes = graph.sizes
     excess = sum(sizes) - total

@@ -7,7 +7,7 @@ import inspect
 import types
 from typing import Any
 
-from closure_probe.private import ray_internals
+from closure_probe.private import remote_internals, tune_internals
 
 MARK = "__closure_probe__"
 """The attribute in which `probe` leaves its settings on a function or class."""
@@ -31,10 +31,14 @@ def _wrapped(obj: Any) -> Any:
         return obj.__func__
     if issubclass(type(obj), functools.partial):
         return obj.func
-    if ray_internals.is_wrapper(obj):
-        return ray_internals.wrapped(obj)
+    if tune_internals.is_wrapper(obj):
+        return tune_internals.wrapped(obj)
     if type(obj) is types.FunctionType:
         return vars(obj).get("__wrapped__")
+    if remote_internals.is_remote(obj):
+        return remote_internals.body(obj)
+    if is_class(obj):
+        return remote_internals.class_behind(obj)
     return None
 
 
@@ -50,7 +54,9 @@ def call_method(obj: object) -> types.FunctionType | None:
 
 
 def parameter_names(function: Any) -> tuple[str, ...]:
-    """The positional parameters of a Python function. Anything else has none that we know."""
+    """The positional parameters of a Python function or class. We know of no others'."""
+    if is_class(function):
+        return parameter_names(inspect.getattr_static(function, "__init__"))[1:]
     if type(function) is not types.FunctionType:
         return ()
     return function.__code__.co_varnames[: function.__code__.co_argcount]

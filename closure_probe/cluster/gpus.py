@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from closure_probe.errors import ClosureProbeError
-from closure_probe.private import ray_internals
-from closure_probe.render.text import printable
+from closure_probe.paths import printable
+from closure_probe.private import tune_internals
 from closure_probe.report import Report
 
 
@@ -14,19 +14,18 @@ def no_gpu_message(report: Report) -> str:
     """What to say where a trial has no GPU. It is empty if the trainable needs none."""
     for finding in report.findings:
         if finding.code == "cuda-tensor" and not finding.path.startswith("param_space"):
-            return printable(f"The trial has no GPU for {finding.path}. {finding.fix}")
+            return printable(f"The {report.subject} has no GPU for {finding.path}. {finding.fix}")
     return ""
 
 
-def check_gpus(cls: type, resources_per_trial: Any, report: Report) -> None:
-    message = no_gpu_message(report)
-    if message and gpus_per_trial(cls, resources_per_trial) == 0:
+def check_gpus(granted: float | None, report: Report) -> None:
+    if granted == 0 and (message := no_gpu_message(report)):
         raise ClosureProbeError(message, report)
 
 
-def gpus_per_trial(cls: type, resources_per_trial: Any) -> float | None:
+def per_trial(cls: type, resources_per_trial: Any) -> float | None:
     """The GPUs of each trial's own actor, or None if they depend on its config."""
-    is_fixed, resources = ray_internals.fixed_resources(cls)
+    is_fixed, resources = tune_internals.fixed_resources(cls)
     if not is_fixed:
         return None
     resources = resources or resources_per_trial or {}

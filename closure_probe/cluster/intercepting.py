@@ -13,8 +13,6 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.errors import ClosureProbeError
-
 Handler = Callable[..., Any]
 """Takes the original function, then the arguments of the call."""
 
@@ -23,14 +21,15 @@ def _detour(*args: Any, _closure_probe_handler: Handler, **kwargs: Any) -> Any:
     return _closure_probe_handler(*args, **kwargs)
 
 
+def is_interceptable(target: Any) -> bool:
+    """Code can be exchanged only for code with as many free variables."""
+    function = inspect.unwrap(target)
+    return type(function) is types.FunctionType and not function.__closure__
+
+
 @contextlib.contextmanager
 def intercepted(target: Any, handler: Handler) -> Iterator[None]:
     function = inspect.unwrap(target)
-    if type(function) is not types.FunctionType or function.__closure__:
-        raise ClosureProbeError(
-            f"Ray's {getattr(target, '__name__', 'entry point')} has been replaced by something "
-            "that closure_probe cannot intercept. measure() and closure_budget still work."
-        )
     code, defaults = function.__code__, function.__kwdefaults__
     original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = defaults

@@ -10,24 +10,18 @@ A stand-in travels by value to workers that may lack this package. So all of its
 from __future__ import annotations
 
 import inspect
-import pickle
 import sys
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import ray
 from ray.tune import Trainable
 from ray.tune.trainable import FunctionTrainable
 
 _RESIZE_NOTE = (
     "closure_probe shares large captured tensors between trials, and a shared tensor cannot grow. "
     "Pass copy_on_write=False to guard() or probe(), or clone the tensor first."
-)
-_ENDED = (
-    "closure_probe offloaded this trainable for one run, and its data is no longer in the object "
-    "store. Submit the trainable itself again, not the name of the earlier run."
 )
 
 ORIGINALS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -43,25 +37,15 @@ def original_of(obj: Any) -> Any:
     return ORIGINALS.get(obj._closure_probe_token) if is_stand_in(obj) else None
 
 
-def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool, without_gpu: str) -> type:
-    """Stand in for the class `real`, which `ticket` fetches from the store.
-
-    Args:
-        without_gpu: What to say in a trial that cannot load the class's CUDA tensors.
-    """
+def make_stand_in(real: Any, redeem: Callable[[], Any], *, copy_on_write: bool) -> type:
+    """Stand in for the class `real`, which `redeem` fetches from the store."""
     token, name = uuid.uuid4().hex, real.__name__
     ORIGINALS[token] = real
 
     def real_class() -> Any:
         if original := getattr(sys.modules.get(__name__), "ORIGINALS", {}).get(token):
             return original
-        try:
-            parcel, store_holders, _ = ray.get(pickle.loads(ticket))
-        except ray.exceptions.ObjectLostError as error:
-            raise RuntimeError(_ENDED) from error
-        if parcel.gpus and not sys.modules["torch"].cuda.device_count():
-            raise RuntimeError(without_gpu)
-        return parcel.open(store_holders() if copy_on_write else ())
+        return redeem()
 
     def explain(error: BaseException) -> None:
         if copy_on_write and "not resizable" in str(error):

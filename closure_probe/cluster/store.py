@@ -1,47 +1,77 @@
-"""Keep one packed trainable in the object store, for exactly as long as it is needed."""
+"""Keep one packed object in the object store, for exactly as long as it is needed."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import ray
 from ray import cloudpickle
 
+from closure_probe import paths
+from closure_probe.cluster.gpus import no_gpu_message
 from closure_probe.errors import ClosureTooLargeError
+from closure_probe.paths import printable
 from closure_probe.private import ray_internals, torch_internals
 from closure_probe.report import Report
-from closure_probe.sizes import format_apart
+from closure_probe.sizes import format_apart, format_size
 from closure_probe.transport import mapping, parcel
 from closure_probe.transport.packing import pack
 
 _WORKER_MODULES = (mapping, parcel, ray_internals, torch_internals)
+_NAMED_CULPRITS = 6
+
+logger = logging.getLogger("closure_probe")
 _by_value_lock = threading.Lock()
 
 
 class Payload:
-    """An object in the store. It is freed by `close`, whoever still has its `ticket`."""
+    """An object in the store. It is freed when this is closed or dropped, and no sooner."""
 
-    def __init__(self, obj: object, report: Report) -> None:
+    def __init__(
+        self, obj: object, report: Report, visit: Callable[[Any], None] = lambda obj: None
+    ) -> None:
         capacity = _capacity()
         with ray_internals.unpinned_refs() as inner_refs:
-            packed = pack(obj)
-        self.nbytes = packed.nbytes
-        if self.nbytes > capacity:
-            raise _does_not_fit(self.nbytes, capacity, report)
+            packed = pack(obj, visit)
+        if packed.nbytes > capacity:
+            raise _does_not_fit(packed.nbytes, capacity, report)
         try:
             with _sent_by_value():
-                self._ref = ray.put((packed, ray_internals.store_holders, inner_refs))
+                self.ref = ray.put((packed, ray_internals.store_holders, inner_refs))
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-            raise _does_not_fit(self.nbytes, capacity, report) from error
+            raise _does_not_fit(packed.nbytes, capacity, report) from error
+        self._report = report
+        logger.warning("%s", _what_moved(report, packed.nbytes))
+
+    def redeemer(self, *, copy_on_write: bool) -> Callable[[], Any]:
+        """A function that loads the object in any worker. It does not keep the object stored."""
         with ray_internals.unpinned_refs():
-            self.ticket: bytes = cloudpickle.dumps(self._ref)
-        """The pickled reference to `(parcel, store_holders, refs inside the parcel)`."""
+            ticket = cloudpickle.dumps(self.ref)
+        without_gpu = no_gpu_message(self._report) or "No GPU is here for its CUDA tensors."
+        ended = (
+            f"closure_probe offloaded this {self._report.subject}, and its data is no longer in "
+            f"the object store. Submit the {self._report.subject} itself again."
+        )
+
+        def redeem() -> Any:
+            try:
+                packed, store_holders, _ = ray.get(pickle.loads(ticket))
+            except ray.exceptions.ObjectLostError as error:
+                raise RuntimeError(ended) from error
+            if packed.gpus and not sys.modules["torch"].cuda.device_count():
+                raise RuntimeError(without_gpu)
+            return packed.open(store_holders() if copy_on_write else ())
+
+        return redeem
 
     def close(self) -> None:
-        self._ref = None
+        self.ref = None
 
 
 @contextlib.contextmanager
@@ -64,8 +94,17 @@ def _capacity() -> int:
 def _does_not_fit(size: int, capacity: int, report: Report) -> ClosureTooLargeError:
     needed, held = format_apart(size, capacity)
     return ClosureTooLargeError(
-        f"The trainable needs {needed} in Ray's object store, and this node's store of {held} has "
-        "no room for it. Raise object_store_memory in ray.init(), or --object-store-memory in "
-        "`ray start`.",
+        f"The {report.subject} needs {needed} in Ray's object store, and this node's store of "
+        f"{held} has no room for it. Raise object_store_memory in ray.init(), or "
+        "--object-store-memory in `ray start`.",
         report,
     )
+
+
+def _what_moved(report: Report, stored: int) -> str:
+    moved = [node for node in report.culprits if not paths.is_within(node.path, "param_space")]
+    names = [f"{paths.shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
+    if len(names) > _NAMED_CULPRITS:
+        names[_NAMED_CULPRITS:] = ["..."]
+    line = f"closure_probe moved {report.name} to the object store, where it takes "
+    return printable(f"{line}{format_size(stored)}{': ' if names else ''}{', '.join(names)}")

@@ -3,48 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
-import ray
-import ray.tune.tune
 from ray.tune import Experiment, Trainable, register_trainable
 from ray.tune.registry import get_trainable_cls
+from ray.tune.trainable import wrap_function
 
-from closure_probe.cluster import gpus, limits
-from closure_probe.cluster.intercepting import intercepted
-from closure_probe.cluster.offloading import as_class, offloaded
-from closure_probe.cluster.stand_in import is_stand_in, original_of
-from closure_probe.errors import ClosureTooLargeError
-from closure_probe.private import ray_internals
+from closure_probe.cluster import gpus, routes
+from closure_probe.cluster.intercepting import Handler
+from closure_probe.cluster.routes import FindReviewer, Reviewer
+from closure_probe.cluster.stand_in import is_stand_in, make_stand_in, original_of
+from closure_probe.cluster.store import Payload
+from closure_probe.private import ray_internals, tune_internals
 from closure_probe.report import Report
 
+_COPIES = 2  # from its second trial on, an experiment's actor holds the trainable twice
 
-class Reviewer(Protocol):
-    @property
-    def copy_on_write(self) -> bool: ...
-
-    def pickled_size(self, trainable: Any) -> int:
-        """Measure a trainable that is not being run yet. Raise if it cannot be pickled."""
-
-    def review(self, trainable: Any, param_space: dict[str, Any] | None) -> Report | None:
-        """Raise, warn or pass. Return the report if the trainable is to be offloaded."""
+_held_for_names: dict[str, contextlib.ExitStack] = {}
 
 
-class TuneHooks:
-    def __init__(self, reviewer_for: Callable[[Any], Reviewer | None]) -> None:
-        self._find_reviewer = reviewer_for
-        self._running: list[Any] = []
-        self._held_for_names: dict[str, contextlib.ExitStack] = {}
+def handlers(find: FindReviewer) -> dict[str, Handler]:
+    hooks = _TuneHooks(find)
+    return {
+        "ray.tune.tune:run": hooks.run,
+        "ray.tune.registry:register_trainable": hooks.register,
+        "ray.tune.tuner:Tuner.__init__": hooks.construct,
+        tune_internals.TUNER_VALIDATION: hooks.validate,
+    }
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with (
-            intercepted(ray.tune.tune.run, self._run),
-            intercepted(register_trainable, self._register),
-            intercepted(ray_internals.tuner_validation(), self._validate),
-        ):
-            yield
+
+class _TuneHooks:
+    def __init__(self, find: FindReviewer) -> None:
+        self._find = find
 
     def _reviewer(self, trainable: Any) -> Reviewer | None:
         """None also for what is no trainable at all, which Tune has its own errors for."""
@@ -52,14 +43,15 @@ class TuneHooks:
             is_trainable = issubclass(trainable, Trainable) and not is_stand_in(trainable)
         else:
             is_trainable = callable(trainable)
-        return self._find_reviewer(trainable) if is_trainable else None
+        return self._find(trainable) if is_trainable else None
 
-    def _run(self, run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any:
+    def run(self, run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any:
         """`tune.run`, which `Tuner.fit` and `run_experiments` end in."""
         is_list = isinstance(run_or_experiment, list)
         experiments = run_or_experiment if is_list else [run_or_experiment]
         with contextlib.ExitStack() as until_done:
             submitted = [self._submit(each, options, until_done) for each in experiments]
+            until_done.enter_context(routes.tune_running(submitted))
             return run(submitted if is_list else submitted[0], *args, **options)
 
     def _submit(self, experiment: Any, options: Any, until_done: contextlib.ExitStack) -> Any:
@@ -71,59 +63,74 @@ class TuneHooks:
         trainable = original_of(submitted) or submitted
         if (reviewer := self._reviewer(trainable)) is None:
             return experiment
-
-        config = options.get("config")
-        report = reviewer.review(trainable, config if isinstance(config, dict) else None)
+        report = _review(reviewer, trainable, options.get("config"))
         if report is None or trainable is not submitted:
-            self._running.append(trainable)
-            until_done.callback(self._finish, trainable)
             return experiment
-        _refuse_under_client(report)
-        gpus.check_gpus(as_class(trainable), options.get("resources_per_trial"), report)
-        moved = offloaded(trainable, report, copy_on_write=reviewer.copy_on_write)
-        stand_in = until_done.enter_context(moved)
+
+        gpus.check_gpus(
+            gpus.per_trial(_as_class(trainable), options.get("resources_per_trial")), report
+        )
+        stand_in = until_done.enter_context(_offloaded(trainable, report, reviewer))
         if not isinstance(name, str):
             return stand_in
-        until_done.enter_context(ray_internals.registration_kept(name))
+        until_done.enter_context(tune_internals.registration_kept(name))
         register_trainable(name, stand_in)
         return experiment
 
-    def _finish(self, trainable: Any) -> None:
-        del self._running[[id(each) for each in self._running].index(id(trainable))]
-
-    def _register(self, register: Any, /, name: str, trainable: Any, *args: Any, **kw: Any) -> Any:
+    def register(self, register: Any, /, name: str, trainable: Any, *args: Any, **kw: Any) -> Any:
         """Registering is left to Tune, and the run reviews its copy, unless Tune cannot make one.
 
         The payload then is the registration, and stays until the name is registered again.
         """
-        is_reviewed = any(trainable is each for each in self._running)
+        is_reviewed = any(
+            trainable is each for run in routes.tune_runs.copy().values() for each in run
+        )
         reviewer = None if is_reviewed else self._reviewer(trainable)
         with contextlib.ExitStack() as held:
-            too_large = reviewer and reviewer.pickled_size(trainable) > limits.LARGEST_REGISTRATION
-            if reviewer and too_large and (report := reviewer.review(trainable, None)):
-                _refuse_under_client(report)
-                moved = offloaded(trainable, report, copy_on_write=reviewer.copy_on_write)
-                trainable = held.enter_context(moved)
+            too_large = reviewer and reviewer.pickled_size(trainable) > routes.LARGEST_MESSAGE
+            if reviewer and too_large and (report := _review(reviewer, trainable, None)):
+                trainable = held.enter_context(_offloaded(trainable, report, reviewer))
             result = register(name, trainable, *args, **kw)
-            with self._held_for_names.pop(name, contextlib.nullcontext()):
+            with _held_for_names.pop(name, contextlib.nullcontext()):
                 if too_large:
-                    self._held_for_names[name] = held.pop_all()
+                    _held_for_names[name] = held.pop_all()
         return result
 
-    def _validate(self, validate: Any, /, tuner: Any, trainable: Any, *args: Any, **kw: Any) -> Any:
+    def construct(
+        self, construct: Any, tuner: Any, /, trainable: Any = None, **options: Any
+    ) -> Any:
+        """Under Ray Client a new `Tuner` uploads its trainable at once, and runs remotely."""
+        if ray_internals.is_client() and (reviewer := self._reviewer(trainable)):
+            _review(reviewer, trainable, options.get("param_space"))
+        return construct(tuner, trainable, **options)
+
+    def validate(self, validate: Any, tuner: Any, /, trainable: Any, *args: Any, **kw: Any) -> Any:
         """A new `Tuner` would pickle the trainable, at twice its size in memory, to no end."""
         if reviewer := self._reviewer(trainable):
             reviewer.pickled_size(trainable)
             namesake = type("Namesake", (), {})
-            ray_internals.name_like(namesake, trainable)
+            tune_internals.name_like(namesake, trainable)
             trainable = namesake
         return validate(tuner, trainable, *args, **kw)
 
 
-def _refuse_under_client(report: Report) -> None:
-    if ray.util.client.ray.is_connected():
-        raise ClosureTooLargeError(
-            "The trainable is over its budget, and cannot be offloaded through Ray Client. Run the "
-            "script on the cluster, for example as a Ray job.",
-            report,
-        )
+def _review(reviewer: Reviewer, trainable: Any, config: Any) -> Report | None:
+    route = routes.limited("trainable", _COPIES)
+    return reviewer.review(trainable, route, config if isinstance(config, dict) else None)
+
+
+def _as_class(trainable: Any) -> type:
+    """The class that Tune would make of `trainable`."""
+    cls: type = trainable if isinstance(trainable, type) else wrap_function(trainable)
+    return cls
+
+
+@contextlib.contextmanager
+def _offloaded(trainable: Any, report: Report, reviewer: Reviewer) -> Iterator[type]:
+    """Yield a stand-in, whose payload is in the store until the block ends."""
+    real, shared = _as_class(trainable), reviewer.copy_on_write
+    tune_internals.auto_init()
+    with contextlib.closing(Payload(real, report)) as payload:
+        stand_in = make_stand_in(real, payload.redeemer(copy_on_write=shared), copy_on_write=shared)
+        tune_internals.name_like(stand_in, trainable)
+        yield stand_in

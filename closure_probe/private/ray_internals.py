@@ -1,17 +1,23 @@
-"""Ray's private names, each with the reason that no public one serves."""
+"""Ray Core's private names, each with the reason that no public one serves."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
-_WRAPPER_MODULES = ("ray.tune.trainable.util", "ray.tune.trainable.function_trainable")
+NAMES = (
+    "ray._private.worker:global_worker.get_serialization_context",
+    "ray._private.ray_constants:FUNCTION_SIZE_ERROR_THRESHOLD",
+    "ray._private.serialization:SerializationContext.is_in_band_serialization",
+    "ray._private.serialization:SerializationContext.set_in_band_serialization",
+    "ray._private.serialization:SerializationContext.set_out_of_band_serialization",
+    "ray._private.serialization:SerializationContext.get_and_clear_contained_object_refs",
+)
+
 _DEFAULT_SIZE_LIMIT = 10**8
-_PICKLED_REF_BYTES = 200
 
 
 def is_connected() -> bool:
@@ -20,7 +26,7 @@ def is_connected() -> bool:
     return worker is not None and bool(worker.global_worker.connected)
 
 
-def _worker() -> Any:
+def worker() -> Any:
     return sys.modules["ray._private.worker"].global_worker
 
 
@@ -40,7 +46,7 @@ def unpinned_refs() -> Iterator[list[Any]]:
     if not is_connected():
         yield refs
         return
-    context = _worker().get_serialization_context()
+    context = worker().get_serialization_context()
     nested = context.is_in_band_serialization()
     context.set_in_band_serialization()
     try:
@@ -51,57 +57,12 @@ def unpinned_refs() -> Iterator[list[Any]]:
             refs.extend(context.get_and_clear_contained_object_refs())
 
 
-# Tune's wrappers are closures, and they do not set `__wrapped__`.
-
-
-def is_wrapper(obj: Any) -> bool:
-    """Whether `obj` is a function or class that Tune made around a trainable."""
-    if type(obj) is types.FunctionType:
-        return obj.__globals__.get("__name__") in _WRAPPER_MODULES and bool(obj.__closure__)
-    is_class = issubclass(type(obj), type)
-    return is_class and obj.__module__ in _WRAPPER_MODULES and obj.__name__ != "FunctionTrainable"
-
-
-def _free_variables(function: Any) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
-
-
-def wrapped(wrapper: Any) -> Any:
-    """What `with_parameters`, `with_resources` or `wrap_function` was given, or None."""
-    if type(wrapper) is types.FunctionType:
-        return _free_variables(wrapper).get("trainable")
-    if "_trainable_func" in vars(wrapper):
-        return _free_variables(wrapper._trainable_func)["train_func"]
-    return wrapper.__bases__[0]
-
-
-def stored_parameters(wrapper: Any) -> dict[str, Any]:
-    """The keywords given to `with_parameters`: values before `ray.init()`, refs after it."""
-    function = wrapper if type(wrapper) is types.FunctionType else vars(wrapper).get("setup")
-    variables = _free_variables(function) if function else {}
-    if "parameter_registry" not in variables:
-        return {}
-    registry = variables["parameter_registry"]
-    held = {**registry.references, **registry.to_flush}
-    return {name: held[variables["prefix"] + name] for name in sorted(variables["keys"])}
-
-
-def reduce_unflushed_registry(obj: Any) -> tuple[Any, ...] | None:
-    """Reduce `with_parameters`' registry to about what it will be after `ray.init()`."""
-    registry = sys.modules.get("ray.tune.registry")
-    if registry is None or type(obj) is not registry._ParameterRegistry or not obj.to_flush:
-        return None
-    references = {key: bytes(_PICKLED_REF_BYTES) for key in obj.to_flush}
-    return type(obj), (), {"to_flush": {}, "references": references}
-
-
 # `ray.get` would run the user's `__setstate__`, and reset the attributes of their classes.
 
 
 def stored_bytes(ref: Any, timeout_ms: int) -> memoryview | None:
     """An object as it lies in the store, not unpickled."""
-    data = _worker().core_worker.get_objects([ref], timeout_ms)[0][0]
+    data = worker().core_worker.get_objects([ref], timeout_ms)[0][0]
     return None if data is None else memoryview(data).cast("B")
 
 
@@ -118,39 +79,7 @@ def pickled_parts(stored: memoryview) -> tuple[memoryview, list[memoryview]]:
 
 def as_stored(value: object) -> bytes:
     """What `ray.put(value)` would write."""
-    return bytes(_worker().get_serialization_context().serialize(value).to_bytes())
-
-
-# Tune has no hook that runs before it pickles a trainable.
-
-
-def tuner_validation() -> types.FunctionType:
-    """The method in which a new `Tuner` pickles its trainable, only to see whether it can."""
-    from ray.tune.impl.tuner_internal import TunerInternal
-
-    method: types.FunctionType = TunerInternal._validate_trainable
-    return method
-
-
-def auto_init() -> None:
-    """Start Ray exactly as `tune.run` is about to."""
-    from ray.tune.tune import _ray_auto_init
-
-    _ray_auto_init(entrypoint="tune.run(...)")
-
-
-def fixed_resources(cls: Any) -> tuple[bool, Any]:
-    """Whether a trainable class asks for the same resources for every config, and for which."""
-    from ray.tune import Trainable
-
-    request = cls.default_resource_request.__func__
-    if request is Trainable.default_resource_request.__func__:
-        return True, None
-    if not is_wrapper(request):
-        return False, None
-    variables = _free_variables(request)
-    resources = variables.get("pgf", variables.get("resources"))
-    return resources is None or hasattr(resources, "required_resources"), resources
+    return bytes(worker().get_serialization_context().serialize(value).to_bytes())
 
 
 def store_holders() -> list[int]:
@@ -159,29 +88,12 @@ def store_holders() -> list[int]:
     return [os.getpid(), int(raylet) if raylet.isdigit() else os.getppid()]
 
 
-def name_like(stand_in: Any, trainable: Any) -> None:
-    """Give `stand_in` the attributes from which Tune names trials and picks table columns."""
-    from ray.tune import Experiment
-
-    stand_in._name = Experiment.get_trainable_name(trainable)
-    if hasattr(trainable, "_progress_metrics"):
-        stand_in._progress_metrics = trainable._progress_metrics
+def reduce_client_stub(obj: Any) -> tuple[Any, ...] | None:
+    """Ray Client's own pickler writes its references and handles as short ids."""
+    return (bytes, (0,)) if type(obj).__module__ == "ray.util.client.common" else None
 
 
-TRAINABLE_MARKS = ("_name", "_resources", "_progress_metrics", "__mixins__")
-"""The attributes that Tune reads from a function trainable."""
-
-
-@contextlib.contextmanager
-def registration_kept(name: str) -> Iterator[None]:
-    """Put back, byte for byte, what is now registered under `name`."""
-    from ray.experimental import internal_kv
-    from ray.tune import registry
-
-    key = registry._make_key(registry._global_registry.prefix, registry.TRAINABLE_CLASS, name)
-    pickled = internal_kv._internal_kv_get(key)
-    try:
-        yield
-    finally:
-        if is_connected():
-            internal_kv._internal_kv_put(key, pickled, overwrite=True)
+def is_client() -> bool:
+    """Whether this process reaches its cluster through Ray Client."""
+    client = sys.modules.get("ray.util.client")
+    return client is not None and bool(client.ray.is_connected())

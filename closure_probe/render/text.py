@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
+from collections.abc import Sequence
 
 from closure_probe import paths
-from closure_probe.sizes import format_apart, format_size
+from closure_probe.diffing import Change, Comparison
+from closure_probe.paths import printable
+from closure_probe.sizes import format_apart, format_change, format_size
 from closure_probe.tree import STORED, Finding, Measurement, Node
 
 MAX_LINES = 40
@@ -18,27 +21,61 @@ _WHAT_WIDTH = 60
 _LAST_CLAUSE = re.compile(r", (?:(?!, )[^]])*$")
 _LONGEST_PATH = 240
 _FEWEST_LINES = 12
-
-
-def printable(text: str) -> str:
-    """Escape all but printable ASCII, so that a name can neither break nor drive a console."""
-    if text.isascii() and text.isprintable():
-        return text
-    return "".join(c if " " <= c <= "~" else c.encode("unicode_escape").decode() for c in text)
+_CONTEXTS = {
+    "trainable": "Ray's limit is {limit}, and from two trials on it counts the trainable twice.",
+    "task": "Ray's limit for a task's function is {limit}.",
+    "actor": "Ray's limit for an actor's class is {limit}.",
+    "training loop": "Ray Train sets no limit, and each worker loads a copy.",
+    "map function": "Ray Data sets no limit, and each worker loads a copy.",
+    "deployment": "Ray Serve sets no limit, and its controller and each replica hold a copy.",
+    "file": "Nothing in it was run. Its paths start at obj.",
+}
 
 
 def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
     if max_lines is not None and max_lines < _FEWEST_LINES:
         raise ValueError(f"max_lines must be None or at least {_FEWEST_LINES}, not {max_lines}.")
-    head = [*_headline(report), ""]
+    head = [*map(printable, headline(report)), ""]
     room = None if max_lines is None else max_lines - len(head)
     table = _culprit_table(report, None if room is None else room // 2)
-    advice = _advice(report, None if room is None else room - len(table) - 2)
+    advice = advice_lines(
+        report.findings, None if room is None else room - len(table) - 2, _general_advice(report)
+    )
     return "\n".join([*head, *table, *(["", "What to do", *advice] if advice else [])])
 
 
-def _headline(report: Measurement) -> list[str]:
-    name = paths.shorten(printable(report.name), 40)
+def render_diff(comparison: Comparison) -> str:
+    changes = comparison.changes[: MAX_LINES - 3]
+    names = [paths.shorten(printable(change.path), _PATH_WIDTH) for change in changes]
+    width = max(map(len, names), default=0)
+    lines = [
+        f"  {format_change(change.delta_bytes):>11}  {name:<{width}}  {before_and_after(change)}"
+        for change, name in zip(changes, names, strict=True)
+    ]
+    if more := len(comparison.changes) - len(changes):
+        lines.append(f"  ... and {more:,} more in .changes")
+    return "\n".join([printable(diff_headline(comparison)), *([""] if lines else []), *lines])
+
+
+def diff_headline(comparison: Comparison) -> str:
+    name, delta = paths.shorten(comparison.newer.name, 40), comparison.delta_bytes
+    before, after = format_apart(comparison.older.total_bytes, comparison.newer.total_bytes)
+    if not delta:
+        return f"{name} stayed at {after}."
+    trend = "grew" if delta > 0 else "shrank"
+    return f"{name} {trend} by {format_size(abs(delta))}, from {before} to {after}."
+
+
+def before_and_after(change: Change) -> str:
+    if change.older_bytes is None:
+        return "new"
+    if change.newer_bytes is None:
+        return "gone"
+    return "from {} to {}".format(*format_apart(change.older_bytes, change.newer_bytes))
+
+
+def headline(report: Measurement) -> list[str]:
+    name = paths.shorten(report.name, 40)
     total, budget = report.total_bytes, report.budget_bytes
     if budget is None:
         verdict = format_size(total)
@@ -46,15 +83,13 @@ def _headline(report: Measurement) -> list[str]:
         shown, allowed = format_apart(total, budget)
         verdict = f"{shown}, {'over' if total > budget else 'within'} the budget of {allowed}"
     partial = ", without what cannot be pickled" if _is_partial(report) else ""
-    return [
-        f"{name} pickles to {verdict}{partial}.",
-        f"Ray's limit is {format_size(report.limit_bytes)}, "
-        "and from two trials on it counts the trainable twice.",
-    ]
+    verb = "holds" if report.subject == "file" else "pickles to"
+    context = _CONTEXTS.get(report.subject, "").format(limit=format_size(report.limit_bytes))
+    return [f"{name} {verb} {verdict}{partial}.", context]
 
 
 def _is_partial(report: Measurement) -> bool:
-    return any(finding.code == "unpicklable" for finding in report.findings)
+    return bool(report.paths_with("unpicklable"))
 
 
 def _culprit_table(report: Measurement, room: int | None) -> list[str]:
@@ -73,7 +108,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     lines: list[str] = []
     rest = whole
     for node, name in zip(report.culprits, names, strict=True):
-        block = [row(node.bytes, f"{name:<{width}}  {_what(node)}"), *_sharing(node)]
+        block = [row(node.bytes, f"{name:<{width}}  {printable(what(node))}"), *_sharing(node)]
         if room is not None and len(lines) + len(block) + len(notes) + 1 > room:
             break
         lines += block
@@ -83,12 +118,14 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     return lines + notes
 
 
-def _what(node: Node) -> str:
+def what(node: Node, width: int | None = _WHAT_WIDTH) -> str:
     """The type, and as many of the summary's clauses as fit."""
-    what = printable(f"{node.type_name}: {node.summary}" if node.summary else node.type_name)
-    while len(what) > _WHAT_WIDTH and (shorter := _LAST_CLAUSE.sub("", what)) != what:
-        what = shorter
-    return paths.shorten(what, _WHAT_WIDTH)
+    words = f"{node.type_name}: {node.summary}" if node.summary else node.type_name
+    if width is None:
+        return words
+    while len(words) > width and (shorter := _LAST_CLAUSE.sub("", words)) != words:
+        words = shorter
+    return paths.shorten(words, width)
 
 
 def _sharing(node: Node) -> list[str]:
@@ -104,10 +141,9 @@ def _sharing(node: Node) -> list[str]:
     return [" " * 21 + note]
 
 
-def _advice(report: Measurement, room: int | None) -> list[str]:
+def advice_lines(findings: Sequence[Finding], room: int | None, general: str = "") -> list[str]:
     """Every finding in full if there is room. If not, as many as fit, and the rest by path."""
-    closing = _wrap(_general_advice(report), "  - ")
-    findings = report.findings
+    closing = _wrap(general, "  - ")
     if room is None:
         return [*itertools.chain.from_iterable(map(_in_full, findings)), *closing]
     told: set[tuple[str, int]] = set()
@@ -124,7 +160,7 @@ def _advice(report: Measurement, room: int | None) -> list[str]:
             block = [_heading(finding)]
         told.add((finding.path, finding.saves_bytes))
         if len(lines) + len(block) + min(left, 1) > room:
-            lines.append(f"  - ... and {left + 1:,} more in report.findings")
+            lines.append(f"  - ... and {left + 1:,} more in .findings")
             break
         lines += block
     return lines + closing
@@ -143,12 +179,18 @@ def _in_full(finding: Finding) -> list[str]:
 
 def _general_advice(report: Measurement) -> str:
     allowed = report.limit_bytes // 10 if report.budget_bytes is None else report.budget_bytes
-    if report.total_bytes <= allowed or _is_partial(report):
+    if report.total_bytes <= allowed or _is_partial(report) or report.subject == "file":
         return ""
+    route = "tune.with_parameters" if report.subject == "trainable" else "ray.put"
+    shrink = (
+        f"To make it smaller, load the data above inside the {report.subject}, or pass it through "
+        f"{route} and stop capturing it."
+    )
+    if report.subject not in ("trainable", "task", "actor"):
+        return shrink
     return (
         "To run it unchanged, submit it inside `with closure_probe.guard():`, which by default "
-        "moves the weight to the object store. To make it smaller, load the data above inside "
-        "the trainable, or pass it through tune.with_parameters and stop capturing it."
+        f"moves the weight to the object store. {shrink}"
     )
 
 

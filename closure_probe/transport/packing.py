@@ -20,11 +20,19 @@ from closure_probe.transport.views import View, number_copies
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 
 
-def pack(obj: object) -> Parcel:
-    """The parcel's blobs are the object's own memory, so store it before that changes."""
+def pack(obj: object, visit: Callable[[Any], None] = lambda obj: None) -> Parcel:
+    """The parcel's blobs are the object's own memory, so store it before that changes.
+
+    `visit` sees each object other than built-in data, just before it is pickled.
+    """
     skeleton = io.BytesIO()
     gaps = _Gaps()
-    dump(obj, skeleton, gaps.reduce, gaps.is_in_band)
+
+    def reduce(held: Any) -> tuple[Any, ...] | None:
+        visit(held)
+        return gaps.reduce(held)
+
+    dump(obj, skeleton, reduce, gaps.is_in_band)
     return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs)
 
 

@@ -28,11 +28,14 @@ class Description:
     members: Mapping[str, object] | None = None
     """The objects it holds, by what follows its path: ``{".weight": obj.weight}``.
 
-    None lists its attributes and items. An empty mapping makes it a leaf.
+    A key that starts with neither a dot nor a bracket is a whole path. None lists the object's
+    attributes and items, and an empty mapping makes it a leaf.
     """
     shares: Sequence[Share] | None = None
     borrows: bool = False
     """Whether what it holds should be listed under any other holder first."""
+    type_name: str | None = None
+    """What to show in place of the name of its class."""
 
 
 Describer = Callable[[Any], Description]

@@ -1,0 +1,56 @@
+"""Check a report against a budget for the whole and budgets for its parts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from closure_probe import paths
+from closure_probe.report import Report
+from closure_probe.sizes import Size, format_apart, parse_size
+from closure_probe.tree import Node
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Budget:
+    total_bytes: int
+    parts: Mapping[str, int]
+    """By path pattern, in which `*` stands for any text and everything else for itself."""
+
+    @classmethod
+    def parse(cls, total: Size, parts: Mapping[str, Size] | None = None) -> Budget:
+        parts = {} if parts is None else parts
+        if not isinstance(parts, Mapping) or not all(isinstance(key, str) for key in parts):
+            raise TypeError("parts must map patterns to sizes, as in {'self.*_loader': '100kB'}.")
+        return cls(parse_size(total), {key: parse_size(size) for key, size in parts.items()})
+
+    def breaches(self, report: Report) -> list[str]:
+        """One sentence for each way in which `report` is outside this budget."""
+        found = [f"Ray cannot pickle {path}." for path in report.paths_with("unpicklable")]
+        if report.total_bytes > self.total_bytes:
+            found.append(_over(report.name, report.total_bytes, self.total_bytes))
+        for pattern, allowed in self.parts.items():
+            matches = list(_outermost_matches(report.root, pattern))
+            if not matches:
+                found.append(f"The pattern {pattern} matches nothing in {report.name}.")
+            found += (_over(path, n.bytes, allowed) for path, n in matches if n.bytes > allowed)
+        if len(found) > _MOST_NAMED:
+            found[_MOST_NAMED:] = [f"... and {len(found) - _MOST_NAMED:,} more."]
+        return [paths.printable(sentence) for sentence in found]
+
+
+def _over(name: str, size: int, allowed: int) -> str:
+    return "{} is {}, over its budget of {}.".format(name, *format_apart(size, allowed))
+
+
+def _outermost_matches(root: Node, pattern: str) -> Iterator[tuple[str, Node]]:
+    matches = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
+    pending = [root]
+    for node in pending:
+        if path := next(filter(matches, (node.path, *node.also_at)), None):
+            yield path, node
+        else:
+            pending += node.children

@@ -1,0 +1,93 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import get_args
+
+from closure_probe import policy
+from closure_probe.sizes import parse_size
+
+_EPILOG = """exit codes:
+  0  done, and within the budget if one was given
+  1  over the budget, or unpicklable
+  2  bad usage, or a file that cannot be read
+`run` exits as the program does."""
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        policy.is_off()
+        if options.budget is None:
+            options.budget = policy.budget_from_environment()
+    except ValueError as error:
+        parser.error(str(error))
+    if options.command == "run":
+        options.program = (options.module or []) + options.program
+        if options.program[:1] == ["--"]:
+            del options.program[0]
+        if not options.program:
+            parser.error("run needs a script, or -m and a module")
+    if options.output and options.format is None:
+        by_suffix = {".json": "json", ".html": "html", ".htm": "html"}
+        options.format = by_suffix.get(options.output.suffix.lower(), "text")
+    return options
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--budget", type=_size, metavar="SIZE", help="such as 10MB or '1.5 GiB'")
+    shared.add_argument(
+        "--format", choices=("text", "json", "html"), help="default: by -o's suffix, or text"
+    )
+    shared.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the report there")
+
+    parser = argparse.ArgumentParser(
+        prog="closure-probe",
+        description="Find out what a Ray trainable, task or actor drags along.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("closure-probe"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, parents=[shared], help=summary, description=summary, allow_abbrev=False
+        )
+
+    run = command("run", "run an unchanged program inside a guard")
+    run.add_argument("--on-oversize", choices=get_args(policy.OnOversize), help="default: offload")
+    run.add_argument("--no-copy-on-write", action="store_true", help="give each trial a full copy")
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
+    )
+    run.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="script.py ARG...",
+        help="a script and its arguments",
+    )
+
+    measure = command("measure", "measure an object in a module or a file")
+    measure.add_argument("target", help="module:name or file.py:name; the name may have dots")
+    measure.add_argument("--memory", action="store_true", help="also give sizes in memory")
+
+    command("explain", "break down a pickle without running it").add_argument("file", type=Path)
+    command("show", "show a saved report").add_argument("file", type=Path)
+    diff = command("diff", "compare two saved reports")
+    diff.add_argument("older", type=Path)
+    diff.add_argument("file", type=Path, metavar="newer")
+    return parser

@@ -1,0 +1,109 @@
+"""What each command does."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from closure_probe import explaining, files, guarding
+from closure_probe.cli import programs, terminal
+from closure_probe.cli.programs import UsageError
+from closure_probe.measuring import measure
+from closure_probe.paths import visible
+from closure_probe.report import Diff, Report
+
+__all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
+
+OVER_BUDGET, BAD_USAGE = 1, 2
+
+
+def complain(message: str) -> int:
+    print(f"closure-probe: {visible(message)}", file=sys.stderr)
+    return BAD_USAGE
+
+
+def inspect(options: argparse.Namespace) -> int:
+    """`measure`, `explain`, `show` and `diff`: get one report, write it, and judge it."""
+    output = _checked_output(options.output, *(vars(options).get(n) for n in ("file", "older")))
+    report = _report(options)
+    if options.budget is not None:
+        report = dataclasses.replace(report, budget_bytes=options.budget)
+    shown = report.diff(Report.load(options.older)) if options.command == "diff" else report
+    _write(shown, options.format, output, sys.stdout)
+    is_over = options.budget is not None and report.total_bytes > options.budget
+    is_broken = options.command == "measure" and report.paths_with("unpicklable")
+    return OVER_BUDGET if is_over or is_broken else 0
+
+
+def _report(options: argparse.Namespace) -> Report:
+    if options.command == "measure":
+        _checked_output(options.output, Path(options.target.rpartition(":")[0]))
+        obj = programs.load(options.target)
+        with terminal.progress(lambda: f"Measuring {options.target}"):
+            return measure(obj, memory=options.memory)
+    if options.command != "explain":
+        return Report.load(options.file)
+    with explaining.open_pickle(options.file) as file:
+        size = max(options.file.stat().st_size, 1)
+
+        def status() -> str:
+            return f"Reading {options.file}: {os.lseek(file.fileno(), 0, os.SEEK_CUR) / size:.0%}"
+
+        with terminal.progress(status):
+            return explaining.explain_file(file)
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        output = _checked_output(options.output, Path(options.program[0]))
+        start = programs.starter(options.program, is_module=options.module is not None)
+        shares = not options.no_copy_on_write
+        guard = guarding.install(options.budget, options.on_oversize, copy_on_write=shares)
+    except (UsageError, ImportError) as error:
+        return complain(str(error))
+    if options.format:
+        atexit.register(_write_all, guard.reports, options.format, output, os.getpid())
+    start()
+    return 0
+
+
+def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) -> None:
+    """A second report goes to `name-2.json`, and so on."""
+    if pid != os.getpid():
+        return
+    if not reports:
+        complain("the program submitted nothing to Ray, so there is no report.")
+    for number, report in enumerate(reports, 1):
+        numbered = output and output.with_stem(f"{output.stem}-{number}")
+        _write(report, form, output if number == 1 else numbered, sys.stderr)
+
+
+def _checked_output(output: Path | None, *inputs: Path | None) -> Path | None:
+    """Fail before the work, and not after it. The program may change directory meanwhile."""
+    if output is None:
+        return None
+    if output.is_dir() or not output.parent.is_dir():
+        raise UsageError(f"-o needs a file in a folder that exists, and {output} is not one.")
+    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise UsageError(f"-o would overwrite {output}, which is this command's input.")
+    return output.absolute()
+
+
+def _write(shown: Report | Diff, form: str | None, output: Path | None, stream: TextIO) -> None:
+    if form == "json":
+        text = json.dumps(shown.to_dict(), indent=1) + "\n"
+    elif form == "html":
+        text = shown.to_html()
+    else:
+        text = f"{shown}\n" if output else f"{terminal.coloured(str(shown), stream)}\n"
+    if output:
+        files.write_atomically(output, text)
+    else:
+        stream.write(text)
+        stream.flush()

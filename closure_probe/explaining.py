@@ -1,0 +1,74 @@
+"""`explain`: the report on a pickle that exists already."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from closure_probe.advice.culprits import find_culprits
+from closure_probe.capture.describers import register_describer
+from closure_probe.capture.freezing import freeze
+from closure_probe.capture.graph import Graph
+from closure_probe.capture.naming import Capture
+from closure_probe.capture.weighing import settle
+from closure_probe.errors import FormatError
+from closure_probe.files import FilePath
+from closure_probe.pickles import machine, opcodes, shapes
+from closure_probe.pickles.machine import Shadow
+from closure_probe.report import Report
+
+_DEEPEST = 500  # anything below is charged to its holder at this depth
+
+register_describer(Shadow, shapes.describe)
+
+
+def explain(path: FilePath) -> Report:
+    """Break down a pickle of protocol 2 to 5. Nothing in it is imported or run.
+
+    Raises:
+        FormatError: The file is truncated, damaged or no pickle.
+    """
+    with open_pickle(path) as file:
+        return explain_file(file)
+
+
+def open_pickle(path: FilePath) -> BinaryIO:
+    if Path(path).exists() and not Path(path).is_file():
+        raise FormatError(f"{path} is not a regular file.")
+    return Path(path).open("rb")
+
+
+def explain_file(file: BinaryIO) -> Report:
+    try:
+        result = machine.play(opcodes.read(file))
+    except opcodes.Malformed as error:
+        raise FormatError(f"{file.name} {error}.") from None
+    if type(result) is not Shadow:
+        result = Shadow(type(result).__name__, 0)
+    graph = _graph(result)
+    settle(graph, file.tell())
+    with contextlib.closing(Capture(graph, "obj")) as capture:
+        root = freeze(capture)
+    return Report(Path(file.name).name, root, find_culprits([root]), subject="file")
+
+
+def _graph(root: Shadow) -> Graph:
+    """Number the shadows depth first, as the walk of a live object does."""
+    graph = Graph()
+    pending: list[tuple[Any, int, int]] = [(root, 0, 0)]
+    while pending:
+        shadow, holder, depth = pending.pop()
+        if (vertex := graph.vertices.get(id(shadow))) is not None:
+            graph.other_holders[vertex].append(holder)
+            continue
+        vertex = graph.add(shadow, holder)
+        if depth == _DEEPEST:
+            graph.sizes[vertex] = shadow.total
+            continue
+        graph.sizes[vertex] = shadow.size
+        if shadow.folded:
+            graph.tails.append(graph.add(object(), vertex))
+            graph.sizes[-1] = shadow.folded
+        pending += ((held, vertex, depth + 1) for held in reversed(shadow.held()))
+    return graph

@@ -1,0 +1,164 @@
+"""The private names behind `@ray.remote`.
+
+Ray exports a function or class once for each job, inside its first `.remote()`, and offers no hook
+there. What is exported under its id is what every worker of the job will load.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from closure_probe.private import ray_internals
+
+SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
+SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
+NAMES = (
+    f"{SUBMIT_TASK}@_last_export_cluster_and_job",
+    f"{SUBMIT_TASK}@_pickled_function",
+    f"{SUBMIT_TASK}@_uuid",
+    f"{SUBMIT_ACTOR}@last_export_cluster_and_job",
+    f"{SUBMIT_ACTOR}@actor_creation_function_descriptor",
+    "ray._private.function_manager:FunctionActorManager.export_actor_class",
+    "ray._private.worker:_connect_or_shutdown_lock",
+    "ray._private.state:actors",
+    "ray._raylet:PythonFunctionDescriptor.from_function",
+    "ray.util.tracing.tracing_helper:_inject_tracing_into_function",
+)
+
+_CLIENT_KEY = "__ray_client_mode_key__"
+
+
+def is_remote(obj: object) -> bool:
+    """Whether `obj` is what `@ray.remote` returns."""
+    function = getattr(sys.modules.get("ray.remote_function"), "RemoteFunction", None)
+    return type(obj) is function or is_actor_class(obj)
+
+
+def is_actor_class(obj: object) -> bool:
+    actor = getattr(sys.modules.get("ray.actor"), "ActorClass", None)
+    return actor is not None and issubclass(type(obj), actor)
+
+
+def class_behind(cls: type) -> type | None:
+    """The user's class, if `cls` is the subclass that Ray makes of it for an actor."""
+    behind: type | None = vars(cls).get("__ray_actor_class__")
+    return behind
+
+
+def body(remote: Any) -> Any:
+    """The function or class that Ray would pickle. It is None in another language."""
+    if is_actor_class(remote):
+        return remote.__ray_metadata__.modified_class
+    return None if remote._is_cross_language else remote._function
+
+
+def current_job() -> Any:
+    """A value that differs between jobs and clusters, or None without either."""
+    return ray_internals.worker().current_cluster_and_job if ray_internals.is_connected() else None
+
+
+def is_exported(remote: Any) -> bool:
+    if (job := current_job()) is None:
+        return _CLIENT_KEY in vars(remote)
+    if "_last_export_cluster_and_job" in vars(remote):
+        return bool(remote._last_export_cluster_and_job == job)
+    return bool(remote.__ray_metadata__.last_export_cluster_and_job == job)
+
+
+@contextlib.contextmanager
+def exporting(remote: Any) -> Iterator[Callable[[Callable[[], Any]], None]]:
+    """Yield a function that exports `load` in place of the body, which calling `load` must give.
+
+    The body counts as exported from the start, so that one which refers to itself is stored so.
+    """
+    is_actor = is_actor_class(remote)
+    holder = remote.__ray_metadata__ if is_actor else remote
+    before = vars(holder).copy()
+    try:
+        yield _prepare_actor(holder) if is_actor else _prepare_task(holder)
+    except BaseException:
+        vars(holder).clear()
+        vars(holder).update(before)
+        raise
+
+
+def _prepare_task(remote: Any) -> Callable[[Callable[[], Any]], None]:
+    from ray._raylet import PythonFunctionDescriptor
+    from ray.cloudpickle import dumps
+    from ray.util.tracing.tracing_helper import _inject_tracing_into_function
+
+    if remote._function_signature is None:  # as `_remote` is about to
+        remote._function = _inject_tracing_into_function(remote._function)
+        signatures = (
+            sys.modules.get("ray._common.signature") or sys.modules["ray._private.signature"]
+        )
+        remote._function_signature = signatures.extract_signature(remote._function)
+    descriptor = PythonFunctionDescriptor.from_function(remote._function, remote._uuid)
+    remote._function_descriptor = descriptor
+    remote._last_export_cluster_and_job = current_job()
+
+    def export(load: Callable[[], Any]) -> None:
+        remote._pickled_function = dumps(_LoadsAs(load, remote._function))
+        ray_internals.worker().function_actor_manager.export(remote)
+
+    return export
+
+
+def _prepare_actor(meta: Any) -> Callable[[Callable[[], Any]], None]:
+    meta.last_export_cluster_and_job = current_job()
+
+    def export(load: Callable[[], Any]) -> None:
+        ray_internals.worker().function_actor_manager.export_actor_class(
+            _LoadsAs(load, meta.modified_class),
+            meta.actor_creation_function_descriptor,
+            meta.method_meta.methods.keys(),
+        )
+
+    return export
+
+
+class _LoadsAs:
+    """Unpickles as the result of `load`. Ray reads a name and code from what it exports."""
+
+    def __init__(self, load: Callable[[], Any], original: Any) -> None:
+        self._load, self.__name__, self.__code__ = load, original.__name__, load.__code__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._load, ()
+
+
+def plain_submit(remote: Any) -> Any:
+    """The class's own `_remote`, which every `.remote()` and `.options().remote()` calls."""
+    return inspect.getattr_static(type(remote), "_remote")
+
+
+def route_submissions(remote: Any, submit: Callable[..., Any] | None) -> None:
+    """Have `submit` take the place of `plain_submit` for this one object, or stop that."""
+    if submit is None:
+        del vars(remote)["_remote"]
+    else:
+        vars(remote)["_remote"] = submit
+
+
+def submission_route(remote: Any) -> Any:
+    return vars(remote).get("_remote")
+
+
+def actor_id(handle: Any) -> str:
+    return str(handle._actor_id.hex())
+
+
+def is_dead(actor: str) -> bool:
+    """Whether the actor will never start again. The public state API needs the dashboard."""
+    from ray._private.state import actors
+
+    return bool(actors(actor).get("State") == "DEAD")
+
+
+def connection_held() -> Any:
+    """Keeps `ray.shutdown` waiting. A call into a worker that is shutting down ends the process."""
+    return sys.modules["ray._private.worker"]._connect_or_shutdown_lock

@@ -1,0 +1,119 @@
+"""Ray Tune's private names, each with the reason that no public one serves."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from closure_probe.private.ray_internals import is_connected
+
+TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainable"
+"""Where a new `Tuner` pickles its trainable, only to see whether it can. No hook runs sooner."""
+
+NAMES = (
+    "ray.tune.tune:_ray_auto_init",
+    "ray.tune.registry:_global_registry.prefix",
+    "ray.tune.registry:_make_key",
+    "ray.tune.registry:_ParameterRegistry.__init__@to_flush",
+    "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
+    "ray.experimental.internal_kv:_internal_kv_put",
+)
+
+_WRAPPER_MODULES = ("ray.tune.trainable.util", "ray.tune.trainable.function_trainable")
+_PICKLED_REF_BYTES = 200
+
+# Tune's wrappers are closures, and they do not set `__wrapped__`.
+
+
+def is_wrapper(obj: Any) -> bool:
+    """Whether `obj` is a function or class that Tune made around a trainable."""
+    if type(obj) is types.FunctionType:
+        return obj.__globals__.get("__name__") in _WRAPPER_MODULES and bool(obj.__closure__)
+    is_class = issubclass(type(obj), type)
+    return is_class and obj.__module__ in _WRAPPER_MODULES and obj.__name__ != "FunctionTrainable"
+
+
+def _free_variables(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def wrapped(wrapper: Any) -> Any:
+    """What `with_parameters`, `with_resources` or `wrap_function` was given, or None."""
+    if type(wrapper) is types.FunctionType:
+        return _free_variables(wrapper).get("trainable")
+    if "_trainable_func" in vars(wrapper):
+        return _free_variables(wrapper._trainable_func)["train_func"]
+    return wrapper.__bases__[0]
+
+
+def stored_parameters(wrapper: Any) -> dict[str, Any]:
+    """The keywords given to `with_parameters`: values before `ray.init()`, refs after it."""
+    function = wrapper if type(wrapper) is types.FunctionType else vars(wrapper).get("setup")
+    variables = _free_variables(function) if function else {}
+    if "parameter_registry" not in variables:
+        return {}
+    registry = variables["parameter_registry"]
+    held = {**registry.references, **registry.to_flush}
+    return {name: held[variables["prefix"] + name] for name in sorted(variables["keys"])}
+
+
+def reduce_unflushed_registry(obj: Any) -> tuple[Any, ...] | None:
+    """Reduce `with_parameters`' registry to about what it will be after `ray.init()`."""
+    registry = sys.modules.get("ray.tune.registry")
+    if registry is None or type(obj) is not registry._ParameterRegistry or not obj.to_flush:
+        return None
+    references = {key: bytes(_PICKLED_REF_BYTES) for key in obj.to_flush}
+    return type(obj), (), {"to_flush": {}, "references": references}
+
+
+def auto_init() -> None:
+    """Start Ray exactly as `tune.run` is about to."""
+    from ray.tune.tune import _ray_auto_init
+
+    _ray_auto_init(entrypoint="tune.run(...)")
+
+
+def fixed_resources(cls: Any) -> tuple[bool, Any]:
+    """Whether a trainable class asks for the same resources for every config, and for which."""
+    from ray.tune import Trainable
+
+    request = cls.default_resource_request.__func__
+    if request is Trainable.default_resource_request.__func__:
+        return True, None
+    if not is_wrapper(request):
+        return False, None
+    variables = _free_variables(request)
+    resources = variables.get("pgf", variables.get("resources"))
+    return resources is None or hasattr(resources, "required_resources"), resources
+
+
+def name_like(stand_in: Any, trainable: Any) -> None:
+    """Give `stand_in` the attributes from which Tune names trials and picks table columns."""
+    from ray.tune import Experiment
+
+    stand_in._name = Experiment.get_trainable_name(trainable)
+    if hasattr(trainable, "_progress_metrics"):
+        stand_in._progress_metrics = trainable._progress_metrics
+
+
+TRAINABLE_MARKS = ("_name", "_resources", "_progress_metrics", "__mixins__")
+"""The attributes that Tune reads from a function trainable."""
+
+
+@contextlib.contextmanager
+def registration_kept(name: str) -> Iterator[None]:
+    """Put back, byte for byte, what is now registered under `name`."""
+    from ray.experimental import internal_kv
+    from ray.tune import registry
+
+    key = registry._make_key(registry._global_registry.prefix, registry.TRAINABLE_CLASS, name)
+    pickled = internal_kv._internal_kv_get(key)
+    try:
+        yield
+    finally:
+        if is_connected():
+            internal_kv._internal_kv_put(key, pickled, overwrite=True)

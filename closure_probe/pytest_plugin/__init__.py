@@ -1,0 +1,60 @@
+"""The pytest plugin: its options, fixtures and marker. Pytest imports this in every run."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from closure_probe.pytest_plugin import settings
+from closure_probe.pytest_plugin.checking import Checker
+from closure_probe.pytest_plugin.ledger import RESULTS, Ledger
+
+_SETTINGS = pytest.StashKey[settings.Settings]()
+_CHECKER = pytest.StashKey[Checker]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    settings.add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "closure_budget(budget, parts=None): check all that the test submits to Ray against these.",
+    )
+    config.stash[_SETTINGS] = settings.Settings.read(config)
+    if not hasattr(config, "workerinput"):  # under xdist, only the controller keeps the books
+        config.pluginmanager.register(Ledger(config.stash[_SETTINGS]))
+
+
+@pytest.fixture
+def closure_budget(request: pytest.FixtureRequest) -> Checker:
+    """`closure_budget(trainable, "1MiB", parts={...})` returns the report, or fails the test."""
+    return _checker(request.node)
+
+
+def _checker(item: pytest.Item) -> Checker:
+    if _CHECKER not in item.stash:
+        item.stash[_CHECKER] = Checker(item, item.config.stash[_SETTINGS])
+    return item.stash[_CHECKER]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if item.get_closest_marker("closure_budget") is None:
+        return (yield)
+    with _checker(item).checking_submissions():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Results ride on the last of a test's reports, which xdist sends to the controller."""
+    report = yield
+    if report.when == "teardown" and _CHECKER in item.stash:
+        setattr(report, RESULTS, item.stash[_CHECKER].results)
+        del item.stash[_CHECKER]
+    return report

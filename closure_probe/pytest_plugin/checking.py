@@ -1,0 +1,105 @@
+"""One test's checks against its budgets and its baseline."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pytest
+
+from closure_probe import baselines, submissions
+from closure_probe.budgets import Budget
+from closure_probe.errors import FormatError
+from closure_probe.measuring import measure
+from closure_probe.paths import printable
+from closure_probe.pytest_plugin.settings import Settings
+from closure_probe.report import Diff, Report
+from closure_probe.sizes import Size
+
+
+class Checker:
+    """The value of the `closure_budget` fixture."""
+
+    def __init__(self, item: pytest.Item, settings: Settings) -> None:
+        self.results: dict[str, dict[str, Any]] = {}
+        """By name, as plain values."""
+        self._item, self._settings = item, settings
+        self._default = Budget(settings.budget_bytes, {})
+        if marker := item.get_closest_marker("closure_budget"):
+            self._default = self._budget(*marker.args, **marker.kwargs)
+
+    def __call__(
+        self, trainable: object, budget: Size | None = None, parts: Mapping[str, Size] | None = None
+    ) -> Report:
+        __tracebackhide__ = True
+        allowed = self._budget(budget, parts)
+        report = dataclasses.replace(measure(trainable), budget_bytes=allowed.total_bytes)
+        if failure := self._failure(report, allowed):
+            pytest.fail(failure)
+        return report
+
+    @contextlib.contextmanager
+    def checking_submissions(self) -> Iterator[None]:
+        """Fail before Ray sees a large one, and again at the end in case that was swallowed."""
+        failures = []
+
+        def check(report: Report) -> None:
+            report = dataclasses.replace(report, budget_bytes=self._default.total_bytes)
+            if failure := self._failure(report, self._default):
+                failures.append(failure)
+                pytest.fail(failure, pytrace=False)
+
+        with submissions.watched(None, check):
+            yield
+        if failures:
+            pytest.fail(failures[0], pytrace=False)
+
+    def _budget(
+        self, budget: Size | None = None, parts: Mapping[str, Size] | None = None
+    ) -> Budget:
+        total = self._default.total_bytes if budget is None else budget
+        return Budget.parse(total, self._default.parts if parts is None else parts)
+
+    def _failure(self, report: Report, budget: Budget) -> str:
+        """Record the report, and return why the test fails, if it does."""
+        numbered = (f"{report.name} #{number}" for number in itertools.count(2))
+        name = next(n for n in itertools.chain([report.name], numbered) if n not in self.results)
+        self.results[name] = {
+            "bytes": report.total_bytes,
+            "outline": baselines.outline(report.root),
+        }
+        self._item.user_properties.append((printable(f"closure_bytes:{name}"), report.total_bytes))
+        try:
+            growth = self._growth(name, report)
+        except FormatError as error:
+            return printable(str(error))
+
+        paragraphs: list[str] = []
+        if breaches := budget.breaches(report):
+            paragraphs += "\n".join(breaches), str(report)
+        if growth:
+            accept = (
+                "That is past its baseline's tolerance. To accept it, run pytest --closure-update."
+            )
+            paragraphs += str(growth), accept
+        if paragraphs:
+            paragraphs.append(f"To explore it, open {printable(_saved_page(growth or report))}")
+        return "\n\n".join(paragraphs)
+
+    def _growth(self, name: str, report: Report) -> Diff | None:
+        recorded = self._settings.recorded.get(self._item.nodeid, {}).get(name)
+        if recorded is None or self._settings.update:
+            return None
+        older = baselines.as_report(report.name, recorded)
+        is_past = report.total_bytes > self._settings.largest_allowed(older.total_bytes)
+        return report.diff(older) if is_past else None
+
+
+def _saved_page(shown: Report | Diff) -> str:
+    with tempfile.NamedTemporaryFile("w", prefix="closure-", suffix=".html", delete=False) as file:
+        file.write(shown.to_html())
+    return file.name

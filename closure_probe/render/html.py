@@ -1,0 +1,142 @@
+"""Self-contained pages. Users' text enters them only escaped, or as JSON that scripts read."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from closure_probe.diffing import Comparison
+from closure_probe.paths import visible
+from closure_probe.render import text
+from closure_probe.sizes import format_change, format_size
+from closure_probe.tree import Finding, Measurement
+
+_MOST_FINDINGS = 200
+
+
+def escape(value: str) -> str:
+    return html.escape(visible(value))
+
+
+def page(title: str, lead: str, body: str, scripts: Sequence[str] = ()) -> str:
+    """`body` is HTML, and `scripts` are assets. The policy lets nothing else run or load."""
+    code = "\n".join(map(_asset, ["copy.js", *scripts]))
+    digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    document = f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>{escape(title)}</title>
+<style>{_asset("page.css")}</style>
+</head>
+<body>
+<header><h1>{escape(title)}</h1><p>{escape(lead)}</p></header>
+<main>{body}</main>
+<script type="module">{code}</script>
+</body>
+</html>
+"""
+    # In ASCII, the page reads the same in whatever encoding it is written.
+    return document.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def embedded(document: str) -> str:
+    """A frame of its own keeps a page apart from a notebook, and from other pages in it."""
+    return (
+        '<iframe title="closure_probe" sandbox="allow-scripts" allow="clipboard-write" '
+        f'style="width:100%;height:720px;border:0" srcdoc="{html.escape(document)}"></iframe>'
+    )
+
+
+def findings_section(findings: Sequence[Finding], *, linked: bool) -> str:
+    if not findings:
+        return ""
+    items = []
+    for finding in findings[:_MOST_FINDINGS]:
+        where = _link(finding.path) if linked else f"<code>{escape(finding.path)}</code>"
+        saves = f"saves {format_size(finding.saves_bytes)}" if finding.saves_bytes else ""
+        items.append(
+            f'<li><h3><span class="tag">{escape(finding.code)}</span> {where} '
+            f"<small>{saves}</small></h3><p>{escape(finding.message)}</p>"
+            f'<p class="fix"><span>{escape(finding.fix)}</span>'
+            '<button class="copy">Copy</button></p></li>'
+        )
+    if len(findings) > _MOST_FINDINGS:
+        items.append(f"<li>and {len(findings) - _MOST_FINDINGS:,} more</li>")
+    return f'<section><h2>What to do</h2><ul class="findings">{"".join(items)}</ul></section>'
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The cells are HTML."""
+    if not rows:
+        return ""
+    head = "".join(f"<th>{name}</th>" for name in header)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<section><h2>{title}</h2><table><tr>{head}</tr>{body}</table></section>"
+
+
+def report_page(report: Measurement, comparison: Comparison | None = None) -> str:
+    title, lead = text.headline(report)
+    if comparison is None:
+        rows = [
+            [
+                _link(n.path),
+                format_size(n.bytes),
+                format_size(n.retained_bytes),
+                escape(text.what(n)),
+            ]
+            for n in report.culprits
+        ]
+        summary = table("Culprits", ["Path", "Size", "Saved if dropped", "What it is"], rows)
+    else:
+        title, summary = text.diff_headline(comparison), _changes_table(comparison)
+    data = json.dumps(_data(report, comparison), separators=(",", ":")).replace("<", "\\u003c")
+    body = (
+        f"{summary}{_asset('explorer.html')}{findings_section(report.findings, linked=True)}"
+        f'<script type="application/json" id="data">{data}</script>'
+    )
+    return page(title, lead, body, ["explorer.js"])
+
+
+def _changes_table(comparison: Comparison) -> str:
+    rows = []
+    for change in comparison.changes:
+        gone = change.newer_bytes is None
+        trend = "grew" if change.delta_bytes > 0 else "shrank"
+        rows.append(
+            [
+                f"<del>{escape(change.path)}</del>" if gone else _link(change.path),
+                f'<span class="{trend}">{format_change(change.delta_bytes)}</span>',
+                text.before_and_after(change),
+            ]
+        )
+    return table("Changes", ["Path", "Change", ""], rows)
+
+
+def _link(path: str) -> str:
+    return f'<button class="path">{escape(path)}</button>'
+
+
+def _data(report: Measurement, comparison: Comparison | None) -> dict[str, Any]:
+    rows = [
+        [
+            *(depth, visible(node.path), visible(text.what(node, None)), visible(node.kind)),
+            *(node.bytes, node.retained_bytes, node.memory_bytes, [*map(visible, node.also_at)]),
+        ]
+        for root in filter(None, (report.root, report.param_space))
+        for depth, node in root.walk_with_depth()
+    ]
+    changes = comparison and [[visible(c.path), c.delta_bytes] for c in comparison.changes]
+    return {"rows": rows, "changes": changes}
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "assets" / name).read_text(encoding="ascii")

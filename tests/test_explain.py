@@ -1,0 +1,148 @@
+"""Breaking down a pickle file without running it."""
+
+import collections
+import contextlib
+import os
+import pickle
+import tracemalloc
+import types
+
+import pytest
+import torch
+from helpers import MIB, assert_adds_up, cloudpickle, culprits, numbers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ray import tune
+
+import closure_probe as cp
+
+
+@pytest.fixture(scope="module")
+def explained(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pickles") / "some.pkl"
+
+    def explain(data):
+        path.write_bytes(data)
+        report = cp.explain(path)
+        assert report.total_bytes == len(data)
+        assert_adds_up(report)
+        return report
+
+    return explain
+
+
+def sample(mib):
+    shared = numbers(mib)
+    holder = types.SimpleNamespace(model=torch.nn.Sequential(torch.nn.Linear(int(mib * 512), 64)))
+    holder.itself = holder
+    small = collections.OrderedDict(a={1, 2}, b=frozenset("x"), c=(1.5, None, 10**30, b"x"))
+    return {"data": shared, "again": [shared], "holder": holder, "small": small}
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_every_protocol(explained, protocol):
+    report = explained(pickle.dumps(sample(1), protocol))
+    assert culprits(report) == ["obj['data']", "obj['holder'].model"]
+    assert report["obj['data']"].also_at == ("obj['again'][0]",)
+    assert report["obj['data']"].retained_bytes == 0
+    weight = report["obj['holder'].model[0].weight"]
+    assert (weight.kind, weight.summary) == ("tensor", "[64, 512]")
+
+
+def test_a_cloudpickled_closure_names_its_variables(explained):
+    class Search:
+        def train(self, config):
+            return table
+
+    table, search = numbers(2), Search()
+    search.rows = numbers(1)
+    report = explained(cloudpickle.dumps(search.train))
+    assert culprits(report) == ["train:table", "obj.__self__.rows"]
+
+
+def test_many_small_items_are_one_culprit_and_a_heavy_one_keeps_its_index(explained):
+    rows = [{"id": n, "tags": [str(n)]} for n in range(20_000)]
+    report = explained(pickle.dumps({"rows": rows, "last": rows[-1], "n": 1}))
+    assert culprits(report) == ["obj['rows']"]
+    rows[15_000] = bytes(20 * MIB)
+    assert culprits(explained(pickle.dumps(rows)))[0] == "obj[15000]"
+
+
+def test_tunes_own_files(cluster, tmp_path):
+    table = numbers(2)
+    run_config = tune.RunConfig(
+        "job", str(tmp_path), verbose=0, stop=lambda trial, result: len(table) > 0
+    )
+    tuner = tune.Tuner(lambda config: 1, param_space={"data": numbers(1)}, run_config=run_config)
+    [result] = tuner.fit()
+    assert culprits(cp.explain(f"{result.path}/params.pkl")) == ["obj['data']"]
+    [culprit] = culprits(cp.explain(tmp_path / "job" / "tuner.pkl"))
+    assert culprit.startswith("obj['_run_config'].stop")
+
+
+def test_nothing_is_run(explained, tmp_path):
+    class Folder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    assert explained(pickle.dumps(Folder())).root.type_name == "mkdir"
+    assert not (tmp_path / "made").exists()
+
+
+def test_deep_nesting_and_plain_values(explained):
+    assert explained(b"\x80\x04" + b"]" * 100_000 + b"a" * 99_999 + b".").root.kind == "container"
+    for value in (None, 5, "text", print):
+        explained(pickle.dumps(value))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "is empty"),
+        (b"hello.", "not a pickle of protocol 2 to 5"),
+        (pickle.dumps([1], 0), "not a pickle of protocol 2 to 5"),
+        (b"PK\x03\x04", "zip archive"),
+        (pickle.dumps(bytes(1000))[:500], "truncated"),
+        (b"\x80\x04\x8e" + (2**62).to_bytes(8, "little") + b".", "runs past its end"),
+        (b"\x80\x04\x95" + (2**63).to_bytes(8, "little") + b"N.", "runs past its end"),
+        (pickle.dumps(1) * 2, "more bytes follow"),
+        (b"\x80\x04h\x07.", "do not build an object"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(explained, data, cause):
+    with pytest.raises(cp.FormatError, match=f"some.pkl .*{cause}"):
+        explained(data)
+
+
+SEEDS = [cloudpickle.dumps([sample(1 / 512), lambda x=1: sample], protocol) for protocol in (2, 5)]
+OPCODES = b"(]})0 12NRabeshqrtu\x81\x85\x86\x87\x8c\x8e\x8f\x90\x93\x94.K\x00\x01"
+
+
+@given(
+    st.sampled_from(SEEDS),
+    st.lists(st.tuples(st.floats(0, 1), st.sampled_from(OPCODES)), max_size=3),
+)
+@settings(max_examples=400)
+def test_fuzzed_files_give_a_report_or_a_format_error(explained, seed, edits):
+    data = bytearray(seed)
+    for where, value in edits:
+        data[int(where * (len(data) - 1))] = value
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(cp.FormatError):
+            assert str(explained(bytes(data)))
+        assert tracemalloc.get_traced_memory()[1] < 5 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+@given(
+    st.lists(
+        st.sampled_from([*(bytes([c]) for c in b"(]})2NRabestu0\x85\x86\x94"), b"h\x00", b"h\x01"])
+    )
+)
+@settings(max_examples=1000)
+def test_any_sequence_of_opcodes_gives_a_report_or_a_format_error(explained, opcodes):
+    with contextlib.suppress(cp.FormatError):
+        explained(b"\x80\x04(]\x94}\x94N\x85\x94" + b"".join(opcodes) + b"t.")
