@@ -17,6 +17,8 @@ from closure_probe.guarding import Guard, guard, install, uninstall
 from closure_probe.measuring import measure
 from closure_probe.probing import probe
 from closure_probe.report import Diff, Report
+from closure_probe.step.predicting import Prediction, predict_memory
+from closure_probe.step.tracing import Trace, trace_memory
 from closure_probe.tree import Finding, Node
 
 __all__ = [
@@ -30,13 +32,17 @@ __all__ = [
     "FormatError",
     "Guard",
     "Node",
+    "Prediction",
     "Report",
+    "Trace",
     "UnpicklableCaptureError",
     "explain",
     "guard",
     "install",
     "measure",
+    "predict_memory",
     "probe",
     "register_describer",
+    "trace_memory",
     "uninstall",
 ]

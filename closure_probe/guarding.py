@@ -36,6 +36,7 @@ def guard(
     on_oversize: OnOversize | None = None,
     *,
     copy_on_write: bool = True,
+    trace_memory: bool = False,
 ) -> Guard:
     """Measure all code that is submitted to Ray inside a `with` block, and act on large ones.
 
@@ -47,8 +48,10 @@ def guard(
             default is `CLOSURE_PROBE`, or "offload".
         copy_on_write: Let trials on a node share offloaded tensors and arrays until they write to
             them. False gives each trial a full copy, whose tensors can also grow in place.
+        trace_memory: Trace memory inside Tune's trials, so that an out-of-memory error reaches the
+            driver with the line that caused it.
     """
-    return Guard(Policy.parse(budget, on_oversize, copy_on_write))
+    return Guard(Policy.parse(budget, on_oversize, copy_on_write, trace_memory))
 
 
 def install(
@@ -56,9 +59,10 @@ def install(
     on_oversize: OnOversize | None = None,
     *,
     copy_on_write: bool = True,
+    trace_memory: bool = False,
 ) -> Guard:
     """Enter a `guard` that lasts until `uninstall`. Installing again replaces it."""
-    replacement = guard(budget, on_oversize, copy_on_write=copy_on_write)
+    replacement = guard(budget, on_oversize, copy_on_write=copy_on_write, trace_memory=trace_memory)
     uninstall()
     return _installed.enter_context(replacement)
 

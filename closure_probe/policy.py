@@ -20,20 +20,27 @@ class Policy:
     given_budget: int | None = None
     given_outcome: OnOversize | None = None
     copy_on_write: bool = True
+    trace_memory: bool = False
 
     @classmethod
     def parse(
-        cls, budget: Size | None, on_oversize: OnOversize | None, copy_on_write: bool
+        cls,
+        budget: Size | None,
+        on_oversize: OnOversize | None,
+        copy_on_write: bool,
+        trace_memory: bool,
     ) -> Policy:
         if on_oversize is not None and on_oversize not in get_args(OnOversize):
             raise ValueError(
                 f"on_oversize must be 'offload', 'raise' or 'warn', not {on_oversize!r}."
             )
-        if not isinstance(copy_on_write, bool):
-            raise TypeError(f"copy_on_write must be True or False, not {copy_on_write!r}.")
+        for name, switch in (("copy_on_write", copy_on_write), ("trace_memory", trace_memory)):
+            if not isinstance(switch, bool):
+                raise TypeError(f"{name} must be True or False, not {switch!r}.")
         if not is_off():
             budget_from_environment()  # a bad value fails now, and not hours into a job
-        return cls(None if budget is None else parse_size(budget), on_oversize, copy_on_write)
+        given = None if budget is None else parse_size(budget)
+        return cls(given, on_oversize, copy_on_write, trace_memory)
 
     @property
     def budget_bytes(self) -> int:

@@ -26,12 +26,17 @@ def probe(
     budget: Size | None = ...,
     on_oversize: OnOversize | None = ...,
     copy_on_write: bool = ...,
+    trace_memory: bool = ...,
 ) -> T: ...
 
 
 @overload
 def probe(
-    *, budget: Size | None = ..., on_oversize: OnOversize | None = ..., copy_on_write: bool = ...
+    *,
+    budget: Size | None = ...,
+    on_oversize: OnOversize | None = ...,
+    copy_on_write: bool = ...,
+    trace_memory: bool = ...,
 ) -> Callable[[T], T]: ...
 
 
@@ -42,6 +47,7 @@ def probe(
     budget: Size | None = None,
     on_oversize: OnOversize | None = None,
     copy_on_write: bool = True,
+    trace_memory: bool = False,
 ) -> Any:
     """Measure a trainable, task or actor class whenever it is submitted, and act if it is large.
 
@@ -51,7 +57,7 @@ def probe(
     A class, or the result of `@ray.remote`, is marked and returned. Anything else gets a function
     that only calls it.
     """
-    policy = Policy.parse(budget, on_oversize, copy_on_write)
+    policy = Policy.parse(budget, on_oversize, copy_on_write, trace_memory)
     if trainable is _BARE:
         return functools.partial(_probed, policy)
     return _probed(policy, trainable)

@@ -33,6 +33,10 @@ class Review:
     def copy_on_write(self) -> bool:
         return self.policy is not None and self.policy.copy_on_write
 
+    @property
+    def trace_memory(self) -> bool:
+        return self.policy is not None and self.policy.trace_memory
+
     def pickled_size(self, code: Any) -> int:
         report = measure(code)
         if report.paths_with("unpicklable"):

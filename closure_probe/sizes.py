@@ -36,7 +36,7 @@ def parse_size(size: Size) -> int:
 def format_size(size: int) -> str:
     """Return `size` in binary units, as Ray's own messages do."""
     for unit, scale in reversed(_BINARY.items()):
-        if size >= scale:
+        if size >= scale or round(size * 1024 / scale, 1) == 1024:
             return f"{size / scale:.1f} {unit}"
     return f"{size} B"
 

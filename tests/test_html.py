@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import step_faults
 import torch
 from helpers import numbers
 from playwright.sync_api import expect, sync_playwright
@@ -143,3 +144,14 @@ def test_two_reports_in_one_notebook(visit, report):
     first.locator("#chart div", has_text=".network").click()
     selected(first).to_have_text("self.network")
     selected(second).to_have_text("obj")
+
+
+def test_a_memory_trace_marks_its_peak(visit):
+    step = cp.trace_memory(step_faults.mask_indexing(2))
+    step()
+    page = visit(step.trace.to_html())
+    expect(page.locator("svg text.peak")).to_have_text(
+        f"peak: {step.trace.peak_bytes / 2**20:.1f} MiB"
+    )
+    expect(page.locator("table").first).to_contain_text("x[x > 1] *= 0.1")
+    expect(page.locator(".findings")).to_contain_text("mask-indexing")

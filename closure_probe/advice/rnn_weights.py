@@ -12,37 +12,53 @@ from closure_probe.private import torch_internals
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
+_CODE = "rnn-flat-weights"
+
 
 def rnns(capture: Capture) -> list[Entry]:
     modules = capture.of_kind("module")
     return [m for m in modules if is_a(m.value, "torch.nn.RNNBase")]
 
 
-def weights(rnn: Entry) -> list[Any]:
-    return list(rnn.value.parameters(recurse=False))
+def weights(rnn: Any) -> list[Any]:
+    return list(rnn.parameters(recurse=False))
 
 
 def find(capture: Capture) -> Iterator[Finding]:
     for rnn in rnns(capture):
-        tensors = weights(rnn)
-        storages = [storage for tensor in tensors for storage in storages_of(tensor)]
-        chunks = len(set(map(torch_internals.identity, storages)))
-        shared = chunks < len(storages)
-        flatten = f"all {rnn.path}.flatten_parameters() in the trainable, after .to(device)"
-        if shared:
-            saved = sum(s.nbytes() for s in storages) - sum(map(data_bytes, tensors))
-            message = (
-                f"Its {len(tensors)} weights are views, and each is pickled with the whole flat "
-                f"buffer of {format_size(max(s.nbytes() for s in storages))}."
-            )
-            if chunks > 1:
-                message += " They are also no longer one chunk."
-            fix = (
-                f"Before submitting, run `for p in {rnn.path}.parameters(): "
-                f"p.data = p.data.cpu().clone()`. Then c{flatten}."
-            )
-            yield Finding("rnn-flat-weights", rnn.path, message, fix, max(saved, 0))
-        elif chunks > 1 and tensors[0].is_cuda:
-            message = "Its weights are not one chunk, so cuDNN compacts them at every call."
-            fix = f"C{flatten} and after anything that replaces a weight."
-            yield Finding("rnn-flat-weights", rnn.path, message, fix)
+        if found := _pickled_repeatedly(rnn.value, rnn.path) or scattered(rnn.value, rnn.path):
+            yield found
+
+
+def _pickled_repeatedly(rnn: Any, path: str) -> Finding | None:
+    storages, chunks = _storages(rnn)
+    if chunks == len(storages):
+        return None
+    saved = sum(storage.nbytes() for storage in storages) - sum(map(data_bytes, weights(rnn)))
+    message = (
+        f"Its {len(storages)} weights are views, and each is pickled with the whole flat buffer "
+        f"of {format_size(max(storage.nbytes() for storage in storages))}."
+    )
+    if chunks > 1:
+        message += " They are also no longer one chunk."
+    fix = (
+        f"Before submitting, run `for p in {path}.parameters(): p.data = p.data.cpu().clone()`. "
+        f"Then call {path}.flatten_parameters() in the trainable, after .to(device)."
+    )
+    return Finding(_CODE, path, message, fix, max(saved, 0))
+
+
+def scattered(module: Any, path: str) -> Finding | None:
+    """On the CPU, separate weights are normal, unless some still share a flat buffer."""
+    storages, chunks = _storages(module) if is_a(module, "torch.nn.RNNBase") else ([], 0)
+    if chunks <= 1 or (chunks == len(storages) and storages[0].device.type != "cuda"):
+        return None
+    message = "Its weights are not one chunk, so cuDNN compacts them at every call."
+    fix = f"Call {path}.flatten_parameters() after .to(device), and after replacing any weight."
+    return Finding(_CODE, path, message, fix)
+
+
+def _storages(rnn: Any) -> tuple[list[Any], int]:
+    """Each weight's storage, and how many different ones there are."""
+    storages = [storage for tensor in weights(rnn) for storage in storages_of(tensor)]
+    return storages, len(set(map(torch_internals.identity, storages)))

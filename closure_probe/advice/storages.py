@@ -17,7 +17,7 @@ _LISTED_SINGLY = 2
 
 
 def find(capture: Capture) -> Iterator[Finding]:
-    rnn_owned = {id(w) for rnn in rnn_weights.rnns(capture) for w in rnn_weights.weights(rnn)}
+    rnn_owned = {id(w) for rnn in rnn_weights.rnns(capture) for w in rnn_weights.weights(rnn.value)}
     waste: dict[Entry, int] = {}
     sharers = collections.defaultdict(list)
     for entry in capture.of_kind("tensor"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from closure_probe.capture.describers.description import counted
@@ -15,21 +15,29 @@ from closure_probe.tree import Finding
 def find(capture: Capture) -> Iterator[Finding]:
     for owner in capture.of_kind("module"):
         for entry in owner.children:
-            if entry.kind != "container" or not (held := _modules_in(entry.value)):
-                continue
-            # A plain list is also the usual way to point at a module that is registered elsewhere.
-            holders = (above.value for above in owner.lineage() if above.kind == "module")
-            known = {id(module) for holder in holders for module in holder.modules()}
-            missed = [module for module in held if id(module) not in known and _has_state(module)]
-            if missed:
-                wrapper = "ModuleDict" if issubclass(type(entry.value), dict) else "ModuleList"
-                yield Finding(
-                    "unregistered-module",
-                    entry.path,
-                    f"It is a plain {type(entry.value).__name__}, so .to(), state_dict() and the "
-                    f"optimizer miss its {counted(len(missed), 'module')}.",
-                    f"Make {entry.path} an nn.{wrapper}.",
-                )
+            if entry.kind == "container" and _modules_in(entry.value):
+                holders = (above.value for above in owner.lineage() if above.kind == "module")
+                known = {id(module) for holder in holders for module in holder.modules()}
+                if found := finding(entry.path, entry.value, missed_in(entry.value, known)):
+                    yield found
+
+
+def missed_in(container: object, known: Container[int]) -> list[Any]:
+    """A plain list is also the usual way to point at modules that are `known` from elsewhere."""
+    held = [] if is_a(container, "torch.nn.Module") else _modules_in(container)
+    return [module for module in held if id(module) not in known and _has_state(module)]
+
+
+def finding(path: str, container: object, missed: list[Any]) -> Finding | None:
+    if not missed:
+        return None
+    return Finding(
+        "unregistered-module",
+        path,
+        f"It is a plain {type(container).__name__}, so .to(), state_dict() and the optimizer miss "
+        f"its {counted(len(missed), 'module')}.",
+        f"Make {path} an nn.{'ModuleDict' if issubclass(type(container), dict) else 'ModuleList'}.",
+    )
 
 
 def _modules_in(container: Any, depth: int = 3) -> list[Any]:

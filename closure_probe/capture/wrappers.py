@@ -68,3 +68,10 @@ def name_of(obj: Any) -> str:
         name: str = obj.__qualname__.rpartition("<locals>.")[2]
         return name.replace("<lambda>", "lambda")
     return type(obj).__name__
+
+
+def file_of(obj: Any) -> str | None:
+    """The source file of what `obj` wraps, or of a class's first method."""
+    inner = layers(obj)[-1]
+    candidates = vars(inner).values() if is_class(inner) else [call_method(inner) or inner]
+    return next((c.__code__.co_filename for c in candidates if type(c) is types.FunctionType), None)

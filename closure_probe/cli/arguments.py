@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "run an unchanged program inside a guard")
     run.add_argument("--on-oversize", choices=get_args(policy.OnOversize), help="default: offload")
     run.add_argument("--no-copy-on-write", action="store_true", help="give each trial a full copy")
+    run.add_argument("--trace-memory", action="store_true", help="explain out-of-memory in trials")
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
     )

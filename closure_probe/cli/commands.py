@@ -63,8 +63,12 @@ def run(options: argparse.Namespace) -> int:
     try:
         output = _checked_output(options.output, Path(options.program[0]))
         start = programs.starter(options.program, is_module=options.module is not None)
-        shares = not options.no_copy_on_write
-        guard = guarding.install(options.budget, options.on_oversize, copy_on_write=shares)
+        guard = guarding.install(
+            options.budget,
+            options.on_oversize,
+            copy_on_write=not options.no_copy_on_write,
+            trace_memory=options.trace_memory,
+        )
     except (UsageError, ImportError) as error:
         return complain(str(error))
     if options.format:

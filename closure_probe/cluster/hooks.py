@@ -52,15 +52,15 @@ ENTRY_POINTS = {
 @contextlib.contextmanager
 def installed(find: FindReviewer) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(on_import(ENTRY_POINTS, functools.partial(_hook, hooks, find)))
+        hooks.enter_context(on_import(ENTRY_POINTS, functools.partial(_hook, hooks, set(), find)))
         yield
 
 
-def _hook(hooks: contextlib.ExitStack, find: FindReviewer, module: str) -> None:
+def _hook(hooks: contextlib.ExitStack, hooked: set[str], find: FindReviewer, module: str) -> None:
     entry_point = ENTRY_POINTS[module]
     if moved := _moved(entry_point, find):
         loaded = [each for name, each in ENTRY_POINTS.items() if name in sys.modules]
-        working = [each.title for each in loaded if not _moved(each, find)]
+        working = [each.title for each in loaded if each.title in hooked or not _moved(each, find)]
         warnings.warn(
             f"closure_probe is not guarding {entry_point.title}, because this Ray has moved or "
             f"replaced {', '.join(moved)}. What still works: "
@@ -69,6 +69,7 @@ def _hook(hooks: contextlib.ExitStack, find: FindReviewer, module: str) -> None:
             stacklevel=1,
         )
         return
+    hooked.add(entry_point.title)
     for name, handler in entry_point.handlers(find).items():
         hooks.enter_context(intercepted(names.resolve(name), handler))
 

@@ -39,6 +39,9 @@ class Reviewer(Protocol):
     @property
     def copy_on_write(self) -> bool: ...
 
+    @property
+    def trace_memory(self) -> bool: ...
+
     def pickled_size(self, code: Any) -> int:
         """Measure what is not being submitted yet. Raise if it cannot be pickled."""
 

@@ -15,6 +15,7 @@ from closure_probe.cluster.intercepting import Handler
 from closure_probe.cluster.routes import FindReviewer, Reviewer
 from closure_probe.cluster.stand_in import is_stand_in, make_stand_in, original_of
 from closure_probe.cluster.store import Payload
+from closure_probe.cluster.traced import traced_class
 from closure_probe.private import ray_internals, tune_internals
 from closure_probe.report import Report
 
@@ -27,6 +28,7 @@ def handlers(find: FindReviewer) -> dict[str, Handler]:
     hooks = _TuneHooks(find)
     return {
         "ray.tune.tune:run": hooks.run,
+        "ray.tune.tune:run_experiments": hooks.run_experiments,
         "ray.tune.registry:register_trainable": hooks.register,
         "ray.tune.tuner:Tuner.__init__": hooks.construct,
         tune_internals.TUNER_VALIDATION: hooks.validate,
@@ -64,17 +66,21 @@ class _TuneHooks:
         if (reviewer := self._reviewer(trainable)) is None:
             return experiment
         report = _review(reviewer, trainable, options.get("config"))
-        if report is None or trainable is not submitted:
+        if trainable is not submitted or (report is None and not reviewer.trace_memory):
             return experiment
 
-        gpus.check_gpus(
-            gpus.per_trial(_as_class(trainable), options.get("resources_per_trial")), report
-        )
-        stand_in = until_done.enter_context(_offloaded(trainable, report, reviewer))
+        if report is None:
+            stand_in = _as_class(trainable, reviewer)
+            tune_internals.name_like(stand_in, trainable)
+        else:
+            resources = options.get("resources_per_trial")
+            gpus.check_gpus(gpus.per_trial(_as_class(trainable, reviewer), resources), report)
+            stand_in = until_done.enter_context(_offloaded(trainable, report, reviewer))
         if not isinstance(name, str):
             return stand_in
         until_done.enter_context(tune_internals.registration_kept(name))
-        register_trainable(name, stand_in)
+        with routes.tune_running([stand_in]):
+            register_trainable(name, stand_in)
         return experiment
 
     def register(self, register: Any, /, name: str, trainable: Any, *args: Any, **kw: Any) -> Any:
@@ -104,6 +110,17 @@ class _TuneHooks:
             _review(reviewer, trainable, options.get("param_space"))
         return construct(tuner, trainable, **options)
 
+    def run_experiments(self, run: Any, /, experiments: Any, *args: Any, **options: Any) -> Any:
+        """Under Ray Client it uploads its arguments, and reaches `tune.run` only remotely."""
+        if ray_internals.is_client():
+            for each in experiments if isinstance(experiments, list) else [experiments]:
+                for spec in [each.spec] if isinstance(each, Experiment) else each.values():
+                    named = spec.get("run")
+                    trainable = get_trainable_cls(named) if isinstance(named, str) else named
+                    if reviewer := self._reviewer(trainable):
+                        _review(reviewer, trainable, spec.get("config"))
+        return run(experiments, *args, **options)
+
     def validate(self, validate: Any, tuner: Any, /, trainable: Any, *args: Any, **kw: Any) -> Any:
         """A new `Tuner` would pickle the trainable, at twice its size in memory, to no end."""
         if reviewer := self._reviewer(trainable):
@@ -119,16 +136,16 @@ def _review(reviewer: Reviewer, trainable: Any, config: Any) -> Report | None:
     return reviewer.review(trainable, route, config if isinstance(config, dict) else None)
 
 
-def _as_class(trainable: Any) -> type:
-    """The class that Tune would make of `trainable`."""
+def _as_class(trainable: Any, reviewer: Reviewer) -> type:
+    """The class that Tune would make of `trainable`, traced if that is asked for."""
     cls: type = trainable if isinstance(trainable, type) else wrap_function(trainable)
-    return cls
+    return traced_class(cls) if reviewer.trace_memory else cls
 
 
 @contextlib.contextmanager
 def _offloaded(trainable: Any, report: Report, reviewer: Reviewer) -> Iterator[type]:
     """Yield a stand-in, whose payload is in the store until the block ends."""
-    real, shared = _as_class(trainable), reviewer.copy_on_write
+    real, shared = _as_class(trainable, reviewer), reviewer.copy_on_write
     tune_internals.auto_init()
     with contextlib.closing(Payload(real, report)) as payload:
         stand_in = make_stand_in(real, payload.redeemer(copy_on_write=shared), copy_on_write=shared)

@@ -117,3 +117,8 @@ def registration_kept(name: str) -> Iterator[None]:
     finally:
         if is_connected():
             internal_kv._internal_kv_put(key, pickled, overwrite=True)
+
+
+def working_methods(cls: type) -> tuple[str, ...]:
+    """Where a trainable class runs the user's code. A function runs in a thread of its own."""
+    return ("_trainable_func",) if hasattr(cls, "_trainable_func") else ("setup", "step")

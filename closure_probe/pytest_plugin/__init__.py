@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import functools
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from closure_probe.pytest_plugin import settings
 from closure_probe.pytest_plugin.checking import Checker
 from closure_probe.pytest_plugin.ledger import RESULTS, Ledger
+from closure_probe.pytest_plugin.memory import MemoryBudget
+from closure_probe.sizes import Size
 
 _SETTINGS = pytest.StashKey[settings.Settings]()
 _CHECKER = pytest.StashKey[Checker]()
@@ -33,6 +36,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def closure_budget(request: pytest.FixtureRequest) -> Checker:
     """`closure_budget(trainable, "1MiB", parts={...})` returns the report, or fails the test."""
     return _checker(request.node)
+
+
+@pytest.fixture
+def memory_budget(request: pytest.FixtureRequest) -> Callable[[Size], MemoryBudget]:
+    """`with memory_budget("100MiB"): step()` fails the test, with the trace, on a higher peak."""
+    return functools.partial(MemoryBudget, request.node)
 
 
 def _checker(item: pytest.Item) -> Checker:

@@ -6,7 +6,6 @@
 import itertools
 import logging
 
-import local_ray
 import ray
 import torch
 from ray import tune
@@ -119,5 +118,4 @@ def main():
 
 
 if __name__ == "__main__":
-    with local_ray.loopback_only():
-        main()
+    main()

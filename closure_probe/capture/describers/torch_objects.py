@@ -50,7 +50,7 @@ def describe_tensor(tensor: Any) -> Description:
 def describe_module(module: Any) -> Description:
     nn = sys.modules["torch"].nn
     registered, others = torch_internals.module_contents(module)
-    members = {_module_suffix(module, name): value for name, value in registered.items()}
+    members = {module_suffix(module, name): value for name, value in registered.items()}
     members.update({paths.attribute("", name): value for name, value in others.items()})
 
     parameters = [p for p in nn.Module.parameters(module) if not nn.parameter.is_lazy(p)]
@@ -62,7 +62,7 @@ def describe_module(module: Any) -> Description:
     return Description("module", ", ".join(words), members)
 
 
-def _module_suffix(module: Any, name: str) -> str:
+def module_suffix(module: Any, name: str) -> str:
     nn = sys.modules["torch"].nn
     if isinstance(module, nn.ModuleDict | nn.ParameterDict):
         return paths.item("", name)

@@ -1,0 +1,48 @@
+"""Name the modules that run, and look each model over once."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from closure_probe.advice import rnn_weights, unregistered_modules
+from closure_probe.capture.describers.torch_objects import module_suffix
+from closure_probe.private import torch_internals
+from closure_probe.tree import Finding
+
+
+class ModuleNames:
+    """It holds no module: that would keep its memory, and so change the peak."""
+
+    def __init__(self) -> None:
+        self.findings: dict[tuple[str, str], Finding] = {}
+        self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def name_of(self, module: Any, caller: str) -> str:
+        """`caller` is the name of the module that is calling it, if one is."""
+        if id(module) not in self._names:
+            own = type(module).__name__
+            self._learn(module, f"{caller}:{own}" if caller else own)
+        return self._names[id(module)][1]
+
+    def _learn(self, model: Any, name: str) -> None:
+        known = {id(module) for module in sys.modules["torch"].nn.Module.modules(model)}
+        pending = [(model, name)]
+        for module, path in pending:
+            if id(module) in self._names:
+                continue
+            self._remember(module, path)
+            registered, others = torch_internals.module_contents(module)
+            children = ((key, child) for key, child in registered.items() if id(child) in known)
+            pending += [(child, path + module_suffix(module, key)) for key, child in children]
+            found = [rnn_weights.scattered(module, path)]
+            for key, value in others.items():
+                missed = unregistered_modules.missed_in(value, known)
+                pending += ((stray, f"{path}.{key}[{n}]") for n, stray in enumerate(missed))
+                found.append(unregistered_modules.finding(f"{path}.{key}", value, missed))
+            self.findings.update({(f.code, f.path): f for f in found if f})
+
+    def _remember(self, module: Any, path: str) -> None:
+        key, names = id(module), self._names
+        names[key] = weakref.ref(module, lambda _: names.pop(key, None)), path

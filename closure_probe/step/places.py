@@ -1,0 +1,108 @@
+"""Where in the user's program something happened."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import re
+import sysconfig
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from closure_probe.private import profiler_internals
+
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<(frozen|eval_with_key)|torchinductor_")
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}")
+_MOST_OUTPUTS = 8
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    return not (filename.startswith(_NOT_THE_USERS) or _LIBRARY.search(filename))
+
+
+class Place(NamedTuple):
+    filename: str
+    lineno: int
+    call: Call | None
+    """The innermost call of a module or of the user's function."""
+
+    @property
+    def line(self) -> tuple[str, int]:
+        return self.filename, self.lineno
+
+    @property
+    def module(self) -> str:
+        return self.call.module if self.call else ""
+
+
+class Call:
+    """One call of a module or function, and how long the graph behind its result lived."""
+
+    __slots__ = (
+        *("backward_ns", "callee", "frame_id", "graph_ends", "is_module", "module"),
+        *("outermost", "outputs", "site", "start_ns"),
+    )
+
+    def __init__(self, frame_id: int, site: Place, callee: int, module: str | None) -> None:
+        self.frame_id, self.site, self.callee = frame_id, site, callee
+        self.is_module = module is not None
+        self.module = site.module if module is None else module
+        self.outermost: Call | None = None
+        """The outermost module call around this one."""
+        if site.call and site.module:
+            self.outermost = site.call.outermost or site.call
+        self.start_ns = time.perf_counter_ns()
+        self.backward_ns: int | None = None
+        self.outputs: tuple[int, ...] = ()
+        self.graph_ends: list[float] = []
+
+    def returned(self, result: object) -> None:
+        """Leave a token on each result's autograd node, to learn when that node goes."""
+        values: list[Any] = [result]
+        for value in values:
+            if len(values) < _MOST_OUTPUTS and issubclass(type(value), dict | list | tuple):
+                held = dict.values(value) if isinstance(value, dict) else value
+                values += (item for _, item in zip(range(_MOST_OUTPUTS), held, strict=False))
+        for tensor in values:
+            if profiler_internals.has_storage(tensor) and (node := tensor.grad_fn) is not None:
+                self.outputs += (tensor.untyped_storage().data_ptr(),)
+                node.metadata[id(self)] = _Token(self.graph_ends)
+
+    def holds_graph_at(self, time_ns: int) -> bool:
+        return any(end > time_ns for end in self.graph_ends)
+
+
+class _Token:
+    def __init__(self, ends: list[float]) -> None:
+        self._ends, self._position = ends, len(ends)
+        ends.append(float("inf"))
+
+    def __del__(self, now: Any = time.perf_counter_ns) -> None:
+        self._ends[self._position] = now()
+
+
+def source_at(filename: str, lineno: int) -> str:
+    return linecache.getline(filename, lineno).strip()
+
+
+def statement_at(filename: str, lineno: int) -> int:
+    """The first line of the simple statement that `lineno` is part of."""
+    return _statement_starts("".join(linecache.getlines(filename))).get(lineno, lineno)
+
+
+@functools.lru_cache(maxsize=32)
+def _statement_starts(source: str) -> dict[int, int]:
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return {}
+    simple = (node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body"))
+    return {
+        line: node.lineno
+        for node in simple
+        for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    }

@@ -1,0 +1,150 @@
+"""`predict_memory`: the peak of a step at a size that is never run."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from closure_probe.capture.wrappers import file_of
+from closure_probe.errors import ClosureProbeError
+from closure_probe.sizes import Size, format_size, parse_size
+from closure_probe.step.growth import Growth, Run
+from closure_probe.step.ledger import Ledger
+from closure_probe.step.recording import recorded
+from closure_probe.step.summary import main_device
+from closure_probe.step.tracing import require_torch
+
+MakeStep = Callable[[int], Callable[[], object]]
+
+_FEWEST_RUNS = 5
+_TOLERANCE = 0.05
+_COMFORTABLE_BYTES = 2**31
+_LARGEST_SIZE = 2**40
+
+
+@dataclass(frozen=True)
+class Prediction:
+    size: int
+    peak_bytes: int
+    """Above what is held once `make_step` has returned, so without the model and the inputs."""
+    reliable: bool
+    doubt: str
+    """Why it is not reliable, or empty."""
+    device: str
+    measured: Mapping[int, int]
+    """The real peak at each size that was run."""
+    _growth: Growth = field(repr=False, compare=False)
+
+    def largest_size_within(self, budget: Size) -> int:
+        """The largest size whose peak fits, or 0 if none does."""
+        allowed = parse_size(budget)
+        largest = bisect.bisect(range(1, _LARGEST_SIZE + 1), allowed, key=self._growth.peak_at)
+        if largest == _LARGEST_SIZE:
+            raise ClosureProbeError(
+                "The step's memory does not grow with its size, so any size fits."
+            )
+        return largest
+
+    def __str__(self) -> str:
+        runs = ", ".join(f"{format_size(peak)} at {size:,}" for size, peak in self.measured.items())
+        sentences = [
+            f"At size {self.size:,} the step needs about {format_size(self.peak_bytes)} on "
+            f"{self.device}, besides the model and inputs that make_step builds.",
+            f"Measured: {runs}.",
+        ]
+        if self.doubt:
+            sentences.insert(1, f"This is not reliable: {self.doubt}.")
+        if self.device == "cpu":
+            sentences.append(
+                "A CPU figure leaves out cuDNN's workspace, and a GPU's kernels may save other "
+                "tensors for backward."
+            )
+        return "\n".join(textwrap.fill(sentence, 100) for sentence in sentences)
+
+
+def predict_memory(
+    make_step: MakeStep, size: int, *, sizes: Iterable[int] | None = None
+) -> Prediction:
+    """Predict a step's peak at `size` from real runs at small sizes.
+
+    Args:
+        make_step: Builds the model and inputs for a size, and returns the step to run.
+        size: A batch size, a sequence length, or whatever else `make_step` takes.
+        sizes: Those to run, where the model accepts only some. Five are needed to check the fit.
+            By default they reach an eighth of `size` at most, and less where it is large.
+    """
+    if not callable(make_step):
+        raise TypeError("make_step must be a function from a size to the step to run.")
+    if type(size) is not int or size < 3:
+        raise ValueError(
+            f"size must be a whole number from 3 up, not {size!r}. Trace a smaller one."
+        )
+    chosen = None if sizes is None else sorted(set(sizes))
+    if chosen is not None and (
+        len(chosen) < 2 or not all(type(s) is int and 0 < s < size for s in chosen)
+    ):
+        raise ValueError(
+            f"sizes must be two or more whole numbers from 1 to {size - 1}, not {chosen}."
+        )
+    require_torch("predict_memory")
+
+    with sys.modules["torch"].random.fork_rng(devices=[]):
+        if chosen is None:
+            chosen = _affordable_sizes(make_step, size)
+        ledgers = {each: _run(make_step, each) for each in chosen}
+    device = main_device(ledgers[chosen[-1]])
+    runs = {each: _as_run(ledger, device) for each, ledger in ledgers.items()}
+    growth = Growth(runs)
+    doubt = _doubt(runs, growth, size)
+    measured = {each: run.peak for each, run in runs.items()}
+    return Prediction(size, growth.peak_at(size), not doubt, doubt, device, measured, growth)
+
+
+def _affordable_sizes(make_step: MakeStep, size: int) -> list[int]:
+    """Multiples of a power of two, lower if a first run says that the last would be heavy."""
+    unit = 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
+    smallest = [each for each in range(1, _FEWEST_RUNS + 1) if each < size]
+    if size < 64:
+        return smallest
+    first = _run(make_step, 2 * unit)
+    expected = 4 * _as_run(first, main_device(first)).peak
+    while expected > _COMFORTABLE_BYTES and unit:
+        expected, unit = expected // 2, unit // 2
+    return [unit * each for each in (2, 3, 4, 6, 8)] if unit else [2, 3, 4, 5, 6]
+
+
+def _run(make_step: MakeStep, size: int) -> Ledger:
+    step = make_step(size)
+    if not callable(step):
+        raise TypeError(f"make_step must return the step to run, not a {type(step).__name__}.")
+    ledger = Ledger(keeps_history=True)
+    with recorded(ledger, file_of(step)):
+        step()
+    if ledger.gaps:
+        raise ClosureProbeError(f"predict_memory cannot measure here. {' '.join(ledger.gaps)}")
+    return ledger
+
+
+def _as_run(ledger: Ledger, device: str) -> Run:
+    account = ledger.accounts.get(device)
+    return Run((account and account.history) or [])
+
+
+def _doubt(runs: Mapping[int, Run], growth: Growth, size: int) -> str:
+    """Fit without the largest run. That fit must give the run, and agree about `size`."""
+    if len(runs) < _FEWEST_RUNS:
+        return f"checking the fit takes {_FEWEST_RUNS} sizes, and {len(runs)} were run"
+    last = max(runs)
+    if not runs[last].peak:
+        return "torch allocated nothing in this thread"
+    earlier = Growth({each: run for each, run in runs.items() if each != last})
+    for at, expected in ((last, runs[last].peak), (size, growth.peak_at(size))):
+        if abs(earlier.peak_at(at) - expected) > abs(expected) * _TOLERANCE:
+            return (
+                f"the smaller runs give {format_size(earlier.peak_at(at))} for size {at:,}, and "
+                f"with the largest it is {format_size(expected)}"
+            )
+    return ""

@@ -1,0 +1,188 @@
+"""Join the profiler's allocations to the places that made them.
+
+The profiler keeps its events until it stops. So a long recording is cut into segments, and each is
+handed to the ledgers and forgotten. Traces inside one another share one recording.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from closure_probe.private import profiler_internals
+from closure_probe.private.profiler_internals import Allocation, Operator
+from closure_probe.step.following import Follower, Trail
+from closure_probe.step.ledger import Event, Ledger
+from closure_probe.step.places import Place
+
+_SEGMENT_NS = 2 * 10**9
+_REMEMBERED_NODES = 20_000
+
+_OTHER_PROFILER = "Another profiler was running, and torch allows only one."
+_INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a backward pass."
+
+_lock = threading.Lock()
+_current: _Recording | None = None
+
+
+@contextlib.contextmanager
+def recorded(ledger: Ledger, own_file: str | None = None) -> Iterator[None]:
+    """Enter this thread's allocations in `ledger`, or else note there why that cannot be done."""
+    global _current
+    with _lock:
+        is_first = _current is None and not profiler_internals.is_profiling()
+        if is_first:
+            _current = _Recording()
+        recording = _current
+    if recording is None or recording.thread != threading.get_ident():
+        ledger.gaps.add(_OTHER_PROFILER)
+        yield
+    elif not is_first and not recording.follower.is_outside_operators(sys._getframe()):
+        ledger.gaps.add(_INSIDE_OPERATOR)
+        yield
+    else:
+        recording.follower.own_files.update(filter(None, [own_file]))
+        try:
+            with recording.feeding(ledger):
+                yield
+        finally:
+            if is_first:
+                _current = None
+
+
+class _Recording:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.follower = Follower(self._pulse, self._step_aside)
+        self._ledgers: list[Ledger] = []
+        self._origins = _Origins()
+        self._marks: list[int] = []
+        self._is_on = False
+
+    @contextlib.contextmanager
+    def feeding(self, ledger: Ledger) -> Iterator[None]:
+        if self._ledgers:
+            self.follower.stop()
+        self._end_segment()
+        self._ledgers.append(ledger)
+        try:
+            self._resume()
+            yield
+        finally:
+            self.follower.stop()
+            self._end_segment()
+            self._ledgers.remove(ledger)
+            ledger.module_findings.update(self.follower.modules.findings)
+            if self._ledgers:
+                self._resume()
+
+    def _resume(self) -> None:
+        self._begin_segment()
+        self.follower.start()
+
+    def _begin_segment(self) -> None:
+        if profiler_internals.is_profiling():
+            self._step_aside()
+            return
+        profiler_internals.start()
+        self._is_on = True
+        self._mark()
+
+    def _step_aside(self) -> None:
+        self._end_segment()
+        for ledger in self._ledgers:
+            ledger.gaps.add(_OTHER_PROFILER)
+
+    def _pulse(self, may_restart: Callable[[], bool]) -> None:
+        if not self._is_on:
+            self.follower.take_trail()
+        elif time.perf_counter_ns() - self._marks[0] > _SEGMENT_NS and may_restart():
+            self._end_segment()
+            self._begin_segment()
+        else:
+            self._mark()
+
+    def _mark(self) -> None:
+        """Read our clock and the profiler's at one moment, a few times over."""
+        marker, now = profiler_internals.marker(), time.perf_counter_ns
+        for _ in range(_Clock.READINGS):
+            self._marks.append(now())
+            with marker:
+                pass
+
+    def _end_segment(self) -> None:
+        if not self._is_on:
+            return
+        self._mark()
+        self._is_on = False
+        operators, allocations = profiler_internals.stop()
+        marks, self._marks = self._marks, []
+        clock = _Clock(marks, [op.time_ns for op in operators if op.sequence is None])
+        trail = self.follower.take_trail()
+        self._origins.extend(trail)
+        events = list(self._events(operators, allocations, clock, trail))
+        self._origins.trim()
+        for ledger in self._ledgers:
+            ledger.enter(events, trail)
+
+    def _events(
+        self, operators: list[Operator], allocations: list[Allocation], clock: _Clock, trail: Trail
+    ) -> Iterator[Event]:
+        forward_places: dict[Operator | None, Place] = {}
+        place = None
+        for node in operators:
+            if node.sequence is None:
+                continue
+            # A node that only accumulates a gradient goes with the one before it.
+            place = self._origins.of(node.sequence) if node.sequence >= 0 else place
+            if place:
+                forward_places[node] = place
+                if (call := place.call and (place.call.outermost or place.call)) is not None:
+                    call.backward_ns = call.backward_ns or clock(node.time_ns)
+        for allocation in allocations:
+            operator = allocation.operator
+            is_backward = operator is not None and operator.sequence is not None
+            moment = clock((allocation if is_backward else operator or allocation).time_ns)
+            step = max(bisect.bisect_right(trail.times, moment) - 1, 0)
+            where = forward_places.get(operator) or trail.places[step]
+            yield Event(clock(allocation.time_ns), allocation, where, is_backward, step)
+
+
+class _Clock:
+    """From the profiler's time to ours, by the nearest readings of both."""
+
+    READINGS = 3
+
+    def __init__(self, ours: Sequence[int], theirs: Sequence[int]) -> None:
+        pairs = list(zip(theirs, ours, strict=True))
+        groups = (pairs[n : n + self.READINGS] for n in range(0, len(pairs), self.READINGS))
+        self._pairs = [min(group, key=lambda pair: pair[0] - pair[1]) for group in groups]
+        self._theirs = [theirs for theirs, _ in self._pairs]
+
+    def __call__(self, time_ns: int) -> int:
+        after = min(max(bisect.bisect(self._theirs, time_ns), 1), len(self._pairs) - 1)
+        (start, ours), (end, later) = self._pairs[after - 1 : after + 1]
+        return ours + (time_ns - start) * (later - ours) // max(end - start, 1)
+
+
+class _Origins:
+    """Where recent autograd nodes were made."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int, Place]] = []
+
+    def extend(self, trail: Trail) -> None:
+        spans = zip(trail.sequences, trail.sequences[1:], trail.places, strict=False)
+        self._spans += (span for span in spans if span[0] != span[1])
+
+    def trim(self) -> None:
+        del self._spans[:-_REMEMBERED_NODES]
+
+    def of(self, sequence: int) -> Place | None:
+        position = bisect.bisect(self._spans, sequence, key=lambda span: span[0]) - 1
+        is_known = position >= 0 and sequence < self._spans[position][1]
+        return self._spans[position][2] if is_known else None
