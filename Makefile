@@ -8,7 +8,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 LOCAL := $(BIN)/python docs/examples/local_ray.py $(BIN)/python
 
-.PHONY: demo test test-all cuda lint bench clean
+.PHONY: demo test test-all integrations matrix cuda lint docs bench clean
 .SECONDARY:
 
 demo: $(VENV)/.demo
@@ -18,7 +18,16 @@ test: $(VENV)/.test
 	$(LOCAL) -m pytest -m "not slow"
 
 test-all: $(VENV)/.test
-	$(LOCAL) -m pytest
+	$(LOCAL) -m pytest -m "not integration"
+
+# The tests run without a network, so the model is fetched first.
+integrations: $(VENV)/.integrations
+	$(BIN)/hf download distilbert/distilbert-base-uncased --include '*.json' --include '*.txt' \
+		--include model.safetensors
+	HF_HUB_OFFLINE=1 $(LOCAL) -m pytest -m integration
+
+matrix:
+	TORCH='$(TORCH)' .ci/matrix $(ONLY)
 
 cuda: $(VENV)/.test
 	$(LOCAL) benchmarks/cuda.py
@@ -29,6 +38,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict --config-file .mkdocs.yml
 
 bench: $(VENV)/.bench
 	$(LOCAL) benchmarks/run.py $(ONLY)

@@ -134,7 +134,7 @@ def run():
             [
                 f"From {count:,} {item} to ten times as many",
                 result,
-                verdict("About 10, up to 13", max(factors) <= 13),
+                verdict("About 10, read as 12 or less", max(factors) <= 12),
             ]
         )
     return {"measuring-peers": peers, "measuring": table(["Figure", "Result", "Target"], rows)}

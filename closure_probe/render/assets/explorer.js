@@ -2,6 +2,7 @@
 
 const LEVELS = 6;
 const NARROWEST = 0.002;
+const NARROWEST_LABELLED = 0.05;
 const ROW_HEIGHT = 24;
 const HUES = {
   module: 265, optimizer: 290, tensor: 210, array: 190, sparse: 190, loader: 150, dataset: 130,
@@ -72,7 +73,9 @@ function drawChart() {
     if (share < NARROWEST && node !== zoomed) return;
     const delta = node.delta ?? inherited;
     const bar = element("div", { title: `${node.path}\n${size(node.bytes)}  ${node.what}` });
-    bar.append(element("b", {}, level ? shortName(node) : node.path), ` ${size(node.bytes)}`);
+    if (share >= NARROWEST_LABELLED || node === zoomed) {
+      bar.append(element("b", {}, level ? shortName(node) : node.path), ` ${size(node.bytes)}`);
+    }
     bar.style.cssText = `left:${left * 100}%;width:${(share || 1) * 100}%;top:${level * 28}px`;
     const hue = data.changes ? delta && (delta > 0 ? 5 : 140) : HUES[node.kind];
     bar.classList.toggle("plain", !hue);

@@ -1,0 +1,24 @@
+site_name: closure_probe
+docs_dir: docs
+site_dir: build/site
+exclude_docs: __pycache__/
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - errors.md
+  - reports.md
+  - findings.md
+  - offloading.md
+  - entry-points.md
+  - budgets.md
+  - command-line.md
+  - step-memory.md
+  - api.md
+  - formats.md
+  - architecture.md
+  - benchmarks.md

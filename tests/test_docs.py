@@ -1,0 +1,65 @@
+"""Every snippet in the manual runs, and the manual names every public name and finding.
+
+A Python block that starts with `# name.py` is saved under that name. A page's other Python blocks
+run as one script. Then its `$` commands run, and then any tests that it saved.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import closure_probe as cp
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WHAT_THE_README_ASSUMES = """
+import closure_probe
+from ray import tune
+
+class Model:
+    def train(self, config):
+        return {"score": len(self.weights)}
+
+model = Model()
+model.weights = bytes(151 * 2**20)
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_snippets_run(page, script, tmp_path):
+    source = WHAT_THE_README_ASSUMES if page.name == "README.md" else ""
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            (tmp_path / named[1]).write_text(block)
+        else:
+            source += block
+    printed = script(source).stdout
+    if page.name in ("index.md", "reports.md"):
+        assert blocks(page, "text")[0] in printed
+
+    commands = re.findall(r"(?m)^\$ (.*)", "".join(blocks(page, "console")))
+    if list(tmp_path.glob("test_*.py")) and not commands:
+        commands = ["pytest"]
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for command in commands:
+        subprocess.run(command, shell=True, cwd=tmp_path, env=env, check=True)
+
+
+def test_every_public_name_is_in_the_api_page():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in cp.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_every_finding_has_its_entry():
+    sources = [*ROOT.glob("closure_probe/advice/*.py"), ROOT / "closure_probe/step/diagnosis.py"]
+    code = "".join(path.read_text() for path in sources)
+    codes = set(re.findall(r'(?:Finding\(\s*|CODE = )"([a-z-]+)"', code))
+    assert codes == set(re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "findings.md").read_text()))
