@@ -1,5 +1,6 @@
 """`guard()` beside a hand-written `tune.with_parameters`, each on a cluster of its own."""
 
+import collections
 import contextlib
 import itertools
 import statistics
@@ -77,28 +78,36 @@ def left_after_ten_runs(way):
     return internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used / MIB / 300
 
 
-def compare(entry, mib, trials):
-    """Each way's medians above those of a trainable that only imports torch."""
-    ways = ["empty", "guard", "hand"]
-    if (2 + 2 * trials) * mib * MIB > psutil.virtual_memory().available:
-        ways.remove("hand")  # each of its trials holds the payload twice while loading
-    rounds = [{w: in_new_process(one_run, w, entry, mib, trials) for w in ways} for _ in range(3)]
+def compare(entry, trials):
+    """By size and way, the medians above those of a trainable that only imports torch."""
+    plan = [("empty", 0), ("guard", 300), ("hand", 300)] * 3 + [("guard", 3072)]
+    if (2 + 2 * trials) * 3072 * MIB < psutil.virtual_memory().available:
+        plan.append(("hand", 3072))  # each of its trials holds the payload twice while loading
+    runs = collections.defaultdict(list)
+    for way, mib in plan:
+        runs[way, mib].append(in_new_process(one_run, way, entry, mib, trials))
 
-    def above_empty(way, key):
-        extra = statistics.median(run[way][key] - run["empty"][key] for run in rounds)
-        return extra if key == "seconds" else max(extra, 0) / MIB / mib
+    def above_empty(way, mib, key):
+        own, empty = (
+            statistics.median(r[key] for r in runs[k]) for k in ((way, mib), ("empty", 0))
+        )
+        return own - empty if key == "seconds" else max(own - empty, 0) / MIB / mib
 
-    return {way: {key: above_empty(way, key) for key in FIGURES} for way in ways[1:]}
+    results = collections.defaultdict(dict)
+    for way, mib in runs.keys() - {("empty", 0)}:
+        results[entry, mib, trials][way] = {key: above_empty(way, mib, key) for key in FIGURES}
+    return results
 
 
 def run():
-    settings = itertools.product(["tune.run", "Tuner"], [300, 3072], [1, 4])
-    results = {setting: compare(*setting) for setting in settings}
+    results = {}
+    for entry, trials in itertools.product(["tune.run", "Tuner"], [1, 4]):
+        results.update(compare(entry, trials))
     left = {way: in_new_process(left_after_ten_runs, way) for way in ("guard", "hand")}
     draw(results["tune.run", 300, 1], left)
 
     rows, worst = [], dict.fromkeys(FIGURES, 0.0)
-    for (entry, mib, trials), ways in results.items():
+    for (entry, mib, trials), ways in sorted(results.items()):
         cells = []
         for key in FIGURES:
             form = "{:.2f} s" if key == "seconds" else "{:.1%}"

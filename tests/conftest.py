@@ -27,15 +27,21 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU, and torch sees none")
+    if item.get_closest_marker("recent_tune"):
+        pytest.importorskip("ray", minversion="2.43")
 
 
 @pytest.fixture(scope="module")
 def cluster():
     """A Ray with two CPUs, for all of a module's tests."""
     import ray
+    from ray import tune
 
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=2**30, log_to_driver=False)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        if not hasattr(tune, "RunConfig"):  # Ray 2.10 has it only in Train
+            patch.setattr(tune, "RunConfig", ray.train.RunConfig, raising=False)
+        yield
     ray.shutdown()
 
 

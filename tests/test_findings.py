@@ -78,7 +78,7 @@ def test_unread_through_a_closure_and_through_probe():
         "self.history += 1",
         "yield self",
         "return config.get('a', self).history",
-        "return (self if config else config).used",
+        "return (self if config else config).history",
     ],
 )
 def test_unread_says_nothing_where_the_attribute_could_be_read(body):

@@ -143,10 +143,12 @@ def test_a_heavy_config_value_warns_or_raises_and_is_not_rewritten():
 
 
 def test_what_is_no_trainable_gets_rays_own_error():
-    with cp.guard(), pytest.raises(tune.TuneError, match="Unknown trainable"):
-        tune.run("never registered")
-    with cp.guard(), pytest.raises(tune.TuneError, match="Improper 'run'"):
-        tune.run(5)
+    for wrong in ("never registered", 5):
+        with pytest.raises((tune.TuneError, ImportError)) as plain:
+            tune.run(wrong)
+        with cp.guard(), pytest.raises(plain.type) as guarded:
+            tune.run(wrong)
+        assert str(guarded.value) == str(plain.value)
 
 
 @pytest.mark.parametrize("make", [cp.guard, cp.install, cp.probe])

@@ -18,6 +18,9 @@ from closure_probe.private import remote_internals
 _PAUSE_SECONDS = 0.25
 _MOST_PER_LOOK = 10_000
 
+_outlived: list[Keeper] = []
+"""Dropping a reference while an older Ray shuts down ends the process, so these are kept."""
+
 
 class Keeper:
     """While anything is pending, a thread holds this object, and with it the payload."""
@@ -42,6 +45,7 @@ class Keeper:
             time.sleep(_PAUSE_SECONDS)
             with remote_internals.connection_held():
                 if self._job != remote_internals.current_job():
+                    _outlived.append(self)
                     return
                 self._drop_finished()
             with self._lock:

@@ -94,7 +94,7 @@ class _Offloaded:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if self._job != remote_internals.current_job():
-            remote_internals.route_submissions(self._remote, None)
+            remote_internals.forget_export(self._remote)
             return self._submit(self._remote, *args, **options)
         if _restarts_detached(options):
             raise ClosureTooLargeError(f"This class is offloaded. {_DETACHED}.", self._report)

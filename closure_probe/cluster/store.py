@@ -102,7 +102,8 @@ def _does_not_fit(size: int, capacity: int, report: Report) -> ClosureTooLargeEr
 
 
 def _what_moved(report: Report, stored: int) -> str:
-    moved = [node for node in report.culprits if not paths.is_within(node.path, "param_space")]
+    parts = (node for node in report.culprits if node is not report.root)
+    moved = [node for node in parts if not paths.is_within(node.path, "param_space")]
     names = [f"{paths.shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
     if len(names) > _NAMED_CULPRITS:
         names[_NAMED_CULPRITS:] = ["..."]

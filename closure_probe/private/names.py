@@ -1,13 +1,14 @@
 """Find what a name such as ``"ray.actor:ActorClass._remote"`` stands for.
 
-A name that ends in ``@attribute`` is that of a function which must use the attribute. That is how
-an instance attribute is checked without an instance.
+A name that ends in ``@pattern`` is that of a function which must use an attribute that matches.
+That is how an instance attribute is checked without an instance.
 """
 
 from __future__ import annotations
 
 import importlib
 import inspect
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,7 @@ def resolve(name: str) -> Any:
     found: Any = importlib.import_module(module)
     for part in path.split("."):
         found = inspect.getattr_static(found, part)  # a property may start Ray
-    if used and used not in inspect.unwrap(found).__code__.co_names:
+    if used and not any(map(re.compile(used).fullmatch, inspect.unwrap(found).__code__.co_names)):
         raise AttributeError(used)
     return found
 

@@ -7,6 +7,7 @@ there. What is exported under its id is what every worker of the job will load.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -17,13 +18,12 @@ from closure_probe.private import ray_internals
 SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
 SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
 NAMES = (
-    f"{SUBMIT_TASK}@_last_export_cluster_and_job",
+    f"{SUBMIT_TASK}@_last_export_(cluster|session)_and_job",
     f"{SUBMIT_TASK}@_pickled_function",
     f"{SUBMIT_TASK}@_uuid",
-    f"{SUBMIT_ACTOR}@last_export_cluster_and_job",
+    f"{SUBMIT_ACTOR}@last_export_(cluster|session)_and_job",
     f"{SUBMIT_ACTOR}@actor_creation_function_descriptor",
     "ray._private.function_manager:FunctionActorManager.export_actor_class",
-    "ray._private.worker:_connect_or_shutdown_lock",
     "ray._private.state:actors",
     "ray._raylet:PythonFunctionDescriptor.from_function",
     "ray.util.tracing.tracing_helper:_inject_tracing_into_function",
@@ -58,15 +58,43 @@ def body(remote: Any) -> Any:
 
 def current_job() -> Any:
     """A value that differs between jobs and clusters, or None without either."""
-    return ray_internals.worker().current_cluster_and_job if ray_internals.is_connected() else None
+    if not ray_internals.is_connected():
+        return None
+    return getattr(ray_internals.worker(), f"current_{_job_word()}")
+
+
+@functools.cache
+def _job_word() -> str:
+    """Ray 2.10 has the second in its names."""
+    is_recent = hasattr(type(ray_internals.worker()), "current_cluster_and_job")
+    return "cluster_and_job" if is_recent else "session_and_job"
 
 
 def is_exported(remote: Any) -> bool:
     if (job := current_job()) is None:
         return _CLIENT_KEY in vars(remote)
-    if "_last_export_cluster_and_job" in vars(remote):
-        return bool(remote._last_export_cluster_and_job == job)
-    return bool(remote.__ray_metadata__.last_export_cluster_and_job == job)
+    return bool(getattr(*_export_record(remote)) == job)
+
+
+def _export_record(remote: Any) -> tuple[Any, str]:
+    if is_actor_class(remote):
+        return remote.__ray_metadata__, f"last_export_{_job_word()}"
+    return remote, f"_last_export_{_job_word()}"
+
+
+def _set_exported(remote: Any) -> None:
+    job = current_job()
+    if _job_word().startswith("session"):
+        from unittest.mock import ANY
+
+        job = ANY, job[1]  # each process counts its own sessions, and a worker would export again
+    setattr(*_export_record(remote), job)
+
+
+def forget_export(remote: Any) -> None:
+    """Undo `exporting` and `route_submissions`."""
+    setattr(*_export_record(remote), None)
+    del vars(remote)["_remote"]
 
 
 @contextlib.contextmanager
@@ -76,10 +104,10 @@ def exporting(remote: Any) -> Iterator[Callable[[Callable[[], Any]], None]]:
     The body counts as exported from the start, so that one which refers to itself is stored so.
     """
     is_actor = is_actor_class(remote)
-    holder = remote.__ray_metadata__ if is_actor else remote
+    holder, _ = _export_record(remote)
     before = vars(holder).copy()
     try:
-        yield _prepare_actor(holder) if is_actor else _prepare_task(holder)
+        yield _prepare_actor(remote) if is_actor else _prepare_task(remote)
     except BaseException:
         vars(holder).clear()
         vars(holder).update(before)
@@ -99,7 +127,7 @@ def _prepare_task(remote: Any) -> Callable[[Callable[[], Any]], None]:
         remote._function_signature = signatures.extract_signature(remote._function)
     descriptor = PythonFunctionDescriptor.from_function(remote._function, remote._uuid)
     remote._function_descriptor = descriptor
-    remote._last_export_cluster_and_job = current_job()
+    _set_exported(remote)
 
     def export(load: Callable[[], Any]) -> None:
         remote._pickled_function = dumps(_LoadsAs(load, remote._function))
@@ -108,8 +136,9 @@ def _prepare_task(remote: Any) -> Callable[[Callable[[], Any]], None]:
     return export
 
 
-def _prepare_actor(meta: Any) -> Callable[[Callable[[], Any]], None]:
-    meta.last_export_cluster_and_job = current_job()
+def _prepare_actor(remote: Any) -> Callable[[Callable[[], Any]], None]:
+    meta = remote.__ray_metadata__
+    _set_exported(remote)
 
     def export(load: Callable[[], Any]) -> None:
         ray_internals.worker().function_actor_manager.export_actor_class(
@@ -136,12 +165,9 @@ def plain_submit(remote: Any) -> Any:
     return inspect.getattr_static(type(remote), "_remote")
 
 
-def route_submissions(remote: Any, submit: Callable[..., Any] | None) -> None:
-    """Have `submit` take the place of `plain_submit` for this one object, or stop that."""
-    if submit is None:
-        del vars(remote)["_remote"]
-    else:
-        vars(remote)["_remote"] = submit
+def route_submissions(remote: Any, submit: Callable[..., Any]) -> None:
+    """Have `submit` take the place of `plain_submit` for this one object."""
+    vars(remote)["_remote"] = submit
 
 
 def submission_route(remote: Any) -> Any:
@@ -161,4 +187,5 @@ def is_dead(actor: str) -> bool:
 
 def connection_held() -> Any:
     """Keeps `ray.shutdown` waiting. A call into a worker that is shutting down ends the process."""
-    return sys.modules["ray._private.worker"]._connect_or_shutdown_lock
+    worker = sys.modules["ray._private.worker"]
+    return getattr(worker, "_connect_or_shutdown_lock", contextlib.nullcontext())  # not in Ray 2.10

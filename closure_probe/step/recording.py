@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import statistics
 import sys
 import threading
 import time
@@ -153,20 +154,24 @@ class _Recording:
 
 
 class _Clock:
-    """From the profiler's time to ours, by the nearest readings of both."""
+    """From the profiler's time to ours, by the nearest readings of both.
 
-    READINGS = 3
+    An interruption can only make a reading late, so the least delayed of several is the true one.
+    """
+
+    READINGS = 4
 
     def __init__(self, ours: Sequence[int], theirs: Sequence[int]) -> None:
-        pairs = list(zip(theirs, ours, strict=True))
-        groups = (pairs[n : n + self.READINGS] for n in range(0, len(pairs), self.READINGS))
-        self._pairs = [min(group, key=lambda pair: pair[0] - pair[1]) for group in groups]
-        self._theirs = [theirs for theirs, _ in self._pairs]
+        offsets = [their - our for their, our in zip(theirs, ours, strict=True)]
+        starts = range(0, len(offsets), self.READINGS)
+        best = [min(offsets[start : start + self.READINGS]) for start in starts]
+        self._offsets = [
+            statistics.median_low(best[max(n - 2, 0) : n + 3]) for n in range(len(best))
+        ]
+        self._times = theirs[:: self.READINGS]
 
     def __call__(self, time_ns: int) -> int:
-        after = min(max(bisect.bisect(self._theirs, time_ns), 1), len(self._pairs) - 1)
-        (start, ours), (end, later) = self._pairs[after - 1 : after + 1]
-        return ours + (time_ns - start) * (later - ours) // max(end - start, 1)
+        return time_ns - self._offsets[max(bisect.bisect(self._times, time_ns) - 1, 0)]
 
 
 class _Origins:
