@@ -30,7 +30,7 @@ matrix:
 	TORCH='$(TORCH)' .ci/matrix $(ONLY)
 
 cuda: $(VENV)/.test
-	$(LOCAL) benchmarks/cuda.py
+	$(LOCAL) benchmarks/on_gpu.py
 	$(LOCAL) -m pytest -m cuda
 
 lint: $(VENV)/.lint

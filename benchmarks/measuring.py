@@ -1,6 +1,7 @@
 """What `measure` costs, and how far its peers are from the pickle's real length."""
 
 import contextlib
+import functools
 import io
 import statistics
 import time
@@ -64,15 +65,20 @@ def one_tool(payload, tool):
     holder, work = PAYLOADS[payload](), TOOLS[tool]
     with extra_peak() as peak:
         size = work(holder)
-    return size, seconds(lambda: work(holder)), peak.bytes
+    return size, seconds(lambda: work(holder), repeats=2), peak.bytes
 
 
-def growth(item, count):
-    holder = Holder([ITEMS[item](n) for n in range(count)])
-    duration = seconds(lambda: measure(holder))
-    tracemalloc.start()
-    measure(holder)
-    return duration, tracemalloc.get_traced_memory()[1]
+def growth(item, count, tool):
+    """By what factors time and memory grow with ten times the items."""
+    costs = []
+    for size in (count, count * 10):
+        work = functools.partial(TOOLS[tool], Holder([*map(ITEMS[item], range(size))]))
+        duration = seconds(work, repeats=5)
+        tracemalloc.start()
+        work()
+        costs.append((duration, tracemalloc.get_traced_memory()[1]))
+        tracemalloc.stop()
+    return [after / before for before, after in zip(*costs, strict=True)]
 
 
 def guard_share():
@@ -127,9 +133,9 @@ def run():
         ],
     ]
     for item, count in (("dicts", 50_000), ("instances", 20_000)):
-        few, many = (in_new_process(growth, item, n) for n in (count, count * 10))
-        factors = [after / before for before, after in zip(few, many, strict=True)]
-        result = f"{factors[0]:.1f} times the time, {factors[1]:.1f} times the memory"
+        peer, factors = (in_new_process(growth, item, count, tool) for tool in list(TOOLS)[:2])
+        result = "{:.1f} times the time and {:.1f} times the memory; for `dumps`, {:.1f} and {:.1f}"
+        result = result.format(*factors, *peer)
         rows.append(
             [
                 f"From {count:,} {item} to ten times as many",

@@ -1,6 +1,7 @@
 """`trace_memory`, on real torch."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import json
@@ -18,6 +19,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import closure_probe as cp
+from closure_probe.step import recording
+from closure_probe.step.ledger import Ledger
 
 
 def traced(step):
@@ -271,6 +274,23 @@ def test_a_long_trace_keeps_its_peak_and_little_else():
     timeline = trace.devices["cpu"].timeline
     assert len(timeline) <= 1200
     assert max(level for _, level in timeline) == trace.peak_bytes
+
+
+def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
+    monkeypatch.setattr(recording, "_SEGMENT_NS", 0)
+    model = nn.Linear(8, 8)
+    optimizer, ledger = torch.optim.SGD(model.parameters()), Ledger()
+
+    def train(model, inputs):
+        return model(inputs).sum().backward()
+
+    def library():
+        for _ in range(3):
+            optimizer.step(functools.partial(train, model, torch.ones(8)))
+        return "cpu" in ledger.accounts
+
+    with recording.recorded(ledger):
+        assert library()
 
 
 def test_text_json_and_pickle():

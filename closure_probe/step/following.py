@@ -20,6 +20,8 @@ from closure_probe.step.places import Call, Place, is_users
 
 _PULSE_NS = 20_000_000
 _LONG_LIVED_NS = 500_000_000
+# The parts of torch that call the user's code from Python. Lightning's steps run in an optimizer's.
+_PLAIN_CALLERS = ("nn/", "optim/", "amp/", "utils/_contextlib.py")
 
 
 class Trail:
@@ -76,11 +78,9 @@ class Follower:
 
     def is_outside_operators(self, frame: FrameType | None) -> bool:
         """Python that runs inside an operator or a backward pass has torch's code beneath it."""
-        modules = f"{self._torch_folder}nn{os.sep}"
-        files = (each.f_code.co_filename for each in _stack(frame))
-        return not any(
-            f.startswith(self._torch_folder) and not f.startswith(modules) for f in files
-        )
+        files, folder = (each.f_code.co_filename for each in _stack(frame)), self._torch_folder
+        inside = (file.removeprefix(folder) for file in files if file.startswith(folder))
+        return all(file.replace(os.sep, "/").startswith(_PLAIN_CALLERS) for file in inside)
 
     def _users_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         return (each for each in _stack(frame) if self._is_users(each.f_code.co_filename))
