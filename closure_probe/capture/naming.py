@@ -99,9 +99,6 @@ class Capture:
             entry.children.clear()
             entry.aliases.clear()
 
-    def entry_of(self, obj: object) -> Entry | None:
-        return self._by_vertex.get(self.graph.vertices.get(id(obj), -1))
-
     def owner(self, vertex: int) -> Entry:
         """The entry that is charged for `vertex`."""
         return self._owners[vertex]
