@@ -161,3 +161,27 @@ def test_a_payload_above_four_gibibytes(script):
         train = cp.probe(lambda config: {"score": (int(data.max()), int(after.sum()))})
         assert tune.run(train).trials[0].last_result["score"] == (7, int(after.sum()))
     """)
+
+
+@pytest.mark.slow
+def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
+    pytest.importorskip("aiohttp")
+    (tmp_path / "train.py").write_text(
+        "import numpy as np\n"
+        "from ray import tune\n"
+        "data = np.ones(110 * 2**17)\n"
+        "print('score', tune.run(lambda config: {'n': data.sum()}).trials[0].last_result['n'])\n"
+    )
+    script("""
+        import os, sys, time, ray
+        from ray.job_submission import JobSubmissionClient
+
+        context = ray.init(num_cpus=2, dashboard_port=0)
+        client = JobSubmissionClient(f"http://{context.dashboard_url}")
+        command = os.path.join(os.path.dirname(sys.executable), "closure-probe")
+        job = client.submit_job(entrypoint=f"{command} run {os.path.abspath('train.py')}")
+        while not client.get_job_status(job).is_terminal():
+            time.sleep(0.5)
+        logs = client.get_job_logs(job)
+        assert "closure_probe moved" in logs and f"score {110 * 2**17}" in logs, logs
+    """)

@@ -1,4 +1,4 @@
-"""Ray Train, Data, Serve, Client and Jobs."""
+"""Ray Train, Data, Serve and Client."""
 
 import logging
 
@@ -133,28 +133,4 @@ def test_under_ray_client_the_check_comes_before_the_upload(script):
         finally:
             ray.shutdown()
             cluster.shutdown()
-    """)
-
-
-@pytest.mark.slow
-def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
-    pytest.importorskip("aiohttp")
-    (tmp_path / "train.py").write_text(
-        "import numpy as np\n"
-        "from ray import tune\n"
-        "data = np.ones(110 * 2**17)\n"
-        "print('score', tune.run(lambda config: {'n': data.sum()}).trials[0].last_result['n'])\n"
-    )
-    script("""
-        import os, sys, time, ray
-        from ray.job_submission import JobSubmissionClient
-
-        context = ray.init(num_cpus=2, dashboard_port=0)
-        client = JobSubmissionClient(f"http://{context.dashboard_url}")
-        command = os.path.join(os.path.dirname(sys.executable), "closure-probe")
-        job = client.submit_job(entrypoint=f"{command} run {os.path.abspath('train.py')}")
-        while not client.get_job_status(job).is_terminal():
-            time.sleep(0.5)
-        logs = client.get_job_logs(job)
-        assert "closure_probe moved" in logs and f"score {110 * 2**17}" in logs, logs
     """)
