@@ -77,8 +77,9 @@ def test_tunes_own_files(cluster, tmp_path):
     tuner = tune.Tuner(lambda config: 1, param_space={"data": numbers(1)}, run_config=run_config)
     [result] = tuner.fit()
     assert culprits(cp.explain(f"{result.path}/params.pkl")) == ["obj['data']"]
-    [culprit] = culprits(cp.explain(tmp_path / "job" / "tuner.pkl"))
-    assert culprit.startswith("obj['_run_config'].stop")
+    report = cp.explain(tmp_path / "job" / "tuner.pkl")
+    assert culprits(report) == ["lambda:table"]
+    assert report["obj['_run_config'].stop"].bytes > 2 * MIB
 
 
 def test_nothing_is_run(explained, tmp_path):
