@@ -337,6 +337,6 @@ def test_rays_own_examples(example, guard, monkeypatch):
     monkeypatch.setattr(tune.Tuner, "fit", lambda tuner: grids.append(fit(tuner)) or grids[-1])
     monkeypatch.setattr(ray, "init", lambda *args, **kwargs: None)  # it is running already
     monkeypatch.setattr(sys, "argv", [example, "--smoke-test"])
-    runpy.run_module(f"ray.tune.examples.{example}", run_name="__main__")
+    runpy.run_module(f"ray.tune.examples.{example}", run_name="__main__", alter_sys=True)
     assert len(guard.reports) == len(grids) > 0
     assert not any(grid.errors for grid in grids)
