@@ -15,7 +15,7 @@ demo: $(VENV)/.demo
 	$(LOCAL) docs/examples/continual_learning.py
 
 test: $(VENV)/.test
-	$(LOCAL) -m pytest -m "not slow"
+	$(LOCAL) -m pytest -m "not slow" -n 2 --dist loadfile
 
 test-all: $(VENV)/.test
 	$(LOCAL) -m pytest -m "not integration"
