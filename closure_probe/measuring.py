@@ -15,9 +15,9 @@ from closure_probe.capture.memory import memory_sizes
 from closure_probe.capture.naming import Capture
 from closure_probe.capture.weighing import weigh
 from closure_probe.capture.wrappers import layers, name_of
+from closure_probe.compat import ray_core
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.paths import printable
-from closure_probe.private import ray_internals
 from closure_probe.report import Report
 from closure_probe.tree import STORED, Node
 
@@ -57,7 +57,7 @@ def _report(trainable: Capture, space: Capture | None, memory: bool) -> Report:
         culprits=find_culprits([root, space_root] if space_root else [root]),
         findings=advise(trainable, space),
         param_space=space_root,
-        limit_bytes=ray_internals.function_size_limit(),
+        limit_bytes=ray_core.function_size_limit(),
     )
     for capture in filter(None, (trainable, space)):
         if capture.graph.too_deep is not None:

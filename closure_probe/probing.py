@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from closure_probe import submissions
+from closure_probe.compat import ray_remote, ray_tune
 from closure_probe.policy import OnOversize, Policy
-from closure_probe.private import remote_internals, tune_internals
 from closure_probe.sizes import Size
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -73,7 +73,7 @@ def _probed(policy: Policy, trainable: Any) -> Any:
             f"probe takes a function, a method, a callable object or a Trainable class, not {given}"
             ". Settings go by keyword, as in probe(budget='10MB')."
         )
-    is_remote = remote_internals.is_remote(trainable)
+    is_remote = ray_remote.is_remote(trainable)
     marked = trainable if is_class or is_remote else _named_like(trainable, _forwarder(trainable))
     submissions.mark(marked, policy)
     return marked
@@ -118,7 +118,7 @@ def _named_like(trainable: Any, forwarder: Any) -> Any:
     forwarder.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
     is_function = isinstance(trainable, types.FunctionType)
     functools.update_wrapper(forwarder, trainable, updated=["__dict__"] if is_function else [])
-    for name in tune_internals.TRAINABLE_MARKS:
+    for name in ray_tune.TRAINABLE_MARKS:
         if hasattr(trainable, name):
             setattr(forwarder, name, getattr(trainable, name))
     return forwarder

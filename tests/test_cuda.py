@@ -13,7 +13,7 @@ from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
 from closure_probe.cluster import gpus, store
-from closure_probe.private.profiler_internals import Allocation
+from closure_probe.compat.torch_profiler import Allocation
 from closure_probe.step import shortages
 from closure_probe.step.ledger import Account, Event
 from closure_probe.transport.packing import pack

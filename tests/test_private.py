@@ -2,7 +2,7 @@
 
 import pytest
 
-from closure_probe.private import names
+from closure_probe.compat import names
 
 
 def test_rays_names_are_in_place(script):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.describers.torch_objects import data_bytes, storages_of
-from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture, Entry
-from closure_probe.private import torch_internals
+from closure_probe.compat import torch_tensors
+from closure_probe.compat.libraries import is_a
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
@@ -61,4 +61,4 @@ def scattered(module: Any, path: str) -> Finding | None:
 def _storages(rnn: Any) -> tuple[list[Any], int]:
     """Each weight's storage, and how many different ones there are."""
     storages = [storage for tensor in weights(rnn) for storage in storages_of(tensor)]
-    return storages, len(set(map(torch_internals.identity, storages)))
+    return storages, len(set(map(torch_tensors.identity, storages)))

@@ -9,7 +9,7 @@ from closure_probe.advice import rnn_weights
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.describers.torch_objects import data_bytes, is_dense, storages_of
 from closure_probe.capture.naming import Capture, Entry
-from closure_probe.private import torch_internals
+from closure_probe.compat import torch_tensors
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
@@ -31,7 +31,7 @@ def find(capture: Capture) -> Iterator[Finding]:
             if data_bytes(tensor) * 2 <= size:
                 waste[entry] = size - data_bytes(tensor)
             else:
-                sharers[torch_internals.identity(storage)].append(entry)
+                sharers[torch_tensors.identity(storage)].append(entry)
 
     heavy = heavy_bytes(capture)
     for entry, views, saved in _grouped(waste, heavy):

@@ -13,7 +13,7 @@ from closure_probe.capture.members import attributes
 from closure_probe.capture.naming import Capture, Entry
 from closure_probe.capture.variables import bindings
 from closure_probe.capture.wrappers import call_method, is_forwarder, layers
-from closure_probe.private import tune_internals
+from closure_probe.compat import ray_tune
 from closure_probe.tree import Finding
 
 
@@ -58,7 +58,7 @@ def _direct_reads(capture: Capture, holder: Entry) -> set[str]:
             if value is obj:
                 # Functions share one cell, but each has its own reference to a global.
                 references.add(("cell", binding) if type(binding) is int else (vertex, name))
-                if tune_internals.is_wrapper(function) or is_forwarder(function):
+                if ray_tune.is_wrapper(function) or is_forwarder(function):
                     names.add(_called(obj))
                 else:
                     names |= reads_through(function.__code__, name)

@@ -8,11 +8,11 @@ import types
 from typing import Any
 
 from closure_probe.capture.describers.torch_objects import storages_of
-from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture, Entry
 from closure_probe.capture.variables import is_code
 from closure_probe.capture.wrappers import is_class
-from closure_probe.private import torch_internals
+from closure_probe.compat import torch_tensors
+from closure_probe.compat.libraries import is_a
 
 
 def memory_sizes(capture: Capture) -> dict[Entry, int]:
@@ -59,7 +59,7 @@ class _Meter:
             return object.__sizeof__(obj)
 
     def _storage_size(self, storage: Any) -> int:
-        identity = torch_internals.identity(storage)
+        identity = torch_tensors.identity(storage)
         if identity in self._storages:
             return 0
         self._storages.add(identity)

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.private import ray_internals, torch_internals, tune_internals
+from closure_probe.compat import ray_core, ray_tune, torch_tensors
 
 PROTOCOL = 5
 
@@ -88,15 +88,15 @@ class Reducer:
         return (
             self._reduce_storage(obj)
             or self._reduce_copied_array(obj)
-            or tune_internals.reduce_unflushed_registry(obj)
-            or ray_internals.reduce_client_stub(obj)
+            or ray_tune.reduce_unflushed_registry(obj)
+            or ray_core.reduce_client_stub(obj)
             or obj.__reduce_ex__(PROTOCOL)
         )
 
     def _reduce_storage(self, obj: Any) -> Reduction | None:
-        if not torch_internals.is_storage(obj):
+        if not torch_tensors.is_storage(obj):
             return None
-        return torch_internals.storage_loader(), (self._zeros(torch_internals.saved_length(obj)),)
+        return torch_tensors.storage_loader(), (self._zeros(torch_tensors.saved_length(obj)),)
 
     def _reduce_copied_array(self, obj: Any) -> Reduction | None:
         if not is_copied_array(obj):

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.libraries import is_a
 from closure_probe.capture.naming import Capture
 from closure_probe.capture.walking import walk
 from closure_probe.capture.wrappers import layers
-from closure_probe.private import ray_internals, torch_internals, tune_internals
+from closure_probe.compat import ray_core, ray_tune, torch_tensors
+from closure_probe.compat.libraries import is_a
 
 _SMALLEST_BUFFER = 1024
 _PATIENCE_MS = 1000
@@ -23,8 +23,8 @@ _SAVED_STORAGE = re.compile(re.escape(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 def parameters(trainable: object) -> dict[str, Any]:
     """What was given to `tune.with_parameters`, by keyword."""
-    wrappers = filter(tune_internals.is_wrapper, layers(trainable))
-    return {k: v for each in wrappers for k, v in tune_internals.stored_parameters(each).items()}
+    wrappers = filter(ray_tune.is_wrapper, layers(trainable))
+    return {k: v for each in wrappers for k, v in ray_tune.stored_parameters(each).items()}
 
 
 def is_ref(obj: object) -> bool:
@@ -45,24 +45,24 @@ def repeated_vertices(capture: Capture, stored: Any) -> set[int]:
 def _local_bytes(ref: Any) -> memoryview | None:
     """Only what is on this node: measuring neither waits for a task nor starts a transfer."""
     ray = sys.modules["ray"]
-    if not ray_internals.is_connected():
+    if not ray_core.is_connected():
         return None
     with contextlib.suppress(ray.exceptions.RayError):
         location = ray.experimental.get_local_object_locations([ref]).get(ref, {})
         if ray.get_runtime_context().get_node_id() in location.get("node_ids", ()):
-            return ray_internals.stored_bytes(ref, _PATIENCE_MS)
+            return ray_core.stored_bytes(ref, _PATIENCE_MS)
     return None
 
 
 def _equal_buffers(capture: Capture, data: memoryview) -> Iterator[int]:
-    stream, buffers = ray_internals.pickled_parts(data)
+    stream, buffers = ray_core.pickled_parts(data)
     saved = list(_saved_storages(stream))
     for vertex, obj in enumerate(capture.graph.objects):
         if type(obj) is pickle.PickleBuffer and memoryview(obj).nbytes >= _SMALLEST_BUFFER:
             if any(_equal(obj.raw(), buffer) for buffer in buffers):
                 yield vertex
-        elif torch_internals.is_storage(obj) and torch_internals.untyped(obj).device.type == "cpu":
-            own = torch_internals.host_memory(obj)
+        elif torch_tensors.is_storage(obj) and torch_tensors.untyped(obj).device.type == "cpu":
+            own = torch_tensors.host_memory(obj)
             # A saved storage ends with its data, after a header of a few hundred bytes.
             ends = (blob[-len(own) :] for blob in saved if 0 < len(blob) - len(own) < 512)
             if len(own) >= _SMALLEST_BUFFER and any(_equal(own, end) for end in (*ends, *buffers)):
@@ -87,7 +87,7 @@ def _equal_containers(capture: Capture, data: memoryview) -> Iterator[int]:
         if entry.folded_bytes or entry.kind != "container":
             similar = len(data) / 2 <= entry.bytes <= len(data) * 4
             with contextlib.suppress(pickle.PicklingError, TypeError):
-                if similar and _equal(memoryview(ray_internals.as_stored(entry.value)), data):
+                if similar and _equal(memoryview(ray_core.as_stored(entry.value)), data):
                     yield entry.vertex
 
 

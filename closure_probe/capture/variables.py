@@ -24,7 +24,7 @@ from closure_probe.capture.wrappers import (
     name_of,
     parameter_names,
 )
-from closure_probe.private import tune_internals
+from closure_probe.compat import ray_tune
 
 _BOOKKEEPING = ("__wrapped__", "__module__", "__doc__", "__slotnames__", "__annotations__", MARK)
 
@@ -37,7 +37,7 @@ def is_code(obj: object) -> bool:
 def of_trainable(root: Any, graph: Graph) -> Iterator[Member]:
     """The variables of a function, method or class that is measured."""
     innermost = layers(root)[-1]
-    if is_code(root) or (tune_internals.is_wrapper(root) and not is_class(innermost)):
+    if is_code(root) or (ray_tune.is_wrapper(root) and not is_class(innermost)):
         yield from of_function(root, graph, scope="")
     elif is_class(root):
         yield from _of_trainable_class(root, graph)
@@ -70,7 +70,7 @@ def of_function(obj: Any, graph: Graph, scope: str) -> Iterator[Member]:
                 yield argument(value, layer, f"args[{position}]")
             for name, value in layer.keywords.items():
                 yield Member(value, paths.variable, scope + name, (id(layer), name))
-        elif type(layer) is types.FunctionType and not tune_internals.is_wrapper(layer):
+        elif type(layer) is types.FunctionType and not ray_tune.is_wrapper(layer):
             own_scope = scope if inner is None else f"{layer.__code__.co_name}:"
             yield from (m for m in _variables(layer, graph, own_scope) if m.value is not inner)
         inner = layer

@@ -9,11 +9,11 @@ from closure_probe.capture.counting import count
 from closure_probe.capture.graph import Graph
 from closure_probe.capture.reducing import Reduction
 from closure_probe.capture.walking import MAX_DEPTH, Omit, walk
-from closure_probe.private import ray_internals
+from closure_probe.compat import ray_core
 
 
 def weigh(root: object, omit: Omit | None = None) -> Graph:
-    with ray_internals.unpinned_refs():
+    with ray_core.unpinned_refs():
         graph = walk(root, fold=folding.is_safe(), omit=omit)
         total = _count(graph)
         if shared_tails.are_overcounted(graph, total):

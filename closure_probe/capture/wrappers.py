@@ -7,7 +7,7 @@ import inspect
 import types
 from typing import Any
 
-from closure_probe.private import remote_internals, tune_internals
+from closure_probe.compat import ray_remote, ray_tune
 
 MARK = "__closure_probe__"
 """The attribute in which `probe` leaves its settings on a function or class."""
@@ -31,14 +31,14 @@ def _wrapped(obj: Any) -> Any:
         return obj.__func__
     if issubclass(type(obj), functools.partial):
         return obj.func
-    if tune_internals.is_wrapper(obj):
-        return tune_internals.wrapped(obj)
+    if ray_tune.is_wrapper(obj):
+        return ray_tune.wrapped(obj)
     if type(obj) is types.FunctionType:
         return vars(obj).get("__wrapped__")
-    if remote_internals.is_remote(obj):
-        return remote_internals.body(obj)
+    if ray_remote.is_remote(obj):
+        return ray_remote.body(obj)
     if is_class(obj):
-        return remote_internals.class_behind(obj)
+        return ray_remote.class_behind(obj)
     return None
 
 

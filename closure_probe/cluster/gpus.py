@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from closure_probe.compat import ray_tune
 from closure_probe.errors import ClosureProbeError
 from closure_probe.paths import printable
-from closure_probe.private import tune_internals
 from closure_probe.report import Report
 
 
@@ -25,7 +25,7 @@ def check_gpus(granted: float | None, report: Report) -> None:
 
 def per_trial(cls: type, resources_per_trial: Any) -> float | None:
     """The GPUs of each trial's own actor, or None if they depend on its config."""
-    is_fixed, resources = tune_internals.fixed_resources(cls)
+    is_fixed, resources = ray_tune.fixed_resources(cls)
     if not is_fixed:
         return None
     resources = resources or resources_per_trial or {}

@@ -13,7 +13,7 @@ from closure_probe.cluster import library_hooks
 from closure_probe.cluster.importing import on_import
 from closure_probe.cluster.intercepting import Handler, intercepted, is_interceptable
 from closure_probe.cluster.routes import FindReviewer
-from closure_probe.private import names, ray_internals, remote_internals, tune_internals
+from closure_probe.compat import names, ray_core, ray_remote, ray_tune
 
 Handlers = Mapping[str, Handler]
 """By the name of the function that each intercepts."""
@@ -38,10 +38,8 @@ def _tune_handlers(find: FindReviewer) -> Handlers:
 
 
 ENTRY_POINTS = {
-    "ray": EntryPoint(
-        "tasks and actors", _remote_handlers, (*ray_internals.NAMES, *remote_internals.NAMES)
-    ),
-    "ray.tune": EntryPoint("Tune", _tune_handlers, (*ray_internals.NAMES, *tune_internals.NAMES)),
+    "ray": EntryPoint("tasks and actors", _remote_handlers, (*ray_core.NAMES, *ray_remote.NAMES)),
+    "ray.tune": EntryPoint("Tune", _tune_handlers, (*ray_core.NAMES, *ray_tune.NAMES)),
     "ray.train.base_trainer": EntryPoint("Train V1", library_hooks.train_v1),
     "ray.train.v2.api.data_parallel_trainer": EntryPoint("Train", library_hooks.train),
     "ray.data": EntryPoint("Data", library_hooks.data),

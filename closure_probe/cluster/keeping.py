@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from closure_probe.private import remote_internals
+from closure_probe.compat import ray_remote
 
 _PAUSE_SECONDS = 0.25
 _MOST_PER_LOOK = 10_000
@@ -27,7 +27,7 @@ class Keeper:
 
     def __init__(self, payload: object) -> None:
         self._payload = payload
-        self._job = remote_internals.current_job()
+        self._job = ray_remote.current_job()
         self._pending: collections.deque[Any] = collections.deque()
         self._lock = threading.Lock()
         self._is_watching = False
@@ -43,8 +43,8 @@ class Keeper:
     def _watch(self) -> None:
         while True:
             time.sleep(_PAUSE_SECONDS)
-            with remote_internals.connection_held():
-                if self._job != remote_internals.current_job():
+            with ray_remote.connection_held():
+                if self._job != ray_remote.current_job():
                     _outlived.append(self)
                     return
                 self._drop_finished()
@@ -58,7 +58,7 @@ class Keeper:
         if refs := [end for end in ends if isinstance(end, ray.ObjectRef)]:
             self._pending += ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1]
         actors = (end for end in ends if isinstance(end, str))
-        self._pending += [actor for actor in actors if not remote_internals.is_dead(actor)]
+        self._pending += [actor for actor in actors if not ray_remote.is_dead(actor)]
         if None in ends:
             self._pending.append(None)
 
@@ -70,5 +70,5 @@ def _end_of(submitted: Any) -> Any:
     if isinstance(submitted, list):
         return submitted[0]
     if isinstance(submitted, ray.actor.ActorHandle):
-        return remote_internals.actor_id(submitted)
+        return ray_remote.actor_id(submitted)
     return submitted.completed() if isinstance(submitted, ray.ObjectRefGenerator) else None

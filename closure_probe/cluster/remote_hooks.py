@@ -11,14 +11,14 @@ import operator
 import threading
 from typing import Any
 
-from closure_probe.capture.libraries import loaded_class
 from closure_probe.cluster import gpus, routes
 from closure_probe.cluster.intercepting import Handler
 from closure_probe.cluster.keeping import Keeper
 from closure_probe.cluster.routes import FindReviewer
 from closure_probe.cluster.store import Payload
+from closure_probe.compat import ray_remote
+from closure_probe.compat.libraries import loaded_class
 from closure_probe.errors import ClosureTooLargeError
-from closure_probe.private import remote_internals
 from closure_probe.report import Report
 
 _DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"
@@ -30,23 +30,23 @@ _held_for_good: list[Any] = []
 
 def handlers(find: FindReviewer) -> dict[str, Handler]:
     def submit(original: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
-        if _being_stored or not remote_internals.is_exported(remote):
+        if _being_stored or not ray_remote.is_exported(remote):
             with _exporting:
                 _review(remote, options, find)
-            if (offloaded := remote_internals.submission_route(remote)) is not None:
+            if (offloaded := ray_remote.submission_route(remote)) is not None:
                 return offloaded.track(original(remote, *args, **options))
         return original(remote, *args, **options)
 
-    return dict.fromkeys((remote_internals.SUBMIT_TASK, remote_internals.SUBMIT_ACTOR), submit)
+    return dict.fromkeys((ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR), submit)
 
 
 def _review(remote: Any, options: dict[str, Any], find: FindReviewer) -> None:
-    code = remote_internals.body(remote)
-    if remote_internals.is_exported(remote) or code is None or _is_not_the_users(code):
+    code = ray_remote.body(remote)
+    if ray_remote.is_exported(remote) or code is None or _is_not_the_users(code):
         return
     if (reviewer := find(remote)) is None:
         return
-    is_actor = remote_internals.is_actor_class(remote)
+    is_actor = ray_remote.is_actor_class(remote)
     obstacle = _DETACHED if _restarts_detached(options) else ""
     report = reviewer.review(code, routes.limited("actor" if is_actor else "task", 1, obstacle))
     if report is None:
@@ -56,18 +56,18 @@ def _review(remote: Any, options: dict[str, Any], find: FindReviewer) -> None:
 
     def visit(held: Any) -> None:
         """A worker may submit what it captures at any time, and cannot offload it there."""
-        if remote_internals.is_remote(held):
+        if ray_remote.is_remote(held):
             _review(held, {}, find)
-            if held is remote or remote_internals.submission_route(held):
+            if held is remote or ray_remote.submission_route(held):
                 _held_for_good.append(held)
 
     _being_stored.append(remote)
     try:
-        with remote_internals.exporting(remote) as export:
-            payload = Payload(remote_internals.body(remote), report, visit)
+        with ray_remote.exporting(remote) as export:
+            payload = Payload(ray_remote.body(remote), report, visit)
             # A worker keeps a task's function for good, and a mapping would keep it stored.
             export(payload.redeemer(copy_on_write=is_actor and reviewer.copy_on_write))
-        remote_internals.route_submissions(remote, _Offloaded(remote, payload, report))
+        ray_remote.route_submissions(remote, _Offloaded(remote, payload, report))
     finally:
         _being_stored.pop()
 
@@ -88,13 +88,13 @@ class _Offloaded:
 
     def __init__(self, remote: Any, payload: Payload, report: Report) -> None:
         self._remote, self._payload, self._report = remote, payload, report
-        self._job = remote_internals.current_job()
-        self._submit = remote_internals.plain_submit(remote)
+        self._job = ray_remote.current_job()
+        self._submit = ray_remote.plain_submit(remote)
         self._keeper = Keeper(payload)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if self._job != remote_internals.current_job():
-            remote_internals.forget_export(self._remote)
+        if self._job != ray_remote.current_job():
+            ray_remote.forget_export(self._remote)
             return self._submit(self._remote, *args, **options)
         if _restarts_detached(options):
             raise ClosureTooLargeError(f"This class is offloaded. {_DETACHED}.", self._report)

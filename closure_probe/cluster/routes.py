@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from closure_probe.private import ray_internals
+from closure_probe.compat import ray_core
 from closure_probe.report import Report
 
 LARGEST_MESSAGE = 500 * 10**6
@@ -30,8 +30,8 @@ class Route:
 
 def limited(subject: str, copies: int = 1, obstacle: str = "") -> Route:
     """A route on which Ray sets `copies` of the pickle against its limit."""
-    accepted = (ray_internals.function_size_limit() - _RAYS_OWN_BYTES) // copies
-    obstacle = _UNDER_CLIENT if ray_internals.is_client() else obstacle
+    accepted = (ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies
+    obstacle = _UNDER_CLIENT if ray_core.is_client() else obstacle
     return Route(subject, max(min(accepted, LARGEST_MESSAGE), 0), obstacle)
 
 

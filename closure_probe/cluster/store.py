@@ -15,15 +15,15 @@ from ray import cloudpickle
 
 from closure_probe import paths
 from closure_probe.cluster.gpus import no_gpu_message
+from closure_probe.compat import ray_core, torch_tensors
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.paths import printable
-from closure_probe.private import ray_internals, torch_internals
 from closure_probe.report import Report
 from closure_probe.sizes import format_apart, format_size
 from closure_probe.transport import mapping, parcel
 from closure_probe.transport.packing import pack
 
-_WORKER_MODULES = (mapping, parcel, ray_internals, torch_internals)
+_WORKER_MODULES = (mapping, parcel, ray_core, torch_tensors)
 _NAMED_CULPRITS = 6
 
 logger = logging.getLogger("closure_probe")
@@ -37,13 +37,13 @@ class Payload:
         self, obj: object, report: Report, visit: Callable[[Any], None] = lambda obj: None
     ) -> None:
         capacity = _capacity()
-        with ray_internals.unpinned_refs() as inner_refs:
+        with ray_core.unpinned_refs() as inner_refs:
             packed = pack(obj, visit)
         if packed.nbytes > capacity:
             raise _does_not_fit(packed.nbytes, capacity, report)
         try:
             with _sent_by_value():
-                self.ref = ray.put((packed, ray_internals.store_holders, inner_refs))
+                self.ref = ray.put((packed, ray_core.store_holders, inner_refs))
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
             raise _does_not_fit(packed.nbytes, capacity, report) from error
         self._report = report
@@ -51,7 +51,7 @@ class Payload:
 
     def redeemer(self, *, copy_on_write: bool) -> Callable[[], Any]:
         """A function that loads the object in any worker. It does not keep the object stored."""
-        with ray_internals.unpinned_refs():
+        with ray_core.unpinned_refs():
             ticket = cloudpickle.dumps(self.ref)
         without_gpu = no_gpu_message(self._report) or "No GPU is here for its CUDA tensors."
         ended = (

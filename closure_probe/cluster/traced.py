@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.wrappers import file_of
-from closure_probe.private import tune_internals
+from closure_probe.compat import ray_tune
 
 
 def traced_class(real: Any) -> type:
@@ -35,7 +35,7 @@ def traced_class(real: Any) -> type:
 
         return call
 
-    first, *later = tune_internals.working_methods(real)
+    first, *later = ray_tune.working_methods(real)
     members: dict[str, Any] = {method: traced(method, starts_trial=False) for method in later}
     members.update({first: traced(first, starts_trial=True), "__module__": real.__module__})
     return type(real)(real.__name__, (real,), members)  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ from closure_probe.cluster.routes import FindReviewer, Reviewer
 from closure_probe.cluster.stand_in import is_stand_in, make_stand_in, original_of
 from closure_probe.cluster.store import Payload
 from closure_probe.cluster.traced import traced_class
-from closure_probe.private import ray_internals, tune_internals
+from closure_probe.compat import ray_core, ray_tune
 from closure_probe.report import Report
 
 _COPIES = 2  # from its second trial on, an experiment's actor holds the trainable twice
@@ -31,7 +31,7 @@ def handlers(find: FindReviewer) -> dict[str, Handler]:
         "ray.tune.tune:run_experiments": hooks.run_experiments,
         "ray.tune.registry:register_trainable": hooks.register,
         "ray.tune.tuner:Tuner.__init__": hooks.construct,
-        tune_internals.TUNER_VALIDATION: hooks.validate,
+        ray_tune.TUNER_VALIDATION: hooks.validate,
     }
 
 
@@ -71,14 +71,14 @@ class _TuneHooks:
 
         if report is None:
             stand_in = _as_class(trainable, reviewer)
-            tune_internals.name_like(stand_in, trainable)
+            ray_tune.name_like(stand_in, trainable)
         else:
             resources = options.get("resources_per_trial")
             gpus.check_gpus(gpus.per_trial(_as_class(trainable, reviewer), resources), report)
             stand_in = until_done.enter_context(_offloaded(trainable, report, reviewer))
         if not isinstance(name, str):
             return stand_in
-        until_done.enter_context(tune_internals.registration_kept(name))
+        until_done.enter_context(ray_tune.registration_kept(name))
         with routes.tune_running([stand_in]):
             register_trainable(name, stand_in)
         return experiment
@@ -106,13 +106,13 @@ class _TuneHooks:
         self, construct: Any, tuner: Any, /, trainable: Any = None, **options: Any
     ) -> Any:
         """Under Ray Client a new `Tuner` uploads its trainable at once, and runs remotely."""
-        if ray_internals.is_client() and (reviewer := self._reviewer(trainable)):
+        if ray_core.is_client() and (reviewer := self._reviewer(trainable)):
             _review(reviewer, trainable, options.get("param_space"))
         return construct(tuner, trainable, **options)
 
     def run_experiments(self, run: Any, /, experiments: Any, *args: Any, **options: Any) -> Any:
         """Under Ray Client it uploads its arguments, and reaches `tune.run` only remotely."""
-        if ray_internals.is_client():
+        if ray_core.is_client():
             for each in experiments if isinstance(experiments, list) else [experiments]:
                 for spec in [each.spec] if isinstance(each, Experiment) else each.values():
                     named = spec.get("run")
@@ -126,7 +126,7 @@ class _TuneHooks:
         if reviewer := self._reviewer(trainable):
             reviewer.pickled_size(trainable)
             namesake = type("Namesake", (), {})
-            tune_internals.name_like(namesake, trainable)
+            ray_tune.name_like(namesake, trainable)
             trainable = namesake
         return validate(tuner, trainable, *args, **kw)
 
@@ -146,8 +146,8 @@ def _as_class(trainable: Any, reviewer: Reviewer) -> type:
 def _offloaded(trainable: Any, report: Report, reviewer: Reviewer) -> Iterator[type]:
     """Yield a stand-in, whose payload is in the store until the block ends."""
     real, shared = _as_class(trainable, reviewer), reviewer.copy_on_write
-    tune_internals.auto_init()
+    ray_tune.auto_init()
     with contextlib.closing(Payload(real, report)) as payload:
         stand_in = make_stand_in(real, payload.redeemer(copy_on_write=shared), copy_on_write=shared)
-        tune_internals.name_like(stand_in, trainable)
+        ray_tune.name_like(stand_in, trainable)
         yield stand_in

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from closure_probe.private import profiler_internals
+from closure_probe.compat import torch_profiler
 from closure_probe.step.modules import ModuleNames
 from closure_probe.step.places import Call, Place, is_users
 
@@ -44,15 +44,15 @@ class Follower:
         """The user's, wherever they are installed."""
         self._pulse, self._on_other_profiler = pulse, on_other_profiler
         self._next_pulse = 0
-        self._sequence = profiler_internals.sequence_counter()
-        self._module_call = profiler_internals.module_call_code()
-        self._profiler_start = profiler_internals.profiler_start_code()
+        self._sequence = torch_profiler.sequence_counter()
+        self._module_call = torch_profiler.module_call_code()
+        self._profiler_start = torch_profiler.profiler_start_code()
         self._torch_folder = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
         self._displaced: list[tuple[FrameType, Any]] = []
         self._outer_tracer: Any = None
         self._is_on = False
         for method in (self._on_call, self._on_event):
-            profiler_internals.never_compile(method.__code__)
+            torch_profiler.never_compile(method.__code__)
 
     def start(self) -> None:
         self._outer_tracer = sys.gettrace()

@@ -8,7 +8,7 @@ from typing import Any
 
 from closure_probe.advice import rnn_weights, unregistered_modules
 from closure_probe.capture.describers.torch_objects import module_suffix
-from closure_probe.private import torch_internals
+from closure_probe.compat import torch_tensors
 from closure_probe.tree import Finding
 
 
@@ -33,7 +33,7 @@ class ModuleNames:
             if id(module) in self._names:
                 continue
             self._remember(module, path)
-            registered, others = torch_internals.module_contents(module)
+            registered, others = torch_tensors.module_contents(module)
             children = ((key, child) for key, child in registered.items() if id(child) in known)
             pending += [(child, path + module_suffix(module, key)) for key, child in children]
             found = [rnn_weights.scattered(module, path)]

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closure_probe.private import profiler_internals
+from closure_probe.compat import torch_profiler
 
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<(frozen|eval_with_key)|torchinductor_")
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}")
@@ -68,7 +68,7 @@ class Call:
                 held = dict.values(value) if isinstance(value, dict) else value
                 values += (item for _, item in zip(range(_MOST_OUTPUTS), held, strict=False))
         for tensor in values:
-            if profiler_internals.has_storage(tensor) and (node := tensor.grad_fn) is not None:
+            if torch_profiler.has_storage(tensor) and (node := tensor.grad_fn) is not None:
                 self.outputs += (tensor.untyped_storage().data_ptr(),)
                 node.metadata[id(self)] = _Token(self.graph_ends)
 

@@ -14,8 +14,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from closure_probe.private import profiler_internals
-from closure_probe.private.profiler_internals import Allocation, Operator
+from closure_probe.compat import torch_profiler
+from closure_probe.compat.torch_profiler import Allocation, Operator
 from closure_probe.step.following import Follower, Trail
 from closure_probe.step.ledger import Event, Ledger
 from closure_probe.step.places import Place
@@ -35,7 +35,7 @@ def recorded(ledger: Ledger, own_file: str | None = None) -> Iterator[None]:
     """Enter this thread's allocations in `ledger`, or else note there why that cannot be done."""
     global _current
     with _lock:
-        is_first = _current is None and not profiler_internals.is_profiling()
+        is_first = _current is None and not torch_profiler.is_profiling()
         if is_first:
             _current = _Recording()
         recording = _current
@@ -86,10 +86,10 @@ class _Recording:
         self.follower.start()
 
     def _begin_segment(self) -> None:
-        if profiler_internals.is_profiling():
+        if torch_profiler.is_profiling():
             self._step_aside()
             return
-        profiler_internals.start()
+        torch_profiler.start()
         self._is_on = True
         self._mark()
 
@@ -109,7 +109,7 @@ class _Recording:
 
     def _mark(self) -> None:
         """Read our clock and the profiler's at one moment, a few times over."""
-        marker, now = profiler_internals.marker(), time.perf_counter_ns
+        marker, now = torch_profiler.marker(), time.perf_counter_ns
         for _ in range(_Clock.READINGS):
             self._marks.append(now())
             with marker:
@@ -120,7 +120,7 @@ class _Recording:
             return
         self._mark()
         self._is_on = False
-        operators, allocations = profiler_internals.stop()
+        operators, allocations = torch_profiler.stop()
         marks, self._marks = self._marks, []
         clock = _Clock(marks, [op.time_ns for op in operators if op.sequence is None])
         trail = self.follower.take_trail()

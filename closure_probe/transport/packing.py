@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from closure_probe.capture.libraries import loaded_class
 from closure_probe.capture.reducing import PROTOCOL, dump, is_copied_array, pickler_class
-from closure_probe.private import torch_internals
+from closure_probe.compat import torch_tensors
+from closure_probe.compat.libraries import loaded_class
 from closure_probe.transport.mapping import address_of
 from closure_probe.transport.parcel import SMALL_BYTES, Parcel, Slot
 from closure_probe.transport.views import View, number_copies
@@ -64,7 +64,7 @@ class _Gaps:
             return self._reduce_tensor(obj)
         if cls is loaded_class("torch.nn.Parameter"):
             return self._reduce_parameter(obj)
-        if torch_internals.is_storage(obj):
+        if torch_tensors.is_storage(obj):
             return operator.getitem, ((self._storage_gap(obj),), 0)
         if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
             return self._reduce_buffer(obj) if _size(obj) >= SMALL_BYTES else None
@@ -93,16 +93,16 @@ class _Gaps:
 
     def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
         function, args = tensor.__reduce_ex__(PROTOCOL)
-        if torch_internals.is_dense_rebuild(function) and torch_internals.is_storage(args[0]):
+        if torch_tensors.is_dense_rebuild(function) and torch_tensors.is_storage(args[0]):
             view = View(*_extent(tensor), is_weight=id(tensor) in self._weights)
             args = (self._storage_gap(args[0], view), *args[1:])
         return function, args
 
     def _storage_gap(self, storage: Any, view: View | None = None) -> PickleBuffer:
-        raw = torch_internals.untyped(storage)
+        raw = torch_tensors.untyped(storage)
         self._alive.append(raw)
-        key = (raw.device, torch_internals.identity(raw))
-        blob = self._blob(key, lambda: torch_internals.host_memory(raw))
+        key = (raw.device, torch_tensors.identity(raw))
+        blob = self._blob(key, lambda: torch_tensors.host_memory(raw))
         dtype = getattr(storage, "dtype", sys.modules["torch"].uint8)
         return self._offer(_Gap(blob, view or View(0, raw.nbytes()), dtype, raw.device.index))
 

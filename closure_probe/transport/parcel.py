@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from closure_probe.private.torch_internals import host_memory, typed
+from closure_probe.compat.torch_tensors import host_memory, typed
 from closure_probe.transport.mapping import PrivateMapper
 
 SMALL_BYTES = 2**16

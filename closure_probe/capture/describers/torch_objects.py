@@ -8,7 +8,7 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.describers.description import Describer, Description, counted, dimensions
 from closure_probe.capture.members import attributes
-from closure_probe.private import torch_internals
+from closure_probe.compat import torch_tensors
 from closure_probe.sizes import format_size
 
 
@@ -16,7 +16,7 @@ def storages_of(tensor: Any) -> list[Any]:
     """The storages behind a tensor: one if it is dense, several if sparse, none on `meta`."""
     if tensor.is_meta or sys.modules["torch"].nn.parameter.is_lazy(tensor):
         return []
-    return [part.untyped_storage() for part in torch_internals.dense_parts(tensor)]
+    return [part.untyped_storage() for part in torch_tensors.dense_parts(tensor)]
 
 
 def is_dense(tensor: Any) -> bool:
@@ -49,7 +49,7 @@ def describe_tensor(tensor: Any) -> Description:
 
 def describe_module(module: Any) -> Description:
     nn = sys.modules["torch"].nn
-    registered, others = torch_internals.module_contents(module)
+    registered, others = torch_tensors.module_contents(module)
     members = {module_suffix(module, name): value for name, value in registered.items()}
     members.update({paths.attribute("", name): value for name, value in others.items()})
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.private import ray_internals
+from closure_probe.compat import ray_core
 
 SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
 SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
@@ -58,15 +58,15 @@ def body(remote: Any) -> Any:
 
 def current_job() -> Any:
     """A value that differs between jobs and clusters, or None without either."""
-    if not ray_internals.is_connected():
+    if not ray_core.is_connected():
         return None
-    return getattr(ray_internals.worker(), f"current_{_job_word()}")
+    return getattr(ray_core.worker(), f"current_{_job_word()}")
 
 
 @functools.cache
 def _job_word() -> str:
     """Ray 2.10 has the second in its names."""
-    is_recent = hasattr(type(ray_internals.worker()), "current_cluster_and_job")
+    is_recent = hasattr(type(ray_core.worker()), "current_cluster_and_job")
     return "cluster_and_job" if is_recent else "session_and_job"
 
 
@@ -131,7 +131,7 @@ def _prepare_task(remote: Any) -> Callable[[Callable[[], Any]], None]:
 
     def export(load: Callable[[], Any]) -> None:
         remote._pickled_function = dumps(_LoadsAs(load, remote._function))
-        ray_internals.worker().function_actor_manager.export(remote)
+        ray_core.worker().function_actor_manager.export(remote)
 
     return export
 
@@ -141,7 +141,7 @@ def _prepare_actor(remote: Any) -> Callable[[Callable[[], Any]], None]:
     _set_exported(remote)
 
     def export(load: Callable[[], Any]) -> None:
-        ray_internals.worker().function_actor_manager.export_actor_class(
+        ray_core.worker().function_actor_manager.export_actor_class(
             _LoadsAs(load, meta.modified_class),
             meta.actor_creation_function_descriptor,
             meta.method_meta.methods.keys(),

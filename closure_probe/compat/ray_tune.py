@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.private.ray_internals import is_connected
+from closure_probe.compat.ray_core import is_connected
 
 TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainable"
 """Where a new `Tuner` pickles its trainable, only to see whether it can. No hook runs sooner."""
