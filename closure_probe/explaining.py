@@ -8,14 +8,14 @@ from typing import Any, BinaryIO
 
 from closure_probe.advice.culprits import find_culprits
 from closure_probe.capture.describers import register_describer
-from closure_probe.capture.freezing import freeze
+from closure_probe.capture.entries import Capture
 from closure_probe.capture.graph import Graph
-from closure_probe.capture.naming import Capture
-from closure_probe.capture.weighing import settle
+from closure_probe.capture.nodes import freeze
+from closure_probe.capture.pickles import machine, opcodes, shapes
+from closure_probe.capture.pickles.machine import Shadow
+from closure_probe.capture.totals import settle
 from closure_probe.errors import FormatError
 from closure_probe.files import FilePath
-from closure_probe.pickles import machine, opcodes, shapes
-from closure_probe.pickles.machine import Shadow
 from closure_probe.report import Report
 
 _DEEPEST = 500  # anything below is charged to its holder at this depth

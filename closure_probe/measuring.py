@@ -9,11 +9,11 @@ from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits
 from closure_probe.advice.param_space import stays_on_driver
-from closure_probe.capture import stored
-from closure_probe.capture.freezing import freeze
+from closure_probe.capture import repeats
+from closure_probe.capture.entries import Capture
 from closure_probe.capture.memory import memory_sizes
-from closure_probe.capture.naming import Capture
-from closure_probe.capture.weighing import weigh
+from closure_probe.capture.nodes import freeze
+from closure_probe.capture.totals import weigh
 from closure_probe.capture.wrappers import layers, name_of
 from closure_probe.compat import ray_core
 from closure_probe.errors import UnpicklableCaptureError
@@ -68,5 +68,5 @@ def _report(trainable: Capture, space: Capture | None, memory: bool) -> Report:
 
 def _stored_nodes(trainable: object) -> list[Node]:
     summary = "given to tune.with_parameters"
-    names = stored.parameters(trainable)
+    names = repeats.parameters(trainable)
     return [Node(name, "ObjectRef", STORED, 0, 0, 0, summary) for name in names]

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from closure_probe.capture.dominators import immediate_dominators
-from closure_probe.capture.weighing import weigh
+from closure_probe.capture.totals import weigh
 
 SCALARS = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=300))
 

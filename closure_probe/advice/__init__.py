@@ -15,7 +15,7 @@ from closure_probe.advice import (
     unread,
     unregistered_modules,
 )
-from closure_probe.capture.naming import Capture
+from closure_probe.capture.entries import Capture
 from closure_probe.tree import Finding
 
 _FOR_TRAINABLES = (

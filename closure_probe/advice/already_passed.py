@@ -6,24 +6,24 @@ import collections
 from collections.abc import Iterator
 
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture import stored
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture import repeats
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.tree import Finding
 
 
 def find(capture: Capture) -> Iterator[Finding]:
     if capture.root.bytes < heavy_bytes(capture):
         return
-    passed = stored.parameters(capture.root.value)
+    passed = repeats.parameters(capture.root.value)
     sources = [(value, "tune.with_parameters", name) for name, value in passed.items()]
     sources += [
         (entry.value, "ray.put", f"ray.get({entry.path})")
         for entry in capture.entries
-        if stored.is_ref(entry.value)
+        if repeats.is_ref(entry.value)
     ]
     reported: set[Entry] = set()
     for value, route, access in sources:
-        for entry in _repeats(capture, stored.repeated_vertices(capture, value)):
+        for entry in _repeats(capture, repeats.repeated_vertices(capture, value)):
             if reported.isdisjoint(entry.lineage()):
                 reported.add(entry)
                 yield Finding(

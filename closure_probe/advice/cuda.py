@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from closure_probe.capture.describers.description import counted
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.compat.libraries import loaded_class
 from closure_probe.tree import Finding
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.compat.libraries import is_a
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.describers.torch_objects import data_bytes, storages_of
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.libraries import is_a
 from closure_probe.sizes import format_size

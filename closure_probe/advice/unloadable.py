@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.naming import Capture
+from closure_probe.capture.entries import Capture
 from closure_probe.tree import Finding
 
 

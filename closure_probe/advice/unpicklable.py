@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator
 
 from closure_probe import paths
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.tree import Finding
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.advice.attribute_reads import Escapes, method_reads, reads_through, with_methods
 from closure_probe.advice.weight import heavy_bytes
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.members import attributes
-from closure_probe.capture.naming import Capture, Entry
 from closure_probe.capture.variables import bindings
 from closure_probe.capture.wrappers import call_method, is_forwarder, layers
 from closure_probe.compat import ray_tune

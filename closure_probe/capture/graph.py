@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from closure_probe.capture.reducing import Reduction
+from closure_probe.capture.reducer import Reduction
 
 
 @dataclass

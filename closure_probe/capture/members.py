@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from closure_probe import paths
 from closure_probe.capture.graph import Graph, subtree_sums
-from closure_probe.capture.reducing import PROTOCOL
+from closure_probe.capture.reducer import PROTOCOL
 
 _NOTABLE_BYTES = 1024
 

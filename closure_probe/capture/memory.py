@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from closure_probe.capture.describers.torch_objects import storages_of
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.variables import is_code
 from closure_probe.capture.wrappers import is_class
 from closure_probe.compat import torch_tensors

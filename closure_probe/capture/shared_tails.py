@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from closure_probe.capture.folding import Scale, Tail
 from closure_probe.capture.graph import Graph
+from closure_probe.capture.tails import Scale, Tail
 
 _TOLERANCE = 0.01
 _MOST_TAILS = 5  # the work grows with the square of this

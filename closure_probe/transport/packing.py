@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from closure_probe.capture.reducing import PROTOCOL, dump, is_copied_array, pickler_class
+from closure_probe.capture.reducer import PROTOCOL, dump, is_copied_array, pickler_class
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.libraries import loaded_class
 from closure_probe.transport.mapping import address_of

@@ -11,9 +11,9 @@ import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from closure_probe.capture import folding
+from closure_probe.capture import tails
 from closure_probe.capture.graph import Graph
-from closure_probe.capture.reducing import Reducer, Reduction
+from closure_probe.capture.reducer import Reducer, Reduction
 
 MAX_DEPTH = 5000
 """The deepest nesting that is followed, whatever the recursion limit."""
@@ -177,17 +177,17 @@ class _Walker:
     def _unfolded(self, vertex: int, items: Collection[Any]) -> Iterator[Any]:
         """The items to visit. The others are charged to a `Tail` below `vertex`."""
         snapshot = tuple(items)
-        if not self._fold or len(snapshot) <= 2 * folding.HEAD:
+        if not self._fold or len(snapshot) <= 2 * tails.HEAD:
             return iter(snapshot)
         return self._fold_tail(vertex, snapshot)
 
     def _fold_tail(self, vertex: int, items: Sequence[Any]) -> Iterator[Any]:
-        yield from items[: folding.HEAD]
+        yield from items[: tails.HEAD]
         memoized = self._memo_so_far()
-        scale = folding.Scale(memoized)
+        scale = tails.Scale(memoized)
         folded, chunks = 0, []
-        for start in range(folding.HEAD, len(items), folding.CHUNK):
-            chunk = items[start : start + folding.CHUNK]
+        for start in range(tails.HEAD, len(items), tails.CHUNK):
+            chunk = items[start : start + tails.CHUNK]
             weight = scale.weigh(chunk)
             if weight is None:
                 yield from chunk
@@ -195,9 +195,9 @@ class _Walker:
                 folded += weight
                 chunks.append(chunk)
         if folded:
-            own = self._add(folding.Tail(chunks, memoized), vertex)
+            own = self._add(tails.Tail(chunks, memoized), vertex)
             self._sizes[own] = folded
-            self.graph.tails += own, self._add(folding.Tail((), ()), vertex)
+            self.graph.tails += own, self._add(tails.Tail((), ()), vertex)
 
     def _memo_so_far(self) -> list[object]:
         """The short texts in the first slots, and plain classes. Anything else shows if shared."""

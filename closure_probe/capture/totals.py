@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import pickle
 
-from closure_probe.capture import folding, shared_tails
-from closure_probe.capture.counting import count
+from closure_probe.capture import shared_tails, tails
+from closure_probe.capture.counter import count
 from closure_probe.capture.graph import Graph
-from closure_probe.capture.reducing import Reduction
-from closure_probe.capture.walking import MAX_DEPTH, Omit, walk
+from closure_probe.capture.reducer import Reduction
+from closure_probe.capture.walker import MAX_DEPTH, Omit, walk
 from closure_probe.compat import ray_core
 
 
 def weigh(root: object, omit: Omit | None = None) -> Graph:
     with ray_core.unpinned_refs():
-        graph = walk(root, fold=folding.is_safe(), omit=omit)
+        graph = walk(root, fold=tails.is_safe(), omit=omit)
         total = _count(graph)
         if shared_tails.are_overcounted(graph, total):
             shared_tails.count_once(graph)

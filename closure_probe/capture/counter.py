@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from closure_probe.capture.reducing import Reduction, dump
+from closure_probe.capture.reducer import Reduction, dump
 
 
 class CountingSink:

@@ -7,7 +7,7 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.capture.describers.description import Description, counted, dimensions
-from closure_probe.pickles.machine import Global, Shadow
+from closure_probe.capture.pickles.machine import Global, Shadow
 
 _NOTABLE_BYTES = 1024
 _LEAF_KINDS = {"str": "text", "bytes": "bytes", "bytearray": "bytes", "int": "object"}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from closure_probe.capture.folding import HEAD
-from closure_probe.pickles.opcodes import Malformed
+from closure_probe.capture.pickles.opcodes import Malformed
+from closure_probe.capture.tails import HEAD
 
 _FOLDED_BELOW = 4096
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.naming import Capture
-from closure_probe.capture.walking import walk
+from closure_probe.capture.entries import Capture
+from closure_probe.capture.walker import walk
 from closure_probe.capture.wrappers import layers
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.libraries import is_a

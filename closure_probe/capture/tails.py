@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from closure_probe.capture.counting import CountingSink
-from closure_probe.capture.reducing import PROTOCOL
+from closure_probe.capture.counter import CountingSink
+from closure_probe.capture.reducer import PROTOCOL
 
 HEAD = 256
 """This many items of every container are visited one by one."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from closure_probe import paths
 from closure_probe.capture.describers import Share
-from closure_probe.capture.naming import Capture, Entry
+from closure_probe.capture.entries import Capture, Entry
 from closure_probe.tree import FOLDED, Node
 
 MOST_CHILDREN = 256
