@@ -3,8 +3,8 @@
 Importing this package loads neither Ray nor torch.
 """
 
+from closure_probe import aliases
 from closure_probe.capture.describers import Description, register_describer
-from closure_probe.diffing import Change
 from closure_probe.errors import (
     ClosureProbeError,
     ClosureSizeWarning,
@@ -12,13 +12,14 @@ from closure_probe.errors import (
     FormatError,
     UnpicklableCaptureError,
 )
-from closure_probe.explaining import explain
 from closure_probe.guarding import Guard, guard, install, uninstall
-from closure_probe.measuring import measure
 from closure_probe.probing import probe
 from closure_probe.report import Diff, Report
-from closure_probe.step.predicting import Prediction, predict_memory
-from closure_probe.step.tracing import Trace, trace_memory
+from closure_probe.report.changes import Change
+from closure_probe.report.explanation import explain
+from closure_probe.report.measurement import measure
+from closure_probe.step.prediction import Prediction, predict_memory
+from closure_probe.step.trace import Trace, trace_memory
 from closure_probe.tree import Finding, Node
 
 __all__ = [
@@ -46,3 +47,5 @@ __all__ = [
     "trace_memory",
     "uninstall",
 ]
+
+aliases.register()

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from closure_probe import files
 from closure_probe.errors import FormatError
-from closure_probe.report import Report
+from closure_probe.report import Report, files
 from closure_probe.sizes import parse_size
 from closure_probe.tree import Node
 

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import closure_probe as cp
-from closure_probe.step import recording
+from closure_probe.step import recorder
 from closure_probe.step.ledger import Ledger
 
 
@@ -277,7 +277,7 @@ def test_a_long_trace_keeps_its_peak_and_little_else():
 
 
 def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
-    monkeypatch.setattr(recording, "_SEGMENT_NS", 0)
+    monkeypatch.setattr(recorder, "_SEGMENT_NS", 0)
     model = nn.Linear(8, 8)
     optimizer, ledger = torch.optim.SGD(model.parameters()), Ledger()
 
@@ -289,7 +289,7 @@ def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
             optimizer.step(functools.partial(train, model, torch.ones(8)))
         return "cpu" in ledger.accounts
 
-    with recording.recorded(ledger):
+    with recorder.recorded(ledger):
         assert library()
 
 

@@ -11,12 +11,12 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from closure_probe import explaining, files, guarding
+from closure_probe import guarding
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
-from closure_probe.measuring import measure
 from closure_probe.paths import visible
-from closure_probe.report import Diff, Report
+from closure_probe.report import Diff, Report, explanation, files
+from closure_probe.report.measurement import measure
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
 
@@ -49,14 +49,14 @@ def _report(options: argparse.Namespace) -> Report:
             return measure(obj, memory=options.memory)
     if options.command != "explain":
         return Report.load(options.file)
-    with explaining.open_pickle(options.file) as file:
+    with explanation.open_pickle(options.file) as file:
         size = max(options.file.stat().st_size, 1)
 
         def status() -> str:
             return f"Reading {options.file}: {os.lseek(file.fileno(), 0, os.SEEK_CUR) / size:.0%}"
 
         with terminal.progress(status):
-            return explaining.explain_file(file)
+            return explanation.explain_file(file)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from closure_probe.sizes import Size, format_apart, parse_size
-from closure_probe.step.tracing import Trace
+from closure_probe.step.trace import Trace
 
 
 class MemoryBudget(Trace):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from closure_probe.compat.torch_profiler import Allocation
-from closure_probe.step.following import Trail
+from closure_probe.step.follower import Trail
 from closure_probe.step.places import Place, statement_at
 from closure_probe.tree import Finding
 

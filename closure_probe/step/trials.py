@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 
 from closure_probe.step.ledger import Ledger
-from closure_probe.step.tracing import explained_shortage, require_torch
+from closure_probe.step.trace import explained_shortage, require_torch
 
 
 def tracer(own_file: str | None) -> Callable[[], contextlib.AbstractContextManager[None]]:

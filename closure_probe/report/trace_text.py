@@ -7,7 +7,7 @@ import os
 
 from closure_probe import paths
 from closure_probe.paths import printable
-from closure_probe.render.text import MAX_LINES, advice_lines
+from closure_probe.report.text import MAX_LINES, advice_lines
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 from closure_probe.usage import Line, Usage

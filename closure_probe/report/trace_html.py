@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from closure_probe.render import html, trace_text
+from closure_probe.report import html, trace_text
 from closure_probe.sizes import format_size
 from closure_probe.usage import DeviceUse, Usage
 

@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Sequence
 
 from closure_probe import paths
-from closure_probe.diffing import Change, Comparison
 from closure_probe.paths import printable
+from closure_probe.report.changes import Change, Comparison
 from closure_probe.sizes import format_apart, format_change, format_size
 from closure_probe.tree import STORED, Finding, Measurement, Node
 

@@ -15,8 +15,8 @@ from closure_probe.capture.pickles import machine, opcodes, shapes
 from closure_probe.capture.pickles.machine import Shadow
 from closure_probe.capture.totals import settle
 from closure_probe.errors import FormatError
-from closure_probe.files import FilePath
 from closure_probe.report import Report
+from closure_probe.report.files import FilePath
 
 _DEEPEST = 500  # anything below is charged to its holder at this depth
 

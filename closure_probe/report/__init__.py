@@ -9,9 +9,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from closure_probe import files, paths, saving
-from closure_probe.diffing import Comparison, changes_between
-from closure_probe.render import html, text
+from closure_probe import paths
+from closure_probe.report import files, html, schema, text
+from closure_probe.report.changes import Comparison, changes_between
 from closure_probe.sizes import format_change, format_size
 from closure_probe.tree import Measurement, Node
 
@@ -48,12 +48,12 @@ class Report(Measurement):
 
     def to_dict(self) -> dict[str, Any]:
         """Names and sizes as JSON values, with a format version."""
-        return saving.to_dict(self)
+        return schema.to_dict(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Report:
         """The inverse of `to_dict`. Anything else raises `FormatError`."""
-        return cls(**saving.fields_from(data, "This dict"))
+        return cls(**schema.fields_from(data, "This dict"))
 
     def save(self, path: files.FilePath) -> None:
         """Write `to_dict()` as JSON. The file is replaced whole or not at all."""
@@ -62,7 +62,7 @@ class Report(Measurement):
     @classmethod
     def load(cls, path: files.FilePath) -> Report:
         """Read a saved report. `FormatError` names the file and the cause."""
-        return cls(**saving.fields_from(files.read_json(path), str(path)))
+        return cls(**schema.fields_from(files.read_json(path), str(path)))
 
     def to_html(self) -> str:
         """One page that needs no network: a chart, a searchable tree and the findings."""

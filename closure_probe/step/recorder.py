@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from closure_probe.compat import torch_profiler
 from closure_probe.compat.torch_profiler import Allocation, Operator
-from closure_probe.step.following import Follower, Trail
+from closure_probe.step.follower import Follower, Trail
 from closure_probe.step.ledger import Event, Ledger
 from closure_probe.step.places import Place
 

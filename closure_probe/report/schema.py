@@ -9,8 +9,8 @@ import dataclasses
 from types import NoneType
 from typing import Any
 
-from closure_probe import files
 from closure_probe.errors import FormatError
+from closure_probe.report import files
 from closure_probe.tree import Finding, Measurement, Node
 
 KIND, VERSION = "report", 1

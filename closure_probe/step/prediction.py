@@ -13,9 +13,9 @@ from closure_probe.errors import ClosureProbeError
 from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step.growth import Growth, Run
 from closure_probe.step.ledger import Ledger
-from closure_probe.step.recording import recorded
+from closure_probe.step.recorder import recorded
 from closure_probe.step.summary import main_device
-from closure_probe.step.tracing import require_torch
+from closure_probe.step.trace import require_torch
 
 MakeStep = Callable[[int], Callable[[], object]]
 

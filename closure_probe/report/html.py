@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from closure_probe.diffing import Comparison
 from closure_probe.paths import visible
-from closure_probe.render import text
+from closure_probe.report import text
+from closure_probe.report.changes import Comparison
 from closure_probe.sizes import format_change, format_size
 from closure_probe.tree import Finding, Measurement
 

@@ -12,14 +12,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast, overload
 
-from closure_probe import files
 from closure_probe.capture.wrappers import file_of
 from closure_probe.errors import ClosureProbeError
-from closure_probe.render import html, trace_html, trace_text
+from closure_probe.report import files, html, trace_html, trace_text
 from closure_probe.sizes import format_size
 from closure_probe.step import shortages
 from closure_probe.step.ledger import Ledger
-from closure_probe.step.recording import recorded
+from closure_probe.step.recorder import recorded
 from closure_probe.step.summary import summarise
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage

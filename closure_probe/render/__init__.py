@@ -1,1 +1,0 @@
-"""From frozen data to text."""
