@@ -4,6 +4,8 @@ Importing this package loads neither Ray nor torch.
 """
 
 from closure_probe import aliases
+from closure_probe.api.guards import Guard, guard, install, uninstall
+from closure_probe.api.probes import probe
 from closure_probe.capture.describers import Description, register_describer
 from closure_probe.errors import (
     ClosureProbeError,
@@ -12,8 +14,6 @@ from closure_probe.errors import (
     FormatError,
     UnpicklableCaptureError,
 )
-from closure_probe.guarding import Guard, guard, install, uninstall
-from closure_probe.probing import probe
 from closure_probe.report import Diff, Report
 from closure_probe.report.changes import Change
 from closure_probe.report.explanation import explain

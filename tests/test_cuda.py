@@ -12,11 +12,11 @@ from ray import tune
 from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
-from closure_probe.cluster import gpus, store
+from closure_probe.cluster import gpus, payload
 from closure_probe.compat.torch_profiler import Allocation
 from closure_probe.step import shortages
 from closure_probe.step.ledger import Account, Event
-from closure_probe.transport.packing import pack
+from closure_probe.transport.packer import pack
 
 ON_CUDA = cp.Finding("cuda-tensor", "self.model", "It is on cuda:0.", "Move it to the CPU.")
 
@@ -55,10 +55,10 @@ def test_only_a_trial_that_is_known_to_have_no_gpu_is_refused():
 def test_a_worker_without_a_gpu_names_the_tensor(cluster, monkeypatch):
     parcel = pack(torch.ones(4))
     from_a_gpu = parcel._replace(slots=[slot._replace(gpu=1) for slot in parcel.slots])
-    monkeypatch.setattr(store, "pack", lambda obj, visit: from_a_gpu)
-    payload = store.Payload(None, dataclasses.replace(cp.measure(print), findings=(ON_CUDA,)))
+    monkeypatch.setattr(payload, "pack", lambda obj, visit: from_a_gpu)
+    stored = payload.Payload(None, dataclasses.replace(cp.measure(print), findings=(ON_CUDA,)))
     with pytest.raises(RuntimeError, match=r"no GPU for self\.model"):
-        ray.get(ray.remote(payload.redeemer(copy_on_write=True)).remote())
+        ray.get(ray.remote(stored.redeemer(copy_on_write=True)).remote())
 
 
 def test_a_gpus_peak_counts_frees_of_older_blocks():

@@ -20,10 +20,10 @@ from helpers import MIB, cloudpickle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from closure_probe.transport.mapping import address_of
-from closure_probe.transport.packing import pack
-from closure_probe.transport.parcel import place
+from closure_probe.transport.packer import pack
 from closure_probe.transport.views import View, number_copies
+from closure_probe.transport.worker.mapper import address_of
+from closure_probe.transport.worker.parcel import place
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")

@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
-from closure_probe import policy
 from closure_probe.sizes import parse_size
+from closure_probe.submission import settings
 
 _EPILOG = """exit codes:
   0  done, and within the budget if one was given
@@ -22,9 +22,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     options = parser.parse_args(argv)
     try:
-        policy.is_off()
+        settings.is_off()
         if options.budget is None:
-            options.budget = policy.budget_from_environment()
+            options.budget = settings.budget_from_environment()
     except ValueError as error:
         parser.error(str(error))
     if options.command == "run":
@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     run = command("run", "run an unchanged program inside a guard")
-    run.add_argument("--on-oversize", choices=get_args(policy.OnOversize), help="default: offload")
+    run.add_argument(
+        "--on-oversize", choices=get_args(settings.OnOversize), help="default: offload"
+    )
     run.add_argument("--no-copy-on-write", action="store_true", help="give each trial a full copy")
     run.add_argument("--trace-memory", action="store_true", help="explain out-of-memory in trials")
     run.add_argument(

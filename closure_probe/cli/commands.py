@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from closure_probe import guarding
+from closure_probe.api import guards
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
 from closure_probe.paths import visible
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         output = _checked_output(options.output, Path(options.program[0]))
         start = programs.starter(options.program, is_module=options.module is not None)
-        guard = guarding.install(
+        guard = guards.install(
             options.budget,
             options.on_oversize,
             copy_on_write=not options.no_copy_on_write,

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from closure_probe.cluster import library_hooks
-from closure_probe.cluster.importing import on_import
-from closure_probe.cluster.intercepting import Handler, intercepted, is_interceptable
-from closure_probe.cluster.routes import FindReviewer
+from closure_probe.cluster.detours import Handler, intercepted, is_interceptable
+from closure_probe.cluster.imports import on_import
 from closure_probe.compat import names, ray_core, ray_remote, ray_tune
+from closure_probe.submission.route import FindReviewer
 
 Handlers = Mapping[str, Handler]
 """By the name of the function that each intercepts."""

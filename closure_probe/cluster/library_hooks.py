@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.cluster.intercepting import Handler
-from closure_probe.cluster.routes import FindReviewer, Route, is_rays_own
+from closure_probe.cluster.detours import Handler
+from closure_probe.submission.route import FindReviewer, Route, is_rays_own
 
 _TRAINING_LOOP = Route("training loop", is_stored=True)
 _MAP_FUNCTION = Route("map function", is_stored=True)

@@ -11,15 +11,16 @@ import operator
 import threading
 from typing import Any
 
-from closure_probe.cluster import gpus, routes
-from closure_probe.cluster.intercepting import Handler
-from closure_probe.cluster.keeping import Keeper
-from closure_probe.cluster.routes import FindReviewer
-from closure_probe.cluster.store import Payload
+from closure_probe.cluster import gpus
+from closure_probe.cluster.detours import Handler
+from closure_probe.cluster.keeper import Keeper
+from closure_probe.cluster.payload import Payload
 from closure_probe.compat import ray_remote
 from closure_probe.compat.libraries import loaded_class
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report import Report
+from closure_probe.submission import route
+from closure_probe.submission.route import FindReviewer
 
 _DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"
 
@@ -48,7 +49,7 @@ def _review(remote: Any, options: dict[str, Any], find: FindReviewer) -> None:
         return
     is_actor = ray_remote.is_actor_class(remote)
     obstacle = _DETACHED if _restarts_detached(options) else ""
-    report = reviewer.review(code, routes.limited("actor" if is_actor else "task", 1, obstacle))
+    report = reviewer.review(code, route.limited("actor" if is_actor else "task", 1, obstacle))
     if report is None:
         return
     if options:
@@ -76,7 +77,7 @@ def _is_not_the_users(code: Any) -> bool:
     """Tune's actors are reviewed as trainables."""
     trainable = loaded_class("ray.tune.Trainable")
     is_trial = trainable and isinstance(code, type) and issubclass(code, trainable)
-    return routes.is_rays_own(code) or bool(is_trial and routes.tune_runs)
+    return route.is_rays_own(code) or bool(is_trial and route.tune_runs)
 
 
 def _restarts_detached(options: dict[str, Any]) -> bool:

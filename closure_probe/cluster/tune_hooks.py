@@ -10,14 +10,15 @@ from ray.tune import Experiment, Trainable, register_trainable
 from ray.tune.registry import get_trainable_cls
 from ray.tune.trainable import wrap_function
 
-from closure_probe.cluster import gpus, routes
-from closure_probe.cluster.intercepting import Handler
-from closure_probe.cluster.routes import FindReviewer, Reviewer
-from closure_probe.cluster.stand_in import is_stand_in, make_stand_in, original_of
-from closure_probe.cluster.store import Payload
-from closure_probe.cluster.traced import traced_class
+from closure_probe.cluster import gpus
+from closure_probe.cluster.detours import Handler
+from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.worker.stand_in import is_stand_in, make_stand_in, original_of
+from closure_probe.cluster.worker.traced_class import traced_class
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.report import Report
+from closure_probe.submission import route
+from closure_probe.submission.route import FindReviewer, Reviewer
 
 _COPIES = 2  # from its second trial on, an experiment's actor holds the trainable twice
 
@@ -53,7 +54,7 @@ class _TuneHooks:
         experiments = run_or_experiment if is_list else [run_or_experiment]
         with contextlib.ExitStack() as until_done:
             submitted = [self._submit(each, options, until_done) for each in experiments]
-            until_done.enter_context(routes.tune_running(submitted))
+            until_done.enter_context(route.tune_running(submitted))
             return run(submitted if is_list else submitted[0], *args, **options)
 
     def _submit(self, experiment: Any, options: Any, until_done: contextlib.ExitStack) -> Any:
@@ -79,7 +80,7 @@ class _TuneHooks:
         if not isinstance(name, str):
             return stand_in
         until_done.enter_context(ray_tune.registration_kept(name))
-        with routes.tune_running([stand_in]):
+        with route.tune_running([stand_in]):
             register_trainable(name, stand_in)
         return experiment
 
@@ -89,11 +90,11 @@ class _TuneHooks:
         The payload then is the registration, and stays until the name is registered again.
         """
         is_reviewed = any(
-            trainable is each for run in routes.tune_runs.copy().values() for each in run
+            trainable is each for run in route.tune_runs.copy().values() for each in run
         )
         reviewer = None if is_reviewed else self._reviewer(trainable)
         with contextlib.ExitStack() as held:
-            too_large = reviewer and reviewer.pickled_size(trainable) > routes.LARGEST_MESSAGE
+            too_large = reviewer and reviewer.pickled_size(trainable) > route.LARGEST_MESSAGE
             if reviewer and too_large and (report := _review(reviewer, trainable, None)):
                 trainable = held.enter_context(_offloaded(trainable, report, reviewer))
             result = register(name, trainable, *args, **kw)
@@ -132,8 +133,8 @@ class _TuneHooks:
 
 
 def _review(reviewer: Reviewer, trainable: Any, config: Any) -> Report | None:
-    route = routes.limited("trainable", _COPIES)
-    return reviewer.review(trainable, route, config if isinstance(config, dict) else None)
+    way = route.limited("trainable", _COPIES)
+    return reviewer.review(trainable, way, config if isinstance(config, dict) else None)
 
 
 def _as_class(trainable: Any, reviewer: Reviewer) -> type:

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from closure_probe.pytest_plugin import settings
-from closure_probe.pytest_plugin.checking import Checker
+from closure_probe.pytest_plugin.checker import Checker
 from closure_probe.pytest_plugin.ledger import RESULTS, Ledger
 from closure_probe.pytest_plugin.memory import MemoryBudget
 from closure_probe.sizes import Size

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import pytest
 
-from closure_probe import baselines
-from closure_probe.policy import DEFAULT_BUDGET
+from closure_probe.pytest_plugin import baselines
 from closure_probe.sizes import parse_size
+from closure_probe.submission.settings import DEFAULT_BUDGET
 
 T = TypeVar("T")
 

@@ -15,15 +15,15 @@ from ray import cloudpickle
 
 from closure_probe import paths
 from closure_probe.cluster.gpus import no_gpu_message
-from closure_probe.compat import ray_core, torch_tensors
+from closure_probe.compat import ray_core
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.paths import printable
 from closure_probe.report import Report
 from closure_probe.sizes import format_apart, format_size
-from closure_probe.transport import mapping, parcel
-from closure_probe.transport.packing import pack
+from closure_probe.transport.packer import pack
+from closure_probe.transport.worker import BY_VALUE
 
-_WORKER_MODULES = (mapping, parcel, ray_core, torch_tensors)
+_WORKER_MODULES = (*BY_VALUE, ray_core)
 _NAMED_CULPRITS = 6
 
 logger = logging.getLogger("closure_probe")

@@ -18,9 +18,9 @@ from typing import Any
 
 from closure_probe.capture.wrappers import MARK, call_method, is_class, layers
 from closure_probe.cluster import hooks
-from closure_probe.policy import Policy, is_off
 from closure_probe.report import Report
-from closure_probe.reviewing import Review
+from closure_probe.submission.decision import Review
+from closure_probe.submission.settings import Policy, is_off
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe.compat.torch_tensors import host_memory, typed
-from closure_probe.transport.mapping import PrivateMapper
+from closure_probe.transport.worker.mapper import PrivateMapper
 
 SMALL_BYTES = 2**16
 """Anything smaller is copied: that costs little, and a copied storage can still grow."""

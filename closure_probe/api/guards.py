@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from closure_probe import submissions
-from closure_probe.policy import OnOversize, Policy
 from closure_probe.report import Report
 from closure_probe.sizes import Size
+from closure_probe.submission import session
+from closure_probe.submission.settings import OnOversize, Policy
 
 _installed = contextlib.ExitStack()
 
@@ -22,7 +22,7 @@ class Guard:
         self._entries: list[contextlib.AbstractContextManager[None]] = []
 
     def __enter__(self) -> Guard:
-        entry = submissions.watched(self._policy, self.reports.append)
+        entry = session.watched(self._policy, self.reports.append)
         entry.__enter__()
         self._entries.append(entry)
         return self

@@ -12,12 +12,12 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice import param_space as heavy_config
-from closure_probe.cluster.routes import Route
 from closure_probe.errors import ClosureSizeWarning, ClosureTooLargeError, UnpicklableCaptureError
-from closure_probe.policy import Policy
 from closure_probe.report import Report
 from closure_probe.report.measurement import measure
 from closure_probe.sizes import format_size
+from closure_probe.submission.route import Route
+from closure_probe.submission.settings import Policy
 
 logger = logging.getLogger("closure_probe")
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import pytest
 
-from closure_probe import baselines, submissions
-from closure_probe.budgets import Budget
 from closure_probe.errors import FormatError
 from closure_probe.paths import printable
+from closure_probe.pytest_plugin import baselines
+from closure_probe.pytest_plugin.budgets import Budget
 from closure_probe.pytest_plugin.settings import Settings
 from closure_probe.report import Diff, Report
 from closure_probe.report.measurement import measure
 from closure_probe.sizes import Size
+from closure_probe.submission import session
 
 
 class Checker:
@@ -53,7 +54,7 @@ class Checker:
                 failures.append(failure)
                 pytest.fail(failure, pytrace=False)
 
-        with submissions.watched(None, check):
+        with session.watched(None, check):
             yield
         if failures:
             pytest.fail(failures[0], pytrace=False)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from closure_probe.capture.reducer import PROTOCOL, dump, is_copied_array, pickler_class
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.libraries import loaded_class
-from closure_probe.transport.mapping import address_of
-from closure_probe.transport.parcel import SMALL_BYTES, Parcel, Slot
 from closure_probe.transport.views import View, number_copies
+from closure_probe.transport.worker.mapper import address_of
+from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
 
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 

@@ -8,10 +8,10 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from closure_probe import submissions
 from closure_probe.compat import ray_remote, ray_tune
-from closure_probe.policy import OnOversize, Policy
 from closure_probe.sizes import Size
+from closure_probe.submission import session
+from closure_probe.submission.settings import OnOversize, Policy
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -75,7 +75,7 @@ def _probed(policy: Policy, trainable: Any) -> Any:
         )
     is_remote = ray_remote.is_remote(trainable)
     marked = trainable if is_class or is_remote else _named_like(trainable, _forwarder(trainable))
-    submissions.mark(marked, policy)
+    session.mark(marked, policy)
     return marked
 
 

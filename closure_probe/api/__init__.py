@@ -1,0 +1,1 @@
+"""The entry points that act on submissions: `guard`, `install`, `uninstall` and `probe`."""

@@ -1,0 +1,11 @@
+"""The code that opens a parcel. It travels to workers by value, since they may lack this package.
+
+So these modules import this package's functions, and never its modules, which would travel whole.
+What they import must be listed in `BY_VALUE`.
+"""
+
+from closure_probe.compat import torch_tensors
+from closure_probe.transport.worker import mapper, parcel
+
+BY_VALUE = (mapper, parcel, torch_tensors)
+"""The modules that whoever stores a parcel has to pickle by value."""
