@@ -127,7 +127,7 @@ def test_a_baseline_names_the_new_field_until_it_is_updated(run, pytester):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_released_baseline_works_however_it_was_saved(run, pytester, encoding):
-    text = (Path(__file__).parent / "released" / "baseline-1.json").read_text()
+    text = (Path(__file__).parents[1] / "released" / "baseline-1.json").read_text()
     (pytester.path / "closure-baseline.json").write_bytes(
         text.replace("\n", "\r\n\r\n").encode(encoding)
     )

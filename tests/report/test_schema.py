@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import closure_probe as cp
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 @pytest.fixture(scope="module")
