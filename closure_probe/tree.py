@@ -80,6 +80,16 @@ class Finding:
     saves_bytes: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Wording:
+    """What a report says about the way by which its code goes to a cluster."""
+
+    context: str
+    """One sentence under the headline. `{limit}` in it stands for Ray's limit."""
+    remedy: str
+    """The advice for code that is over its budget."""
+
+
 @dataclass(frozen=True, repr=False)
 class Measurement:
     """Everything that is known about one trainable. Renderers take this."""
@@ -96,7 +106,9 @@ class Measurement:
     budget_bytes: int | None = None
     """The budget in force, where the report comes from a check."""
     subject: str = "trainable"
-    """One of trainable, task, actor, training loop, map function, deployment and file."""
+    """What was measured: trainable, task, actor, training loop, map function, file..."""
+    wording: Wording | None = None
+    """That of the route by which the code was submitted, if it was."""
 
     @property
     def total_bytes(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 from closure_probe.errors import FormatError
 from closure_probe.report import files
-from closure_probe.tree import Finding, Measurement, Node
+from closure_probe.tree import Finding, Measurement, Node, Wording
 
 KIND, VERSION = "report", 1
 
@@ -39,6 +39,7 @@ def to_dict(report: Measurement) -> dict[str, Any]:
         "budget_bytes": report.budget_bytes,
         "limit_bytes": report.limit_bytes,
         "subject": report.subject,
+        **({"wording": dataclasses.asdict(report.wording)} if report.wording else {}),
         "culprits": [node.path for node in report.culprits],
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "nodes": _rows(report.root),
@@ -80,7 +81,12 @@ def _fields(data: dict[str, Any]) -> dict[str, Any]:
         "limit_bytes": _get(data, "limit_bytes", int),
         "budget_bytes": _get(data, "budget_bytes", int, NoneType),
         "subject": _get(data, "subject", str),
+        "wording": _wording(data["wording"]) if "wording" in data else None,
     }
+
+
+def _wording(row: Any) -> Wording:
+    return Wording(_get(row, "context", str), _get(row, "remedy", str))
 
 
 def _tree(rows: list[Any]) -> Node:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from closure_probe import paths
 from closure_probe.paths import printable
+from closure_probe.report import wording
 from closure_probe.report.changes import Change, Comparison
 from closure_probe.sizes import format_apart, format_change, format_size
 from closure_probe.tree import STORED, Finding, Measurement, Node
@@ -21,15 +22,6 @@ _WHAT_WIDTH = 60
 _LAST_CLAUSE = re.compile(r", (?:(?!, )[^]])*$")
 _LONGEST_PATH = 240
 _FEWEST_LINES = 12
-_CONTEXTS = {
-    "trainable": "Ray's limit is {limit}, and from two trials on it counts the trainable twice.",
-    "task": "Ray's limit for a task's function is {limit}.",
-    "actor": "Ray's limit for an actor's class is {limit}.",
-    "training loop": "Ray Train sets no limit, and each worker loads a copy.",
-    "map function": "Ray Data sets no limit, and each worker loads a copy.",
-    "deployment": "Ray Serve sets no limit, and its controller and each replica hold a copy.",
-    "file": "Nothing in it was run. Its paths start at obj.",
-}
 
 
 def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
@@ -84,7 +76,7 @@ def headline(report: Measurement) -> list[str]:
         verdict = f"{shown}, {'over' if total > budget else 'within'} the budget of {allowed}"
     partial = ", without what cannot be pickled" if _is_partial(report) else ""
     verb = "holds" if report.subject == "file" else "pickles to"
-    context = _CONTEXTS.get(report.subject, "").format(limit=format_size(report.limit_bytes))
+    context = wording.of(report).context.replace("{limit}", format_size(report.limit_bytes))
     return [f"{name} {verb} {verdict}{partial}.", context]
 
 
@@ -179,19 +171,8 @@ def _in_full(finding: Finding) -> list[str]:
 
 def _general_advice(report: Measurement) -> str:
     allowed = report.limit_bytes // 10 if report.budget_bytes is None else report.budget_bytes
-    if report.total_bytes <= allowed or _is_partial(report) or report.subject == "file":
-        return ""
-    route = "tune.with_parameters" if report.subject == "trainable" else "ray.put"
-    shrink = (
-        f"To make it smaller, load the data above inside the {report.subject}, or pass it through "
-        f"{route} and stop capturing it."
-    )
-    if report.subject not in ("trainable", "task", "actor"):
-        return shrink
-    return (
-        "To run it unchanged, submit it inside `with closure_probe.guard():`, which by default "
-        f"moves the weight to the object store. {shrink}"
-    )
+    is_over = report.total_bytes > allowed and not _is_partial(report)
+    return wording.of(report).remedy if is_over else ""
 
 
 def _wrap(text: str, indent: str) -> list[str]:

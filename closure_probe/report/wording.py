@@ -1,0 +1,41 @@
+"""The wording of a report that was given none: `measure`'s, `explain`'s, and release 0.1.0's."""
+
+from __future__ import annotations
+
+from closure_probe.tree import Measurement, Wording
+
+
+def remedy(subject: str, hand_fix: str = "ray.put", *, can_offload: bool = False) -> str:
+    """The general advice on a `subject` that is too large. `hand_fix` is Ray's way to pass data."""
+    shrink = (
+        f"To make it smaller, load the data above inside the {subject}, or pass it through "
+        f"{hand_fix} and stop capturing it."
+    )
+    offload = (
+        "To run it unchanged, submit it inside `with closure_probe.guard():`, which by default "
+        "moves the weight to the object store. "
+    )
+    return offload * can_offload + shrink
+
+
+TRAINABLE = Wording(
+    "Ray's limit is {limit}, and from two trials on it counts the trainable twice.",
+    remedy("trainable", "tune.with_parameters", can_offload=True),
+)
+_FILE = Wording("Nothing in it was run. Its paths start at obj.", "")
+_CONTEXTS_OF_0_1_0 = {
+    "task": "Ray's limit for a task's function is {limit}.",
+    "actor": "Ray's limit for an actor's class is {limit}.",
+    "training loop": "Ray Train sets no limit, and each worker loads a copy.",
+    "map function": "Ray Data sets no limit, and each worker loads a copy.",
+    "deployment": "Ray Serve sets no limit, and its controller and each replica hold a copy.",
+}
+
+
+def of(report: Measurement) -> Wording:
+    """The report's own wording, or else that for its subject."""
+    subject = report.subject
+    if wording := report.wording or {"trainable": TRAINABLE, "file": _FILE}.get(subject):
+        return wording
+    advice = remedy(subject, can_offload=subject in ("task", "actor"))
+    return Wording(_CONTEXTS_OF_0_1_0.get(subject, ""), advice)
