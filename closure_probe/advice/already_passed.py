@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture import repeats
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
 
 
@@ -19,7 +20,7 @@ def find(capture: Capture) -> Iterator[Finding]:
     sources += [
         (entry.value, "ray.put", f"ray.get({entry.path})")
         for entry in capture.entries
-        if repeats.is_ref(entry.value)
+        if ray_store.is_ref(entry.value)
     ]
     reported: set[Entry] = set()
     for value, route, access in sources:

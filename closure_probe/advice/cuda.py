@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture, Entry
-from closure_probe.compat.libraries import loaded_class
+from closure_probe.compat.classes import loaded_class
 from closure_probe.tree import Finding
 
 _LATER_DEVICE = re.compile(r"cuda:[1-9][0-9]*")

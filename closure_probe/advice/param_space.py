@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from closure_probe.capture.entries import Capture, Entry
-from closure_probe.compat.libraries import is_a
+from closure_probe.compat import ray_tune
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
 CODE = "param-space"
 
 _HEAVY_BYTES = 10**6
-
-
-def stays_on_driver(obj: object) -> bool:
-    """`tune.sample_from` runs on the driver, so what its function captures is harmless."""
-    return is_a(obj, "ray.tune.search.sample.Function")
 
 
 def find(space: Capture) -> Iterator[Finding]:
@@ -36,9 +31,7 @@ def find(space: Capture) -> Iterator[Finding]:
 
 def _options(entry: Entry) -> Entry | None:
     """The list inside a `grid_search` or `choice`."""
-    name = (
-        "categories" if is_a(entry.value, "ray.tune.search.sample.Categorical") else "grid_search"
-    )
+    name = "categories" if ray_tune.is_choice(entry.value) else "grid_search"
     return next((child for child in entry.children if child.member.key == name), None)
 
 

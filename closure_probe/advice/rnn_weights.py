@@ -8,7 +8,7 @@ from typing import Any
 from closure_probe.capture.describers.torch_objects import data_bytes, storages_of
 from closure_probe.capture.entries import Capture, Entry
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.libraries import is_a
+from closure_probe.compat.classes import is_a
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture
-from closure_probe.compat.libraries import is_a
+from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding
 
 

@@ -12,7 +12,7 @@ from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.variables import is_code
 from closure_probe.capture.wrappers import is_class
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.libraries import is_a
+from closure_probe.compat.classes import is_a
 
 
 def memory_sizes(capture: Capture) -> dict[Entry, int]:

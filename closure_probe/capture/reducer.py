@@ -12,21 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
+from closure_probe.compat.picklers import pickler_class
 
 PROTOCOL = 5
 
 Reduction = tuple[Any, ...]
 """`(function, args, state, items, pairs, state_setter)`, with `items` and `pairs` as lists."""
-
-
-@functools.cache
-def pickler_class() -> Any:
-    """Ray's copy of cloudpickle, which has reducers and registrations of its own."""
-    try:
-        from ray.cloudpickle import Pickler
-    except ImportError:
-        from cloudpickle import Pickler
-    return Pickler
 
 
 def dump(

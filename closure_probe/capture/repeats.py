@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import pickle
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.entries import Capture
 from closure_probe.capture.walker import walk
 from closure_probe.capture.wrappers import layers
-from closure_probe.compat import ray_core, ray_tune, torch_tensors
-from closure_probe.compat.libraries import is_a
+from closure_probe.compat import ray_store, ray_tune, torch_tensors
 
 _SMALLEST_BUFFER = 1024
-_PATIENCE_MS = 1000
 # The magic number that `torch.save` starts with. In a pickle, an opcode and a length precede it.
 _SAVED_STORAGE = re.compile(re.escape(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"))
 
@@ -27,35 +24,19 @@ def parameters(trainable: object) -> dict[str, Any]:
     return {k: v for each in wrappers for k, v in ray_tune.stored_parameters(each).items()}
 
 
-def is_ref(obj: object) -> bool:
-    return is_a(obj, "ray.ObjectRef")
-
-
 def repeated_vertices(capture: Capture, stored: Any) -> set[int]:
     """The vertices whose data is also in `stored`, a ref or a value that is yet to be put."""
-    if not is_ref(stored):
+    if not ray_store.is_ref(stored):
         shared = walk(stored, fold=False).vertices.keys() & capture.graph.vertices.keys()
         return {capture.graph.vertices[key] for key in shared}
-    data = _local_bytes(stored)
+    data = ray_store.local_bytes(stored)
     if data is None:
         return set()
     return set(_equal_buffers(capture, data)) | set(_equal_containers(capture, data))
 
 
-def _local_bytes(ref: Any) -> memoryview | None:
-    """Only what is on this node: measuring neither waits for a task nor starts a transfer."""
-    ray = sys.modules["ray"]
-    if not ray_core.is_connected():
-        return None
-    with contextlib.suppress(ray.exceptions.RayError):
-        location = ray.experimental.get_local_object_locations([ref]).get(ref, {})
-        if ray.get_runtime_context().get_node_id() in location.get("node_ids", ()):
-            return ray_core.stored_bytes(ref, _PATIENCE_MS)
-    return None
-
-
 def _equal_buffers(capture: Capture, data: memoryview) -> Iterator[int]:
-    stream, buffers = ray_core.pickled_parts(data)
+    stream, buffers = ray_store.pickled_parts(data)
     saved = list(_saved_storages(stream))
     for vertex, obj in enumerate(capture.graph.objects):
         if type(obj) is pickle.PickleBuffer and memoryview(obj).nbytes >= _SMALLEST_BUFFER:
@@ -87,7 +68,7 @@ def _equal_containers(capture: Capture, data: memoryview) -> Iterator[int]:
         if entry.folded_bytes or entry.kind != "container":
             similar = len(data) / 2 <= entry.bytes <= len(data) * 4
             with contextlib.suppress(pickle.PicklingError, TypeError):
-                if similar and _equal(memoryview(ray_core.as_stored(entry.value)), data):
+                if similar and _equal(memoryview(ray_store.as_stored(entry.value)), data):
                     yield entry.vertex
 
 

@@ -16,7 +16,7 @@ from closure_probe.cluster.detours import Handler
 from closure_probe.cluster.keeper import Keeper
 from closure_probe.cluster.payload import Payload
 from closure_probe.compat import ray_remote
-from closure_probe.compat.libraries import loaded_class
+from closure_probe.compat.classes import loaded_class
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report import Report
 from closure_probe.submission import route

@@ -1,5 +1,6 @@
-"""Every private name of Ray and torch that the library uses, in a few small modules.
+"""All that depends on the insides of Ray, torch or cloudpickle, each with its reason.
 
-Those of Ray are listed in each module's `NAMES`, which `guard` checks before it relies on them.
-`tests/test_private.py` fails, with the name, when one of them moves.
+Every module lists the private names that it uses in `NAMES`. A guard checks Ray's before it relies
+on them, and `tests/compat/` fails when any has moved or is used without being listed. What
+`measure` calls here makes do without a name that has moved.
 """

@@ -1,11 +1,13 @@
 """Find what a name such as ``"ray.actor:ActorClass._remote"`` stands for.
 
-A name that ends in ``@pattern`` is that of a function which must use an attribute that matches.
-That is how an instance attribute is checked without an instance.
+Before the colon, ``|`` separates the modules where different releases keep it. A name that ends in
+``@pattern`` is that of a function whose code must use a name or a text that matches. That is how an
+instance attribute is checked without an instance.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -14,18 +16,19 @@ from typing import Any
 
 
 def resolve(name: str) -> Any:
-    """Raise `ImportError` or `AttributeError` if it has moved."""
-    module, _, rest = name.partition(":")
+    """The object behind `name`. Raises `ImportError` or `AttributeError` if it has moved."""
+    modules, _, rest = name.partition(":")
     path, _, used = rest.partition("@")
-    found: Any = importlib.import_module(module)
+    found = _import_first(modules.split("|"))
     for part in path.split("."):
         found = inspect.getattr_static(found, part)  # a property may start Ray
-    if used and not any(map(re.compile(used).fullmatch, inspect.unwrap(found).__code__.co_names)):
+    if used and not any(map(re.compile(used).fullmatch, _words(found))):
         raise AttributeError(used)
     return found
 
 
 def missing(names: Iterable[str]) -> list[str]:
+    """Those of `names` that have moved."""
     gone = []
     for name in names:
         try:
@@ -33,3 +36,15 @@ def missing(names: Iterable[str]) -> list[str]:
         except (ImportError, AttributeError):
             gone.append(name)
     return gone
+
+
+def _import_first(modules: list[str]) -> Any:
+    for module in modules[:-1]:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(module)
+    return importlib.import_module(modules[-1])
+
+
+def _words(function: Any) -> list[str]:
+    code = inspect.unwrap(function).__code__
+    return [word for word in (*code.co_names, *code.co_consts) if type(word) is str]

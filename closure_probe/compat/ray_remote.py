@@ -13,18 +13,26 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.compat import ray_core
+from closure_probe.compat import names, ray_core
 
 SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
 SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
+_EXTRACT_SIGNATURE = "ray._common.signature|ray._private.signature:extract_signature"
 NAMES = (
     f"{SUBMIT_TASK}@_last_export_(cluster|session)_and_job",
     f"{SUBMIT_TASK}@_pickled_function",
     f"{SUBMIT_TASK}@_uuid",
+    f"{SUBMIT_TASK}@_function",
+    f"{SUBMIT_TASK}@_function_descriptor",
+    f"{SUBMIT_TASK}@_function_signature",
+    f"{SUBMIT_TASK}@_is_cross_language",
     f"{SUBMIT_ACTOR}@last_export_(cluster|session)_and_job",
     f"{SUBMIT_ACTOR}@actor_creation_function_descriptor",
     "ray._private.function_manager:FunctionActorManager.export_actor_class",
+    "ray._private.function_manager:FunctionActorManager.export",
     "ray._private.state:actors",
+    _EXTRACT_SIGNATURE,
+    "ray.actor:ActorHandle._serialization_helper@_ray_actor_id",
     "ray._raylet:PythonFunctionDescriptor.from_function",
     "ray.util.tracing.tracing_helper:_inject_tracing_into_function",
 )
@@ -65,7 +73,7 @@ def current_job() -> Any:
 
 @functools.cache
 def _job_word() -> str:
-    """Ray 2.10 has the second in its names."""
+    """The ending of the attributes in which Ray notes a job. Ray 2.10 has the older one."""
     is_recent = hasattr(type(ray_core.worker()), "current_cluster_and_job")
     return "cluster_and_job" if is_recent else "session_and_job"
 
@@ -121,10 +129,7 @@ def _prepare_task(remote: Any) -> Callable[[Callable[[], Any]], None]:
 
     if remote._function_signature is None:  # as `_remote` is about to
         remote._function = _inject_tracing_into_function(remote._function)
-        signatures = (
-            sys.modules.get("ray._common.signature") or sys.modules["ray._private.signature"]
-        )
-        remote._function_signature = signatures.extract_signature(remote._function)
+        remote._function_signature = names.resolve(_EXTRACT_SIGNATURE)(remote._function)
     descriptor = PythonFunctionDescriptor.from_function(remote._function, remote._uuid)
     remote._function_descriptor = descriptor
     _set_exported(remote)
@@ -175,7 +180,7 @@ def submission_route(remote: Any) -> Any:
 
 
 def actor_id(handle: Any) -> str:
-    return str(handle._actor_id.hex())
+    return str(handle._ray_actor_id.hex())
 
 
 def is_dead(actor: str) -> bool:
@@ -186,6 +191,6 @@ def is_dead(actor: str) -> bool:
 
 
 def connection_held() -> Any:
-    """Keeps `ray.shutdown` waiting. A call into a worker that is shutting down ends the process."""
+    """A lock that holds up `ray.shutdown`. Calling Ray while it shuts down ends the process."""
     worker = sys.modules["ray._private.worker"]
     return getattr(worker, "_connect_or_shutdown_lock", contextlib.nullcontext())  # not in Ray 2.10

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.compat.classes import is_a
 from closure_probe.compat.ray_core import is_connected
 
 TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainable"
@@ -18,7 +18,12 @@ NAMES = (
     "ray.tune.registry:_global_registry.prefix",
     "ray.tune.registry:_make_key",
     "ray.tune.registry:_ParameterRegistry.__init__@to_flush",
+    "ray.tune.registry:_ParameterRegistry.__init__@references",
     "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
+    "ray.tune.trainable.function_trainable:wrap_function@_resources",
+    "ray.tune.experiment:Experiment.get_trainable_name@_name",
+    "ray.tune.progress_reporter:_detect_progress_metrics@_progress_metrics",
+    "ray.experimental.internal_kv:_internal_kv_get",
     "ray.experimental.internal_kv:_internal_kv_put",
 )
 
@@ -46,7 +51,7 @@ def wrapped(wrapper: Any) -> Any:
     if type(wrapper) is types.FunctionType:
         return _free_variables(wrapper).get("trainable")
     if "_trainable_func" in vars(wrapper):
-        return _free_variables(wrapper._trainable_func)["train_func"]
+        return _free_variables(wrapper._trainable_func).get("train_func")
     return wrapper.__bases__[0]
 
 
@@ -56,18 +61,27 @@ def stored_parameters(wrapper: Any) -> dict[str, Any]:
     variables = _free_variables(function) if function else {}
     if "parameter_registry" not in variables:
         return {}
-    registry = variables["parameter_registry"]
-    held = {**registry.references, **registry.to_flush}
-    return {name: held[variables["prefix"] + name] for name in sorted(variables["keys"])}
+    registry, prefix = vars(variables["parameter_registry"]), variables.get("prefix", "")
+    held = {**registry.get("references", {}), **registry.get("to_flush", {})}
+    return {key: held[prefix + key] for key in sorted(variables["keys"]) if prefix + key in held}
 
 
 def reduce_unflushed_registry(obj: Any) -> tuple[Any, ...] | None:
     """Reduce `with_parameters`' registry to about what it will be after `ray.init()`."""
-    registry = sys.modules.get("ray.tune.registry")
-    if registry is None or type(obj) is not registry._ParameterRegistry or not obj.to_flush:
+    if not is_a(obj, "ray.tune.registry._ParameterRegistry") or not vars(obj).get("to_flush"):
         return None
     references = {key: bytes(_PICKLED_REF_BYTES) for key in obj.to_flush}
     return type(obj), (), {"to_flush": {}, "references": references}
+
+
+def stays_on_driver(obj: object) -> bool:
+    """Whether `obj` is a `tune.sample_from`, which runs on the driver and sends nothing."""
+    return is_a(obj, "ray.tune.search.sample.Function")
+
+
+def is_choice(obj: object) -> bool:
+    """Whether `obj` is a `tune.choice`, which keeps its options in `categories`."""
+    return is_a(obj, "ray.tune.search.sample.Categorical")
 
 
 def auto_init() -> None:
@@ -120,5 +134,5 @@ def registration_kept(name: str) -> Iterator[None]:
 
 
 def working_methods(cls: type) -> tuple[str, ...]:
-    """Where a trainable class runs the user's code. A function runs in a thread of its own."""
+    """The methods in which a trainable class runs the user's code, in the order of their calls."""
     return ("_trainable_func",) if hasattr(cls, "_trainable_func") else ("setup", "step")

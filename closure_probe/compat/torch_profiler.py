@@ -13,7 +13,25 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+NAMES = (
+    "torch:_C._has_storage",
+    "torch:_C._autograd._get_sequence_nr",
+    "torch:_C._dynamo.eval_frame",
+    "torch:_C._profiler._EventType",
+    "torch:_C._profiler._RecordFunctionFast",
+    "torch:nn.Module._call_impl",
+    "torch.autograd:_disable_profiler",
+    "torch.autograd:_enable_profiler",
+    "torch.autograd:_prepare_profiler",
+    "torch.autograd:_profiler_enabled",
+    "torch.autograd.profiler:_is_profiler_enabled",
+    "torch.autograd.profiler:profile._prepare_trace",
+    "torch.utils._contextlib:context_decorator",
+)
+
 MARKER = "closure_probe"
+PLAIN_CALLERS = ("nn/", "optim/", "amp/", "utils/_contextlib.py")
+"""The parts of torch that call the user's code from Python, as an optimizer does Lightning's."""
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _KINETO_LEVEL = "KINETO_LOG_LEVEL"
@@ -52,7 +70,10 @@ def is_profiling() -> bool:
 
 
 def start() -> None:
-    """Skip `record_function` ranges: one that is open across a restart would corrupt memory."""
+    """Start recording this thread's operators and allocations.
+
+    `record_function` ranges are left out: one that is open across a restart would corrupt memory.
+    """
     low, autograd = _torch()._C._profiler, _torch().autograd
     config = autograd.profiler.profile(use_kineto=True, profile_memory=True).config()
     activities = {low.ProfilerActivity.CPU}
@@ -64,7 +85,7 @@ def start() -> None:
 
 @contextlib.contextmanager
 def _kineto_silenced() -> Iterator[None]:
-    """It prints a line at each start and stop, unless this is set when it first starts."""
+    """Keep Kineto from printing at each start and stop. It reads its level at the first."""
     is_unset = _KINETO_LEVEL not in os.environ
     os.environ.setdefault(_KINETO_LEVEL, "6")
     try:
@@ -127,13 +148,13 @@ def has_storage(value: object) -> bool:
 
 
 def module_call_code() -> types.CodeType:
-    """Every call of a module runs this. Global hooks would change which path torch takes."""
+    """The code that every call of a module runs. Global hooks would change torch's path."""
     code: types.CodeType = _torch().nn.Module._call_impl.__code__
     return code
 
 
 def profiler_start_code() -> types.CodeType:
-    """Every profiler of torch's runs this before it takes over the thread."""
+    """The code that every profiler of torch's runs before it takes over the thread."""
     code: types.CodeType = _torch().autograd.profiler.profile._prepare_trace.__code__
     return code
 

@@ -11,6 +11,19 @@ import io
 import sys
 from typing import Any
 
+NAMES = (
+    "torch.storage:_load_from_bytes",
+    "torch._utils:_rebuild_tensor_v2",
+    "torch._utils:_rebuild_tensor_v3",
+    "torch:TypedStorage.__init__@_untyped_storage",
+    "torch:UntypedStorage._cdata",
+    "torch:Tensor._indices",
+    "torch:Tensor._values",
+    "torch:nn.Module.__getattr__@_parameters",
+    "torch:nn.Module.__getattr__@_buffers",
+    "torch:nn.Module.__getattr__@_modules",
+)
+
 _COUNT_BYTES = 8  # torch writes the number of elements between a storage's header and its data
 _header_lengths: dict[tuple[Any, ...], int] = {}
 

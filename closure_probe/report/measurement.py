@@ -8,14 +8,13 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits
-from closure_probe.advice.param_space import stays_on_driver
 from closure_probe.capture import repeats
 from closure_probe.capture.entries import Capture
 from closure_probe.capture.memory import memory_sizes
 from closure_probe.capture.nodes import freeze
 from closure_probe.capture.totals import weigh
 from closure_probe.capture.wrappers import layers, name_of
-from closure_probe.compat import ray_core
+from closure_probe.compat import ray_core, ray_tune
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.paths import printable
 from closure_probe.report import Report
@@ -39,7 +38,11 @@ def measure(
     if param_space is not None and not isinstance(param_space, Mapping):
         raise TypeError(f"param_space must be a dict or None, not {type(param_space).__name__}.")
     trainable = Capture(weigh(obj))
-    space = Capture(weigh(param_space, stays_on_driver), "param_space") if param_space else None
+    space = (
+        Capture(weigh(param_space, ray_tune.stays_on_driver), "param_space")
+        if param_space
+        else None
+    )
     try:
         return _report(trainable, space, memory)
     finally:

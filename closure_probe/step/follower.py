@@ -20,8 +20,6 @@ from closure_probe.step.places import Call, Place, is_users
 
 _PULSE_NS = 20_000_000
 _LONG_LIVED_NS = 500_000_000
-# The parts of torch that call the user's code from Python. Lightning's steps run in an optimizer's.
-_PLAIN_CALLERS = ("nn/", "optim/", "amp/", "utils/_contextlib.py")
 
 
 class Trail:
@@ -80,7 +78,8 @@ class Follower:
         """Python that runs inside an operator or a backward pass has torch's code beneath it."""
         files, folder = (each.f_code.co_filename for each in _stack(frame)), self._torch_folder
         inside = (file.removeprefix(folder) for file in files if file.startswith(folder))
-        return all(file.replace(os.sep, "/").startswith(_PLAIN_CALLERS) for file in inside)
+        plain = torch_profiler.PLAIN_CALLERS
+        return all(file.replace(os.sep, "/").startswith(plain) for file in inside)
 
     def _users_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         return (each for each in _stack(frame) if self._is_users(each.f_code.co_filename))

@@ -10,9 +10,10 @@ from collections.abc import Callable, Hashable
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from closure_probe.capture.reducer import PROTOCOL, dump, is_copied_array, pickler_class
+from closure_probe.capture.reducer import PROTOCOL, dump, is_copied_array
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.libraries import loaded_class
+from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.picklers import pickler_class
 from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot

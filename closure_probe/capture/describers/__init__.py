@@ -14,7 +14,7 @@ from closure_probe.capture.describers import (
     torch_objects,
 )
 from closure_probe.capture.describers.description import Describer, Description, Share
-from closure_probe.compat.libraries import loaded_class
+from closure_probe.compat.classes import loaded_class
 
 __all__ = ["Describers", "Description", "Share", "register_describer"]
 

@@ -8,10 +8,10 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.describers.description import Description, counted, dimensions
 from closure_probe.capture.pickles.machine import Global, Shadow
+from closure_probe.compat import pickled_names as known
 
 _NOTABLE_BYTES = 1024
 _LEAF_KINDS = {"str": "text", "bytes": "bytes", "bytearray": "bytes", "int": "object"}
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _FREE_NAMES = -2  # a code object is made from (..., co_freevars, co_cellvars)
 
 Members = dict[str, object]
@@ -22,14 +22,14 @@ def describe(shadow: Shadow) -> Description:
         return Description(_LEAF_KINDS[shadow.type], "", {}, type_name=shadow.type)
     module, name = _maker(shadow)
     args = _values(shadow.args)
-    if module.startswith("torch") and name.startswith("_rebuild"):
+    if module.startswith("torch") and name.startswith(known.TENSOR_MAKER_PREFIX):
         return _tensor(name, args)
-    if module.startswith("numpy") and name in ("_frombuffer", "_reconstruct"):
-        shape = args[2:3] if name == "_frombuffer" else _values(shadow.state)[1:2]
+    if module.startswith("numpy") and name in (known.ARRAY_FROM_BUFFER, known.ARRAY_FROM_STATE):
+        shape = args[2:3] if name == known.ARRAY_FROM_BUFFER else _values(shadow.state)[1:2]
         return Description("array", _shape(shape), {}, type_name="ndarray")
     if (module, name) == ("_codecs", "encode"):  # how protocol 2 writes bytes
         return Description("bytes", "", {}, type_name="bytes")
-    if name == "_make_function":
+    if name == known.FUNCTION_MAKER:
         return Description("function", "", dict(_variables(shadow)), type_name="function")
     if name == "MethodType" or (name == "getattr" and len(args) == 2):
         ordered = args[::-1] if name == "getattr" else args
@@ -91,11 +91,11 @@ def _object(shadow: Shadow, type_name: str, args: list[Any]) -> Description:
     state, kind = shadow.state, "container" if shadow.type or shadow.count else "object"
     parts = _values(state) if type(state) is Shadow and state.type == "tuple" else [state]
     attributes = {name: value for part in parts for name, value in _named(part).items()}
-    if all(name in attributes for name in _REGISTRIES):
+    if all(name in attributes for name in known.MODULE_REGISTRIES):
         kind = "module"
-        for name in _REGISTRIES:
+        for name in known.MODULE_REGISTRIES:
             attributes.update(_named(attributes.pop(name)))
-    if type_name == "_make_skeleton_class":
+    if type_name == known.CLASS_MAKER:
         kind, type_name = "class", "type"
     for name, value in attributes.items():
         is_index = kind == "module" and name.isdigit()

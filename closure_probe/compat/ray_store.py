@@ -1,0 +1,68 @@
+"""Read an object in Ray's store without unpickling it.
+
+`ray.get` would run the user's `__setstate__`, and reset the attributes of their classes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from typing import Any
+
+from closure_probe.compat import names, ray_core
+from closure_probe.compat.classes import is_a
+
+NAMES = (
+    "ray._private.worker:global_worker.get_serialization_context",
+    "ray._raylet:CoreWorker.get_objects",
+    "ray._raylet:split_buffer",
+    "ray._raylet:unpack_pickle5_buffers",
+)
+
+_PATIENCE_MS = 1000
+
+
+def is_ref(obj: object) -> bool:
+    return is_a(obj, "ray.ObjectRef")
+
+
+def check() -> bool:
+    """Whether the store can be read. If it cannot, a warning gives the names that have moved."""
+    if moved := names.missing(NAMES):
+        warnings.warn(
+            "closure_probe cannot tell which captured data is in the object store already, because "
+            f"this Ray has moved or replaced {', '.join(moved)}. Everything else still works.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return not moved
+
+
+def local_bytes(ref: Any) -> memoryview | None:
+    """An object as it lies in this node's store, or None. This starts no transfer."""
+    ray = sys.modules["ray"]
+    if not ray_core.is_connected() or not check():
+        return None
+    with contextlib.suppress(ray.exceptions.RayError):
+        location = ray.experimental.get_local_object_locations([ref]).get(ref, {})
+        if ray.get_runtime_context().get_node_id() in location.get("node_ids", ()):
+            data = ray_core.worker().core_worker.get_objects([ref], _PATIENCE_MS)[0][0]
+            return None if data is None else memoryview(data).cast("B")
+    return None
+
+
+def pickled_parts(stored: memoryview) -> tuple[memoryview, list[memoryview]]:
+    """The pickle inside `local_bytes`, and its out-of-band buffers."""
+    from ray._raylet import split_buffer, unpack_pickle5_buffers
+
+    _, pickled = split_buffer(stored.obj)
+    if not len(pickled):
+        return memoryview(b""), []
+    stream, buffers = unpack_pickle5_buffers(pickled)
+    return memoryview(stream).cast("B"), [memoryview(b).cast("B") for b in buffers if len(b)]
+
+
+def as_stored(value: object) -> bytes:
+    """What `ray.put(value)` would write."""
+    return bytes(ray_core.worker().get_serialization_context().serialize(value).to_bytes())
