@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import os
 import subprocess
 import sys
@@ -7,6 +8,11 @@ import textwrap
 import local_ray
 import pytest
 from hypothesis import HealthCheck, settings
+
+import closure_probe as cp
+from closure_probe.cluster.hooks import ENTRY_POINTS
+from closure_probe.compat import names
+from closure_probe.submission.session import SESSION
 
 settings.register_profile(
     "seeded",
@@ -29,6 +35,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, and torch sees none")
     if item.get_closest_marker("recent_tune"):
         pytest.importorskip("ray", minversion="2.43")
+
+
+@pytest.fixture(autouse=True)
+def no_hook_is_left():
+    """Probes hook Ray for good, so theirs are released. Any other that is left is a fault."""
+    yield
+    SESSION.release_hooks(cp.probe)
+    left = SESSION.watches, SESSION.hook_users, SESSION.running, hooks_in_place()
+    assert not any(left), left
+
+
+def hooks_in_place():
+    """Read from Ray's own functions and the import system, not from the session's books."""
+    loaded = (each for module, each in ENTRY_POINTS.items() if sys.modules.get(module))
+    functions = (inspect.unwrap(names.resolve(name)) for each in loaded for name in each.handlers)
+    return [f for f in functions if f.__code__.co_name != f.__name__] + [
+        finder for finder in sys.meta_path if type(finder).__module__.startswith("closure_probe")
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import step_faults
 import torch
 from helpers import MIB, found, measured, scores
 from ray import tune
+from ray.cloudpickle import Pickler
 from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
@@ -53,9 +54,9 @@ def test_only_a_trial_that_is_known_to_have_no_gpu_is_refused():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_worker_without_a_gpu_names_the_tensor(cluster, monkeypatch):
-    parcel = pack(torch.ones(4))
+    parcel = pack(torch.ones(4), Pickler)
     from_a_gpu = parcel._replace(slots=[slot._replace(gpu=1) for slot in parcel.slots])
-    monkeypatch.setattr(payload, "pack", lambda obj, visit: from_a_gpu)
+    monkeypatch.setattr(payload, "pack", lambda *args: from_a_gpu)
     stored = payload.Payload(None, dataclasses.replace(cp.measure(print), findings=(ON_CUDA,)))
     with pytest.raises(RuntimeError, match=r"no GPU for self\.model"):
         ray.get(ray.remote(stored.redeemer(copy_on_write=True)).remote())
@@ -84,7 +85,7 @@ def test_measuring_copies_nothing_and_packing_copies_each_storage_once():
     with torch.profiler.profile() as profiler:
         report = cp.measure(lambda config: held)
     assert not [event for event in profiler.events() if "Memcpy" in event.name]
-    assert pack(held).nbytes < 16.1 * MIB
+    assert pack(held, Pickler).nbytes < 16.1 * MIB
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert found(report, "cuda-tensor") == ["held"]
     measured(held)
@@ -95,7 +96,7 @@ def test_tensors_and_a_flat_rnn_arrive_on_the_trials_own_gpu(cluster):
     last = torch.device("cuda", torch.cuda.device_count() - 1)
     rnn, x = torch.nn.LSTM(256, 256, 2, bidirectional=True).to(last), torch.ones(5, 2, 256).to(last)
     assert found(cp.measure(lambda config: rnn), "rnn-flat-weights") == ["rnn"]
-    assert pack(rnn).nbytes < sum(p.nbytes for p in rnn.parameters()) * 1.02
+    assert pack(rnn, Pickler).nbytes < sum(p.nbytes for p in rnn.parameters()) * 1.02
 
     def train(config):
         with warnings.catch_warnings():

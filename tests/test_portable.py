@@ -55,7 +55,7 @@ def test_tracing():
 @pytest.mark.parametrize(
     ("feature", "module"), [(cp.guard, "ray"), (cp.trace_memory, "torch")], ids=["ray", "torch"]
 )
-def test_a_missing_package_names_its_extra(feature, module, monkeypatch):
+def test_a_missing_package_says_how_to_install_it(feature, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"closure-probe\[{module}\]"), feature():
+    with pytest.raises(ImportError, match=f"pip install '?{module}"), feature():
         pass

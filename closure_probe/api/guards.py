@@ -1,28 +1,28 @@
-"""`guard`, `install` and `uninstall`: one policy for everything that is submitted meanwhile."""
+"""`guard`, `install` and `uninstall`: settings for everything that is submitted meanwhile."""
 
 from __future__ import annotations
 
 import contextlib
 
+from closure_probe.cluster import hooks
 from closure_probe.report import Report
 from closure_probe.sizes import Size
-from closure_probe.submission import session
-from closure_probe.submission.settings import OnOversize, Policy
-
-_installed = contextlib.ExitStack()
+from closure_probe.submission.session import SESSION, Watch
+from closure_probe.submission.settings import OnOversize, Settings, is_off
 
 
 class Guard:
     """The context manager that `guard` returns. It can be entered more than once."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.reports: list[Report] = []
         """One for each submission, in order, those inside inner guards included."""
-        self._policy = policy
+        self._settings = settings
         self._entries: list[contextlib.AbstractContextManager[None]] = []
 
     def __enter__(self) -> Guard:
-        entry = session.watched(self._policy, self.reports.append)
+        watch = Watch(self._settings, self.reports.append)
+        entry = contextlib.nullcontext() if is_off() else hooks.watched(watch)
         entry.__enter__()
         self._entries.append(entry)
         return self
@@ -51,7 +51,7 @@ def guard(
         trace_memory: Trace memory inside Tune's trials, so that an out-of-memory error reaches the
             driver with the line that caused it.
     """
-    return Guard(Policy.parse(budget, on_oversize, copy_on_write, trace_memory))
+    return Guard(Settings.parse(budget, on_oversize, copy_on_write, trace_memory))
 
 
 def install(
@@ -64,9 +64,9 @@ def install(
     """Enter a `guard` that lasts until `uninstall`. Installing again replaces it."""
     replacement = guard(budget, on_oversize, copy_on_write=copy_on_write, trace_memory=trace_memory)
     uninstall()
-    return _installed.enter_context(replacement)
+    return SESSION.installed.enter_context(replacement)
 
 
 def uninstall() -> None:
     """Leave the guard that `install` entered, if there is one."""
-    _installed.close()
+    SESSION.installed.close()

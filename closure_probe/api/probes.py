@@ -1,4 +1,4 @@
-"""`probe`: one policy for one trainable, whenever it is submitted."""
+"""`probe`: settings for one trainable, whenever it is submitted."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from closure_probe.cluster import hooks
 from closure_probe.compat import ray_remote, ray_tune
 from closure_probe.sizes import Size
-from closure_probe.submission import session
-from closure_probe.submission.settings import OnOversize, Policy
+from closure_probe.submission import marks
+from closure_probe.submission.settings import OnOversize, Settings, is_off
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -57,15 +58,15 @@ def probe(
     A class, or the result of `@ray.remote`, is marked and returned. Anything else gets a function
     that only calls it.
     """
-    policy = Policy.parse(budget, on_oversize, copy_on_write, trace_memory)
+    settings = Settings.parse(budget, on_oversize, copy_on_write, trace_memory)
     if trainable is _BARE:
-        return functools.partial(_probed, policy)
-    return _probed(policy, trainable)
+        return functools.partial(_probed, settings)
+    return _probed(settings, trainable)
 
 
-def _probed(policy: Policy, trainable: Any) -> Any:
+def _probed(settings: Settings, trainable: Any) -> Any:
     if isinstance(trainable, staticmethod | classmethod):
-        return type(trainable)(_probed(policy, trainable.__func__))
+        return type(trainable)(_probed(settings, trainable.__func__))
     is_class = isinstance(trainable, type)
     if not callable(trainable) or (is_class and trainable.__module__ == "builtins"):
         given = f"the class {trainable.__name__}" if is_class else f"a {type(trainable).__name__}"
@@ -75,14 +76,17 @@ def _probed(policy: Policy, trainable: Any) -> Any:
         )
     is_remote = ray_remote.is_remote(trainable)
     marked = trainable if is_class or is_remote else _named_like(trainable, _forwarder(trainable))
-    session.mark(marked, policy)
+    marks.mark(marked, settings)
+    if not is_off():
+        hooks.acquire(probe)  # for good: there is no telling when it will be submitted
     return marked
 
 
 def _forwarder(function: Any) -> Any:
-    """Tune and `inspect` tell kinds of function apart by their code, so each kind has its own.
+    """A function that only calls `function`, and is a generator or coroutine if that is one.
 
-    These use no global, so that a worker can load them without this package.
+    Tune and `inspect` tell those kinds apart by their code, so each has its own. None uses a
+    global, so that a worker can load it without this package.
     """
     if inspect.isgeneratorfunction(function):
 
@@ -113,7 +117,7 @@ def _forwarder(function: Any) -> Any:
 
 
 def _named_like(trainable: Any, forwarder: Any) -> Any:
-    """Taking a decorated function's name also keeps it pickled by that name."""
+    """Return `forwarder` with `trainable`'s name, which also keeps it pickled by that name."""
     unnamed = trainable.func if isinstance(trainable, functools.partial) else None
     forwarder.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
     is_function = isinstance(trainable, types.FunctionType)

@@ -6,7 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from closure_probe.capture.reducer import Reduction, dump
+from closure_probe.capture.reducer import Reducer, Reduction, dump
+from closure_probe.compat import ray_core
+from closure_probe.compat.picklers import pickler_class
 
 
 class CountingSink:
@@ -34,5 +36,16 @@ def count(obj: object, reductions: Mapping[int, Reduction]) -> int:
         return function, args, state, items, pairs, setter
 
     sink = CountingSink()
-    dump(obj, sink, known)
+    dump(pickler_class(), obj, sink, known)
+    return sink.length
+
+
+def pickled_size(obj: object) -> int | None:
+    """The length of Ray's pickle of `obj`, or None if there is none. No data is copied."""
+    sink = CountingSink()
+    try:
+        with ray_core.unpinned_refs():
+            dump(pickler_class(), obj, sink, Reducer().without_data)
+    except Exception:
+        return None
     return sink.length

@@ -21,20 +21,21 @@ Reduction = tuple[Any, ...]
 
 
 def dump(
+    base: Any,
     obj: object,
     file: Any,
     reduce: Callable[[Any], tuple[Any, ...] | None],
     buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
 ) -> None:
-    """Pickle as Ray would, but ask `reduce` first about each object that is not built-in data."""
-    pickler = _asking_pickler_class()(file, PROTOCOL, buffer_callback)
+    """Pickle as the class `base` would, but ask `reduce` first about all except built-in data."""
+    pickler = _asking_pickler_class(base)(file, PROTOCOL, buffer_callback)
     pickler.reduce = reduce
     pickler.dump(obj)
 
 
 @functools.cache
-def _asking_pickler_class() -> Any:
-    class AskingPickler(pickler_class()):  # type: ignore[misc]
+def _asking_pickler_class(base: Any) -> Any:
+    class AskingPickler(base):  # type: ignore[misc]
         def reducer_override(self, obj: object) -> Any:
             return self.reduce(obj) or super().reducer_override(obj)
 
@@ -76,12 +77,17 @@ class Reducer:
             return self._reducers[cls](obj)
         if cls is types.FunctionType or issubclass(cls, type):
             return obj.__qualname__
+        return self.without_data(obj) or obj.__reduce_ex__(PROTOCOL)
+
+    def without_data(self, obj: Any) -> Reduction | None:
+        """A reduction as long as `obj`'s own, where that one would copy data. Otherwise None."""
+        if type(obj) in self._reducers:
+            return None
         return (
             self._reduce_storage(obj)
             or self._reduce_copied_array(obj)
             or ray_tune.reduce_unflushed_registry(obj)
             or ray_core.reduce_client_stub(obj)
-            or obj.__reduce_ex__(PROTOCOL)
         )
 
     def _reduce_storage(self, obj: Any) -> Reduction | None:

@@ -1,1 +1,6 @@
-"""The only part that drives Ray: its limits, its object store, hooks and stand-in trainables."""
+"""All that drives Ray.
+
+`hooks` intercepts Ray's entry points. The handlers in `tune_hooks`, `remote_hooks` and
+`library_hooks` ask `submission.decide` what to do, and the other modules do it. None imports Ray at
+its top, because a guard must not import Ray before the program does.
+"""

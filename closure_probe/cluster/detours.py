@@ -27,8 +27,13 @@ def is_interceptable(target: Any) -> bool:
     return type(function) is types.FunctionType and not function.__closure__
 
 
+def is_intercepted(target: Any) -> bool:
+    return getattr(inspect.unwrap(target), "__code__", None) is _detour.__code__
+
+
 @contextlib.contextmanager
 def intercepted(target: Any, handler: Handler) -> Iterator[None]:
+    """Send each call of `target` to `handler` during the block."""
     function = inspect.unwrap(target)
     code, defaults = function.__code__, function.__kwdefaults__
     original = types.FunctionType(code, function.__globals__, None, function.__defaults__)

@@ -11,15 +11,11 @@ import threading
 import time
 from typing import Any
 
-import ray
-
 from closure_probe.compat import ray_remote
+from closure_probe.submission.session import SESSION
 
 _PAUSE_SECONDS = 0.25
 _MOST_PER_LOOK = 10_000
-
-_outlived: list[Keeper] = []
-"""Dropping a reference while an older Ray shuts down ends the process, so these are kept."""
 
 
 class Keeper:
@@ -45,7 +41,8 @@ class Keeper:
             time.sleep(_PAUSE_SECONDS)
             with ray_remote.connection_held():
                 if self._job != ray_remote.current_job():
-                    _outlived.append(self)
+                    # Dropping a reference while an older Ray shuts down ends the process.
+                    SESSION.held_for_good.append(self)
                     return
                 self._drop_finished()
             with self._lock:
@@ -54,6 +51,8 @@ class Keeper:
                     return
 
     def _drop_finished(self) -> None:
+        import ray
+
         ends = [self._pending.popleft() for _ in range(min(len(self._pending), _MOST_PER_LOOK))]
         if refs := [end for end in ends if isinstance(end, ray.ObjectRef)]:
             self._pending += ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1]
@@ -65,6 +64,8 @@ class Keeper:
 
 def _end_of(submitted: Any) -> Any:
     """A reference that is ready when a task ends, an actor's id, or None if there is no telling."""
+    import ray
+
     if type(submitted) is ray.ObjectRef or submitted is None:
         return submitted
     if isinstance(submitted, list):

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ray
-from ray import cloudpickle
-
-from closure_probe import paths
 from closure_probe.cluster.gpus import no_gpu_message
 from closure_probe.compat import ray_core
+from closure_probe.compat.picklers import pickler_class
 from closure_probe.errors import ClosureTooLargeError
-from closure_probe.paths import printable
 from closure_probe.report import Report
-from closure_probe.sizes import format_apart, format_size
+from closure_probe.sizes import format_apart
+from closure_probe.submission import notices
+from closure_probe.submission.session import SESSION
 from closure_probe.transport.packer import pack
 from closure_probe.transport.worker import BY_VALUE
 
 _WORKER_MODULES = (*BY_VALUE, ray_core)
-_NAMED_CULPRITS = 6
-
-logger = logging.getLogger("closure_probe")
-_by_value_lock = threading.Lock()
 
 
 class Payload:
@@ -36,9 +28,11 @@ class Payload:
     def __init__(
         self, obj: object, report: Report, visit: Callable[[Any], None] = lambda obj: None
     ) -> None:
+        import ray
+
         capacity = _capacity()
         with ray_core.unpinned_refs() as inner_refs:
-            packed = pack(obj, visit)
+            packed = pack(obj, pickler_class(), visit)
         if packed.nbytes > capacity:
             raise _does_not_fit(packed.nbytes, capacity, report)
         try:
@@ -47,12 +41,14 @@ class Payload:
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
             raise _does_not_fit(packed.nbytes, capacity, report) from error
         self._report = report
-        logger.warning("%s", _what_moved(report, packed.nbytes))
+        notices.log_moved(report, packed.nbytes)
 
     def redeemer(self, *, copy_on_write: bool) -> Callable[[], Any]:
         """A function that loads the object in any worker. It does not keep the object stored."""
+        import ray
+
         with ray_core.unpinned_refs():
-            ticket = cloudpickle.dumps(self.ref)
+            ticket = ray.cloudpickle.dumps(self.ref)
         without_gpu = no_gpu_message(self._report) or "No GPU is here for its CUDA tensors."
         ended = (
             f"closure_probe offloaded this {self._report.subject}, and its data is no longer in "
@@ -76,8 +72,10 @@ class Payload:
 
 @contextlib.contextmanager
 def _sent_by_value() -> Iterator[None]:
-    """The code that opens a parcel goes with it, for workers that lack this package."""
-    with _by_value_lock, contextlib.ExitStack() as stack:
+    """Have the code that opens a parcel pickled with it, for workers that lack this package."""
+    from ray import cloudpickle
+
+    with SESSION.lock, contextlib.ExitStack() as stack:
         for module in _WORKER_MODULES:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
@@ -86,6 +84,8 @@ def _sent_by_value() -> Iterator[None]:
 
 def _capacity() -> int:
     """The size of the store on this node, where `ray.put` writes."""
+    import ray
+
     here = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
     return int(node["Resources"].get("object_store_memory", sys.maxsize))
@@ -99,13 +99,3 @@ def _does_not_fit(size: int, capacity: int, report: Report) -> ClosureTooLargeEr
         "--object-store-memory in `ray start`.",
         report,
     )
-
-
-def _what_moved(report: Report, stored: int) -> str:
-    parts = (node for node in report.culprits if node is not report.root)
-    moved = [node for node in parts if not paths.is_within(node.path, "param_space")]
-    names = [f"{paths.shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
-    if len(names) > _NAMED_CULPRITS:
-        names[_NAMED_CULPRITS:] = ["..."]
-    line = f"closure_probe moved {report.name} to the object store, where it takes "
-    return printable(f"{line}{format_size(stored)}{': ' if names else ''}{', '.join(names)}")

@@ -8,76 +8,78 @@ from __future__ import annotations
 
 import functools
 import operator
-import threading
 from typing import Any
 
 from closure_probe.cluster import gpus
-from closure_probe.cluster.detours import Handler
+from closure_probe.cluster.entry_point import EntryPoint, exported_route
 from closure_probe.cluster.keeper import Keeper
 from closure_probe.cluster.payload import Payload
-from closure_probe.compat import ray_remote
+from closure_probe.compat import ray_core, ray_remote
 from closure_probe.compat.classes import loaded_class
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report import Report
-from closure_probe.submission import route
-from closure_probe.submission.route import FindReviewer
+from closure_probe.report.wording import remedy
+from closure_probe.submission.decision import Offload, decide
+from closure_probe.submission.route import Route
+from closure_probe.submission.session import SESSION
+from closure_probe.tree import Wording
+
+CORE = EntryPoint("tasks and actors", "ray", (*ray_core.NAMES, *ray_remote.NAMES))
 
 _DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"
 
-_exporting = threading.RLock()
-_being_stored: list[Any] = []  # these count as exported, and yet no worker could load them
-_held_for_good: list[Any] = []
+
+@CORE.intercepts(ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR)
+def _submit(original: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
+    if SESSION.being_stored or not ray_remote.is_exported(remote):
+        with SESSION.exporting:
+            _review(remote, options)
+        if (offloaded := ray_remote.submission_route(remote)) is not None:
+            return offloaded.track(original(remote, *args, **options))
+    return original(remote, *args, **options)
 
 
-def handlers(find: FindReviewer) -> dict[str, Handler]:
-    def submit(original: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
-        if _being_stored or not ray_remote.is_exported(remote):
-            with _exporting:
-                _review(remote, options, find)
-            if (offloaded := ray_remote.submission_route(remote)) is not None:
-                return offloaded.track(original(remote, *args, **options))
-        return original(remote, *args, **options)
-
-    return dict.fromkeys((ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR), submit)
-
-
-def _review(remote: Any, options: dict[str, Any], find: FindReviewer) -> None:
+def _review(remote: Any, options: dict[str, Any]) -> None:
     code = ray_remote.body(remote)
-    if ray_remote.is_exported(remote) or code is None or _is_not_the_users(code):
+    if ray_remote.is_exported(remote) or code is None or not _is_the_users(code):
         return
-    if (reviewer := find(remote)) is None:
-        return
-    is_actor = ray_remote.is_actor_class(remote)
-    obstacle = _DETACHED if _restarts_detached(options) else ""
-    report = reviewer.review(code, route.limited("actor" if is_actor else "task", 1, obstacle))
-    if report is None:
+    decision = decide(code, _route(remote, options), owner=remote)
+    if not isinstance(decision, Offload):
         return
     if options:
-        gpus.check_gpus(options.get("num_gpus") or 0, report)
+        gpus.check_gpus(options.get("num_gpus") or 0, decision.report)
 
     def visit(held: Any) -> None:
         """A worker may submit what it captures at any time, and cannot offload it there."""
         if ray_remote.is_remote(held):
-            _review(held, {}, find)
+            _review(held, {})
             if held is remote or ray_remote.submission_route(held):
-                _held_for_good.append(held)
+                SESSION.held_for_good.append(held)
 
-    _being_stored.append(remote)
+    SESSION.being_stored.append(remote)
     try:
         with ray_remote.exporting(remote) as export:
-            payload = Payload(ray_remote.body(remote), report, visit)
+            payload = Payload(ray_remote.body(remote), decision.report, visit)
             # A worker keeps a task's function for good, and a mapping would keep it stored.
-            export(payload.redeemer(copy_on_write=is_actor and reviewer.copy_on_write))
-        ray_remote.route_submissions(remote, _Offloaded(remote, payload, report))
+            shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
+            export(payload.redeemer(copy_on_write=shares))
+        ray_remote.route_submissions(remote, _Offloaded(remote, payload, decision.report))
     finally:
-        _being_stored.pop()
+        SESSION.being_stored.pop()
 
 
-def _is_not_the_users(code: Any) -> bool:
-    """Tune's actors are reviewed as trainables."""
+def _route(remote: Any, options: dict[str, Any]) -> Route:
+    is_actor = ray_remote.is_actor_class(remote)
+    subject, what = ("actor", "an actor's class") if is_actor else ("task", "a task's function")
+    wording = Wording(f"Ray's limit for {what} is {{limit}}.", remedy(subject, can_offload=True))
+    return exported_route(subject, wording, obstacle=_DETACHED * _restarts_detached(options))
+
+
+def _is_the_users(code: Any) -> bool:
+    """False for what Ray made, and for a run's actors, which were decided on as trainables."""
     trainable = loaded_class("ray.tune.Trainable")
     is_trial = trainable and isinstance(code, type) and issubclass(code, trainable)
-    return route.is_rays_own(code) or bool(is_trial and route.tune_runs)
+    return not ray_core.is_rays_own(code) and not (is_trial and SESSION.running)
 
 
 def _restarts_detached(options: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainab
 """Where a new `Tuner` pickles its trainable, only to see whether it can. No hook runs sooner."""
 
 NAMES = (
+    TUNER_VALIDATION,
     "ray.tune.tune:_ray_auto_init",
     "ray.tune.registry:_global_registry.prefix",
     "ray.tune.registry:_make_key",
@@ -105,13 +106,14 @@ def fixed_resources(cls: Any) -> tuple[bool, Any]:
     return resources is None or hasattr(resources, "required_resources"), resources
 
 
-def name_like(stand_in: Any, trainable: Any) -> None:
-    """Give `stand_in` the attributes from which Tune names trials and picks table columns."""
+def named_like(stand_in: Any, trainable: Any) -> Any:
+    """Return `stand_in`, with the attributes from which Tune names trials and picks columns."""
     from ray.tune import Experiment
 
     stand_in._name = Experiment.get_trainable_name(trainable)
     if hasattr(trainable, "_progress_metrics"):
         stand_in._progress_metrics = trainable._progress_metrics
+    return stand_in
 
 
 TRAINABLE_MARKS = ("_name", "_resources", "_progress_metrics", "__mixins__")
@@ -119,14 +121,15 @@ TRAINABLE_MARKS = ("_name", "_resources", "_progress_metrics", "__mixins__")
 
 
 @contextlib.contextmanager
-def registration_kept(name: str) -> Iterator[None]:
-    """Put back, byte for byte, what is now registered under `name`."""
+def registered_meanwhile(name: str, trainable: Any) -> Iterator[None]:
+    """Register `trainable` for the block, and then put back, byte for byte, what `name` had."""
     from ray.experimental import internal_kv
     from ray.tune import registry
 
     key = registry._make_key(registry._global_registry.prefix, registry.TRAINABLE_CLASS, name)
     pickled = internal_kv._internal_kv_get(key)
     try:
+        registry.register_trainable(name, trainable)
         yield
     finally:
         if is_connected():

@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from closure_probe.cluster import hooks
 from closure_probe.errors import FormatError
 from closure_probe.paths import printable
 from closure_probe.pytest_plugin import baselines
@@ -19,7 +20,7 @@ from closure_probe.pytest_plugin.settings import Settings
 from closure_probe.report import Diff, Report
 from closure_probe.report.measurement import measure
 from closure_probe.sizes import Size
-from closure_probe.submission import session
+from closure_probe.submission.session import Watch
 
 
 class Checker:
@@ -54,7 +55,7 @@ class Checker:
                 failures.append(failure)
                 pytest.fail(failure, pytrace=False)
 
-        with session.watched(None, check):
+        with hooks.watched(Watch(None, check)):
             yield
         if failures:
             pytest.fail(failures[0], pytrace=False)

@@ -169,5 +169,6 @@ def require_torch(feature: str) -> None:
         import torch  # noqa: F401
     except ImportError as error:
         raise ImportError(
-            f"{feature} needs torch. Install it with: pip install 'closure-probe[torch]'"
+            f"{feature} needs torch, from the extra closure-probe[torch]. "
+            "Install it with: pip install torch"
         ) from error

@@ -1,110 +1,94 @@
-"""One policy applied to one submission: measure it, then raise, warn, pass or have it offloaded."""
+"""`decide`: measure one submission, and say what its hook is to do with it."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
-import sys
-import types
-import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from closure_probe import paths
 from closure_probe.advice import param_space as heavy_config
-from closure_probe.errors import ClosureSizeWarning, ClosureTooLargeError, UnpicklableCaptureError
+from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.report import Report
 from closure_probe.report.measurement import measure
-from closure_probe.sizes import format_size
+from closure_probe.submission import notices
 from closure_probe.submission.route import Route
-from closure_probe.submission.settings import Policy
-
-logger = logging.getLogger("closure_probe")
+from closure_probe.submission.session import SESSION
+from closure_probe.submission.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
-class Review:
-    policy: Policy | None
-    """None only measures, for the listeners."""
-    listeners: Sequence[Callable[[Report], None]] = ()
-    """Each gets the submission's report, whatever the outcome."""
+class Submit:
+    """Hand the code to Ray as it is."""
 
-    @property
-    def copy_on_write(self) -> bool:
-        return self.policy is not None and self.policy.copy_on_write
+    settings: Settings = dataclasses.field(default_factory=Settings)
 
-    @property
-    def trace_memory(self) -> bool:
-        return self.policy is not None and self.policy.trace_memory
 
-    def pickled_size(self, code: Any) -> int:
-        report = measure(code)
-        if report.paths_with("unpicklable"):
-            self._publish(report)
-        return report.total_bytes
+@dataclasses.dataclass(frozen=True)
+class Offload:
+    """Move the code to the object store, and hand Ray something small in its place."""
 
-    def review(self, code: Any, route: Route, param_space: Any = None) -> Report | None:
-        budget = self.policy.budget_bytes if self.policy else None
-        if budget is not None and route.largest is not None:
-            budget = min(budget, route.largest)
-        report = measure(code, param_space)
-        report = dataclasses.replace(report, budget_bytes=budget, subject=route.subject)
-        self._publish(report)
-        if self.policy is None or budget is None:
-            return None
-        if unloadable := report.paths_with("unloadable"):
-            logger.warning(
-                "closure_probe expects workers to fail at loading %s.", _listed(unloadable)
-            )
+    settings: Settings
+    report: Report
 
-        outcome, is_over = self.policy.on_oversize, report.total_bytes > budget
-        problems, stops = [], outcome == "raise"
-        if is_over and outcome != "offload":
-            problems.append(f"The {route.subject} is too large.")
-        elif is_over and route.obstacle:
-            problems.append(f"The {route.subject} is too large. {route.obstacle}.")
-            stops = route.largest is not None and report.total_bytes > route.largest
-        elif is_over and route.is_stored:
-            logger.warning("%s", _left_to_ray(report))
-        if heavy := report.paths_with(heavy_config.CODE):
-            problems.append(f"Ray copies {_listed(heavy)} into every trial's config and results.")
-        if problems and stops:
+
+Decision = Submit | Offload
+
+
+def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = None) -> Decision:
+    """Measure `code`, tell the listeners, and apply the settings that are in force.
+
+    Args:
+        code: The function or class that Ray is about to pickle.
+        route: The way that it will take.
+        param_space: Tune's search space, which is checked for heavy values.
+        owner: The object that the user holds, and may have probed, if that is not `code`.
+
+    Raises:
+        UnpicklableCaptureError: Ray could not pickle it.
+        ClosureTooLargeError: The settings say to refuse it, or Ray would and it cannot be moved.
+    """
+    terms = SESSION.terms_for(code if owner is None else owner)
+    if terms is None:
+        return Submit()
+    report = dataclasses.replace(
+        measure(code, param_space),
+        budget_bytes=_budget(terms.settings, route) if terms.settings else None,
+        subject=route.subject,
+        wording=route.wording,
+    )
+    for listener in terms.listeners:
+        listener(report)
+    if found := report.paths_with("unpicklable"):
+        raise UnpicklableCaptureError(f"Ray cannot pickle {notices.listed(found)}.", report)
+    return _apply(terms.settings, report, route) if terms.settings else Submit()
+
+
+def _budget(settings: Settings, route: Route) -> int:
+    return min(size for size in (settings.budget_bytes, route.limit_bytes) if size is not None)
+
+
+def _apply(settings: Settings, report: Report, route: Route) -> Decision:
+    """Raise or warn about what is too large and will not be moved, then choose for the rest."""
+    notices.log_unloadable(report)
+    is_over = report.total_bytes > (report.budget_bytes or 0)
+    wants_move = is_over and settings.on_oversize == "offload"
+    is_stuck = wants_move and bool(route.obstacle)
+
+    problems = []
+    if is_stuck:
+        problems.append(f"The {route.subject} is too large. {route.obstacle}.")
+    elif is_over and not wants_move:
+        problems.append(f"The {route.subject} is too large.")
+    if heavy := report.paths_with(heavy_config.CODE):
+        where = notices.listed(heavy)
+        problems.append(f"Ray copies {where} into every trial's config and results.")
+    if problems:
+        if settings.on_oversize == "raise" or (is_stuck and not route.accepts(report.total_bytes)):
             raise ClosureTooLargeError(" ".join(problems), report)
-        if problems:
-            warnings.warn(ClosureSizeWarning(" ".join(problems), report), stacklevel=_users_level())
-        moves = outcome == "offload" and not route.obstacle and not route.is_stored
-        return report if is_over and moves else None
+        notices.warn_of_size(" ".join(problems), report)
 
-    def _publish(self, report: Report) -> None:
-        """Tell the listeners, and stop here if Ray could not pickle it either."""
-        for listener in self.listeners:
-            listener(report)
-        if found := report.paths_with("unpicklable"):
-            raise UnpicklableCaptureError(f"Ray cannot pickle {_listed(found)}.", report)
-
-
-def _left_to_ray(report: Report) -> str:
-    mostly = (
-        f", most of it at {_listed([n.path for n in report.culprits])}" if report.culprits else ""
-    )
-    return paths.printable(
-        f"closure_probe left {report.name} to Ray, which keeps a {report.subject} in the object "
-        f"store itself. It takes {format_size(report.total_bytes)}{mostly}."
-    )
-
-
-def _listed(found: list[str]) -> str:
-    first = paths.shorten(paths.printable(found[0]), 160)
-    return first + (f" and {len(found) - 1:,} more" if len(found) > 1 else "")
-
-
-def _users_level() -> int:
-    """The `stacklevel`, for the caller, of the nearest frame outside Ray and this package."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and _package(frame) in ("ray", "closure_probe"):
-        level, frame = level + 1, frame.f_back
-    return level
-
-
-def _package(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    if not wants_move or is_stuck:
+        return Submit(settings)
+    if route.is_stored:
+        notices.log_left_to_ray(report)
+        return Submit(settings)
+    return Offload(settings, report)

@@ -1,114 +1,104 @@
-"""Who is watching Ray's submissions, and whose policy a trainable falls under.
-
-The state here is the process's, not a thread's, because libraries call Tune from threads of their
-own. Ray stays hooked while there is a guard, and for good once something has been probed.
-"""
+"""The one owner of the guard's state: who is watching, Ray's hooks, and what is held."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
-import importlib.util
-import inspect
 import threading
-import types
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from closure_probe.capture.wrappers import MARK, call_method, is_class, layers
-from closure_probe.cluster import hooks
 from closure_probe.report import Report
-from closure_probe.submission.decision import Review
-from closure_probe.submission.settings import Policy, is_off
+from closure_probe.submission import marks
+from closure_probe.submission.settings import Settings, is_off
+
+Listener = Callable[[Report], None]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Watch:
-    policy: Policy | None
-    listener: Callable[[Report], None]
-    thread: int = dataclasses.field(default_factory=threading.get_ident)
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """An open guard or, without settings, a test that only wants each submission's report."""
+
+    settings: Settings | None
+    listener: Listener
+    thread: int = field(default_factory=threading.get_ident)
 
 
-_lock = threading.RLock()
-_watches: list[_Watch] = []
-_hooks = contextlib.ExitStack()
-_hook_users = 0
+class Terms(NamedTuple):
+    """What applies to one submission."""
+
+    settings: Settings | None
+    """None leaves the code alone, whatever its size."""
+    listeners: list[Listener]
 
 
-@contextlib.contextmanager
-def watched(policy: Policy | None, listener: Callable[[Report], None]) -> Iterator[None]:
-    """Apply `policy` to every submission during the block, and send its report to `listener`.
+class Session:
+    """The state of one process. It is not a thread's, since libraries call Ray from their own."""
 
-    Without a policy, submissions are only measured.
-    """
-    if policy and is_off():
-        yield
-        return
-    if importlib.util.find_spec("ray") is None:
-        raise ImportError("Guarding needs Ray. Install it with: pip install 'closure-probe[ray]'")
-    watch = _Watch(policy, listener)
-    _hook_ray()
-    _watches.append(watch)
-    try:
-        yield
-    finally:
-        _watches.remove(watch)
-        _unhook_ray()
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.watches: list[Watch] = []
+        self.installed = contextlib.ExitStack()
+        """The guard that `install` entered."""
+
+        self.hooks = contextlib.ExitStack()
+        """Closing this restores Ray."""
+        self.hook_users: set[object] = set()
+        """The watches, and one token for all probes. Ray is hooked while there is any."""
+
+        self.running: dict[object, Any] = {}
+        """The trainables of the runs in progress, which have been decided on already."""
+        self.originals: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        """The driver's own class behind each stand-in, by the stand-in's token."""
+        self.registered: dict[str, contextlib.ExitStack] = {}
+        """The payload behind each name that was too large for Tune's registry."""
+        self.exporting = threading.RLock()
+        self.being_stored: list[Any] = []
+        self.held_for_good: list[Any] = []
+        """What has to outlast any reference to it that this process can see."""
+
+    @contextlib.contextmanager
+    def watching(self, watch: Watch) -> Iterator[None]:
+        """Apply `watch` to the submissions that are made during the block."""
+        self.watches.append(watch)
+        try:
+            yield
+        finally:
+            self.watches.remove(watch)
+
+    def release_hooks(self, user: object) -> None:
+        """Strike `user` off, and restore Ray if nobody else needs it hooked."""
+        with self.lock:
+            self.hook_users.discard(user)
+            if not self.hook_users:
+                self.hooks.close()
+
+    def terms_for(self, code: Any) -> Terms | None:
+        """The settings and listeners for `code`, or None if nobody is interested in it.
+
+        The code's own probe gives the settings, and failing that the innermost guard. A thread that
+        has watches of its own is not subject to other threads'.
+        """
+        everyones = self.watches.copy()
+        watches = [w for w in everyones if w.thread == threading.get_ident()] or everyones
+        guards = (watch.settings for watch in reversed(watches) if watch.settings)
+        settings = None if is_off() else marks.settings_of(code) or next(guards, None)
+        listeners = [watch.listener for watch in watches if settings or not watch.settings]
+        return Terms(settings, listeners) if settings or listeners else None
+
+    @contextlib.contextmanager
+    def run_of(self, trainable: Any) -> Iterator[None]:
+        """Count `trainable` as decided on during the block, wherever Tune passes it next."""
+        key = object()
+        self.running[key] = trainable
+        try:
+            yield
+        finally:
+            del self.running[key]
+
+    def is_running(self, trainable: Any) -> bool:
+        return any(trainable is each for each in list(self.running.values()))
 
 
-def mark(trainable: Any, policy: Policy) -> None:
-    """Apply `policy` whenever `trainable` is submitted. Plain values survive Tune's registry."""
-    assign = setattr if is_class(trainable) else object.__setattr__
-    assign(trainable, MARK, dataclasses.astuple(policy))
-    if not is_off():
-        _hook_ray_for_good()
-
-
-@functools.cache
-def _hook_ray_for_good() -> None:
-    _hook_ray()
-
-
-def _hook_ray() -> None:
-    global _hook_users
-    with _lock:
-        if not _hook_users:
-            _hooks.enter_context(hooks.installed(_review_for))
-        _hook_users += 1
-
-
-def _unhook_ray() -> None:
-    global _hook_users
-    with _lock:
-        _hook_users -= 1
-        if not _hook_users:
-            _hooks.close()
-
-
-def _review_for(trainable: Any) -> Review | None:
-    """The trainable's own probe decides. Failing that the innermost guard does."""
-    everyones = _watches.copy()
-    watches = [w for w in everyones if w.thread == threading.get_ident()] or everyones
-    guards = (watch.policy for watch in reversed(watches) if watch.policy)
-    policy = None if is_off() else _probed_policy(trainable) or next(guards, None)
-    listeners = [watch.listener for watch in watches if policy or not watch.policy]
-    return Review(policy, listeners) if policy or listeners else None
-
-
-def _probed_policy(trainable: Any) -> Policy | None:
-    for holder in _mark_holders(trainable):
-        if type(settings := inspect.getattr_static(holder, MARK, None)) is tuple:
-            return Policy(*settings)
-    return None
-
-
-def _mark_holders(trainable: Any) -> Iterator[Any]:
-    """Where a probe of `trainable` could be, from the outside in."""
-    stack = layers(trainable)
-    yield from stack
-    yield call_method(stack[-1])
-    yield from (layer.__self__ for layer in stack if type(layer) is types.MethodType)
-    if is_class(stack[-1]):
-        members = (member for base in stack[-1].__mro__ for member in vars(base).values())
-        yield from (member for member in members if type(member) is types.FunctionType)
+SESSION = Session()

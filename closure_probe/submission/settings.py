@@ -14,8 +14,8 @@ DEFAULT_BUDGET = "10MB"
 
 
 @dataclass(frozen=True)
-class Policy:
-    """None stands for an argument that was not given."""
+class Settings:
+    """The arguments of one guard or probe. None stands for one that was not given."""
 
     given_budget: int | None = None
     given_outcome: OnOversize | None = None
@@ -29,7 +29,7 @@ class Policy:
         on_oversize: OnOversize | None,
         copy_on_write: bool,
         trace_memory: bool,
-    ) -> Policy:
+    ) -> Settings:
         if on_oversize is not None and on_oversize not in get_args(OnOversize):
             raise ValueError(
                 f"on_oversize must be 'offload', 'raise' or 'warn', not {on_oversize!r}."

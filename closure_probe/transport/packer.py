@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from closure_probe.capture.reducer import PROTOCOL, dump, is_copied_array
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import loaded_class
-from closure_probe.compat.picklers import pickler_class
 from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
@@ -21,19 +20,22 @@ from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 
 
-def pack(obj: object, visit: Callable[[Any], None] = lambda obj: None) -> Parcel:
-    """The parcel's blobs are the object's own memory, so store it before that changes.
+def pack(
+    obj: object, pickler_class: Any, visit: Callable[[Any], None] = lambda obj: None
+) -> Parcel:
+    """Pickle `obj` as `pickler_class` would, into a skeleton and the blobs that it refers to.
 
-    `visit` sees each object other than built-in data, just before it is pickled.
+    The blobs are the object's own memory, so store the parcel before that changes. `visit` sees
+    each object other than built-in data, just before it is pickled.
     """
     skeleton = io.BytesIO()
-    gaps = _Gaps()
+    gaps = _Gaps(set(pickler_class.dispatch_table))
 
     def reduce(held: Any) -> tuple[Any, ...] | None:
         visit(held)
         return gaps.reduce(held)
 
-    dump(obj, skeleton, reduce, gaps.is_in_band)
+    dump(pickler_class, obj, skeleton, reduce, gaps.is_in_band)
     return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs)
 
 
@@ -47,12 +49,13 @@ class _Gap(NamedTuple):
 class _Gaps:
     """Leaves a gap in the pickle for each piece of memory, and collects the pieces once each."""
 
-    def __init__(self) -> None:
+    def __init__(self, customised: set[type]) -> None:
+        """The pickler has reducers of its own for the `customised` classes."""
         self.blobs: list[PickleBuffer] = []
         self._blob_numbers: dict[Hashable, int] = {}
         self._offered: dict[int, _Gap] = {}
         self._written: list[_Gap] = []
-        self._customised = set(pickler_class().dispatch_table)
+        self._customised = customised
         self._weights: set[int] = set()
         self._alive: list[object] = []  # ids and addresses are keys, so none may be reused
 

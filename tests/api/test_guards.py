@@ -167,8 +167,9 @@ def test_bad_arguments_fail_at_once(make, arguments, accepted):
 
 
 def test_the_signature_of_run_stays():
-    before = inspect.signature(tune.run)
+    before, code = inspect.signature(tune.run), inspect.unwrap(tune.run).__code__
     with cp.guard():
+        assert inspect.unwrap(tune.run).__code__ is not code
         assert inspect.signature(tune.run) == before
 
 
@@ -194,3 +195,13 @@ def test_leaving_restores_ray_exactly_and_a_guard_can_come_before_init(script):
             assert tune.Tuner(train).fit()[0].metrics["n"] == 2_000_005
         assert state() == before
     """)
+
+
+def test_a_tuners_trainable_is_measured_once():
+    described = []
+    marker = type("Marker", (), {})()
+    cp.register_describer(type(marker), lambda obj: described.append(1) or cp.Description("object"))
+    with cp.guard(0):
+        tuner = tune.Tuner(lambda config: marker and 0, run_config=tune.RunConfig(verbose=0))
+        assert not tuner.fit().errors
+    assert described == [1]

@@ -110,7 +110,11 @@ def test_under_ray_client_the_check_comes_before_the_upload(script):
         head = {"num_cpus": 2, "ray_client_server_port": port, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
-            ray.init(f"ray://127.0.0.1:{port}")
+            try:
+                ray.init(f"ray://127.0.0.1:{port}")
+            except ConnectionAbortedError:  # Ray's proxy sometimes fails to fork its server
+                ray.shutdown()
+                ray.init(f"ray://127.0.0.1:{port}")
             large, small, ref = np.ones(110 * 2**17), np.ones(2**18), ray.put(5)
 
             class Table:

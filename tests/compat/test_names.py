@@ -1,8 +1,30 @@
 """The private names that the library relies on, and what happens when one moves."""
 
-import pytest
+import ast
+import importlib
+import re
+import sys
+import warnings
+from pathlib import Path
 
+import pytest
+import ray
+from helpers import culprits, numbers
+from ray import tune
+
+import closure_probe as cp
 from closure_probe.compat import names
+
+PACKAGE = Path(cp.__file__).parent
+# Python's own, which are documented or part of pickle's format.
+NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_real"}
+# These are read with a default, or are mere endings of names.
+OPTIONAL = {"_connect_or_shutdown_lock", "_FrameAction", "_FrameExecStrategy", "_rebuild"}
+OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
+
+
+def listed_in(module):
+    return getattr(importlib.import_module(f"closure_probe.compat.{module}"), "NAMES", ())
 
 
 def test_rays_names_are_in_place(script):
@@ -18,22 +40,63 @@ def test_rays_names_are_in_place(script):
     """)
 
 
-def test_torchs_names_are_in_place():
-    used = [
-        "torch.storage:_load_from_bytes",
-        "torch._utils:_rebuild_tensor_v2",
-        "torch._utils:_rebuild_tensor_v3",
-        "torch:UntypedStorage._cdata",
-        "torch:Tensor._indices",
-        "torch:_C._has_storage",
-        "torch:_C._autograd._get_sequence_nr",
-        "torch:_C._profiler._RecordFunctionFast",
-        "torch:nn.Module._call_impl",
-        "torch.autograd:_enable_profiler",
-        "torch.autograd.profiler:profile._prepare_trace",
-        "torch.autograd.profiler:_is_profiler_enabled",
-    ]
-    assert names.missing(used) == []
+@pytest.mark.parametrize("module", ["pickled_names", "torch_profiler", "torch_tensors"])
+def test_the_other_libraries_names_are_in_place(module):
+    assert names.missing(listed_in(module)) == []
+
+
+def private_words(path):
+    """The private names that a file takes from something other than its own objects."""
+    tree = ast.parse(path.read_text())
+    own = {getattr(node, "name", None) for node in ast.walk(tree)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+            own.add(node.attr)
+    words = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            words.append(node.attr)
+        elif isinstance(node, ast.ImportFrom):
+            words += [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.:]+", str(node.value)):
+            words += re.split(r"[.:]", str(node.value))
+    private = {word for word in words if re.fullmatch(r"_[A-Za-z]\w*", word)}
+    return {word for word in private - own - NOT_A_LIBRARYS if "closure_probe" not in word}
+
+
+def test_no_private_name_is_used_outside_compat():
+    outside = (path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat")
+    assert {path.name: words for path in outside if (words := private_words(path))} == {}
+
+
+def test_every_private_name_in_compat_is_listed():
+    files = sorted(PACKAGE.glob("compat/*.py"))
+    listed = set(re.findall(r"\w+", " ".join(n for path in files for n in listed_in(path.stem))))
+    used = set().union(*map(private_words, files))
+    assert used - listed - OPTIONAL == set()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for module in ("ray_core", "ray_remote", "ray_store", "ray_tune")
+        for name in listed_in(module)
+        if "@" not in name and "." not in name.partition(":")[2]
+    ],
+)
+def test_when_a_name_has_moved_the_warning_is_true(cluster, monkeypatch, name):
+    data = numbers(1)
+    ref = ray.put(data)
+    train = tune.with_parameters(lambda config, extra: (data, ref), extra=5)
+    modules, _, attribute = name.partition(":")
+    with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for module in filter(None, map(sys.modules.get, modules.split("|"))):
+            patch.delattr(module, attribute, raising=False)
+        with cp.guard():
+            assert any(name in str(warning.message) for warning in caught)
+            assert culprits(cp.measure(train)) == ["data"]
 
 
 def test_a_moved_name_is_announced_at_once_and_the_rest_is_still_guarded(script):

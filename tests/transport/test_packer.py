@@ -25,6 +25,8 @@ from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import place
 
+PICKLER = cloudpickle.Pickler
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")
 both_ways = pytest.mark.parametrize("mapped", [True, False], ids=["mapped", "copied"])
@@ -33,7 +35,7 @@ both_ways = pytest.mark.parametrize("mapped", [True, False], ids=["mapped", "cop
 @contextlib.contextmanager
 def stored(obj):
     """A parcel whose blobs lie in a shared file, aligned as in Ray's store."""
-    parcel = pack(obj)
+    parcel = pack(obj, PICKLER)
     blobs = [blob.raw() for blob in parcel.blobs]
     starts = [0, *itertools.accumulate(-(-len(blob) // 64) * 64 for blob in blobs)]
     with tempfile.TemporaryFile() as file:
@@ -211,7 +213,7 @@ def test_another_class_still_gets_its_own_buffer_as_a_bytearray():
 def test_a_model_and_its_state_dict_are_stored_once_and_arrive_apart():
     model = torch.nn.Linear(512, 512)
     both = model, model.state_dict()
-    assert pack(both).nbytes < MIB * 1.01
+    assert pack(both, PICKLER).nbytes < MIB * 1.01
     new_model, state = opened(both)
     new_model.weight.data.zero_()
     assert torch.equal(state["weight"], model.weight)
@@ -222,7 +224,7 @@ def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped):
     rnn = torch.nn.LSTM(64, 64, num_layers=2, bidirectional=True)
     flat = torch.nn.utils.parameters_to_vector(rnn.parameters()).detach()
     torch.nn.utils.vector_to_parameters(flat, rnn.parameters())
-    assert pack(rnn).nbytes < flat.nbytes * 1.02
+    assert pack(rnn, PICKLER).nbytes < flat.nbytes * 1.02
     new_rnn, state = opened((rnn, rnn.state_dict()), mapped)
     assert len({p.untyped_storage().data_ptr() for p in new_rnn.parameters()}) == 1
     for value in state.values():
@@ -233,7 +235,7 @@ def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped):
 
 def test_packing_copies_no_memory_and_keeps_none():
     tensor, array = torch.zeros(MIB), np.zeros(MIB)
-    parcel = pack((tensor, array))
+    parcel = pack((tensor, array), PICKLER)
     assert list(map(address_of, parcel.blobs)) == [tensor.data_ptr(), array.ctypes.data]
     alive = weakref.ref(array)
     gc.disable()

@@ -2,9 +2,6 @@
 
 Tune turns every trainable into a class, and so one stand-in serves functions, generators and
 classes alike: it fetches the real class, makes an instance, and forwards each call to it.
-
-A stand-in travels by value to workers that may lack this package. So all of its code is local to
-`make_stand_in`, and may use no function from this package.
 """
 
 from __future__ import annotations
@@ -12,20 +9,15 @@ from __future__ import annotations
 import inspect
 import sys
 import uuid
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ray.tune import Trainable
-from ray.tune.trainable import FunctionTrainable
+from closure_probe.submission.session import SESSION
 
 _RESIZE_NOTE = (
     "closure_probe shares large captured tensors between trials, and a shared tensor cannot grow. "
     "Pass copy_on_write=False to guard() or probe(), or clone the tensor first."
 )
-
-ORIGINALS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""The driver's own classes, which Tune asks for each trial's resources."""
 
 
 def is_stand_in(obj: object) -> bool:
@@ -34,18 +26,19 @@ def is_stand_in(obj: object) -> bool:
 
 def original_of(obj: Any) -> Any:
     """The driver's class behind a stand-in, while that class lives. Otherwise None."""
-    return ORIGINALS.get(obj._closure_probe_token) if is_stand_in(obj) else None
+    return SESSION.originals.get(obj._closure_probe_token) if is_stand_in(obj) else None
 
 
 def make_stand_in(real: Any, redeem: Callable[[], Any], *, copy_on_write: bool) -> type:
     """Stand in for the class `real`, which `redeem` fetches from the store."""
+    from ray.tune.trainable import FunctionTrainable, Trainable
+
     token, name = uuid.uuid4().hex, real.__name__
-    ORIGINALS[token] = real
+    SESSION.originals[token] = real
 
     def real_class() -> Any:
-        if original := getattr(sys.modules.get(__name__), "ORIGINALS", {}).get(token):
-            return original
-        return redeem()
+        session = getattr(sys.modules.get(__name__), "SESSION", None)  # a worker may have none
+        return (session and session.originals.get(token)) or redeem()
 
     def explain(error: BaseException) -> None:
         if copy_on_write and "not resizable" in str(error):
@@ -105,5 +98,7 @@ def _is_instance_method(member: object) -> bool:
 
 
 def _asks_for_resources(cls: Any) -> bool:
+    from ray.tune import Trainable
+
     own, inherited = cls.default_resource_request, Trainable.default_resource_request
     return bool(own.__code__ != inherited.__code__)

@@ -1,6 +1,6 @@
 """A trainable class whose trials explain an out-of-memory error.
 
-Like a stand-in, it travels by value. A worker that lacks this package or torch runs it untraced.
+A worker that lacks this package or torch runs it untraced.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from closure_probe.compat import ray_tune
 
 
 def traced_class(real: Any) -> type:
+    """A subclass of `real` that runs the user's code inside a memory trace."""
     own_file = file_of(real)
 
     def new_tracer() -> Any:

@@ -1,7 +1,7 @@
 """The code that opens a parcel. It travels to workers by value, since they may lack this package.
 
 So these modules import this package's functions, and never its modules, which would travel whole.
-What they import must be listed in `BY_VALUE`.
+The module of each such function must be in `BY_VALUE`.
 """
 
 from closure_probe.compat import torch_tensors

@@ -1,8 +1,4 @@
-"""A packed object, and how it is opened.
-
-This code travels by value. So it imports this package's functions and never its modules, which
-would travel whole.
-"""
+"""A packed object, and how it is opened."""
 
 from __future__ import annotations
 

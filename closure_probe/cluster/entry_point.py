@@ -1,0 +1,44 @@
+"""A part of Ray that takes users' code, and the handlers that intercept it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from closure_probe.cluster.detours import Handler
+from closure_probe.compat import ray_core
+from closure_probe.submission.route import Route
+from closure_probe.tree import Wording
+
+LARGEST_MESSAGE = 500 * 10**6
+"""Ray registers and exports code in one gRPC message, which is refused from 512 MiB."""
+
+_RAYS_OWN_BYTES = 100_000  # Ray adds about 34 kB of actor machinery to each copy
+_UNDER_CLIENT = "Ray Client cannot offload it: run the script on the cluster, as a Ray job"
+
+
+@dataclass(frozen=True, eq=False)
+class EntryPoint:
+    title: str
+    module: str
+    """It is hooked once the program has imported this."""
+    needs: Sequence[str] = ()
+    """The private names that its handlers rely on."""
+    handlers: dict[str, Handler] = field(default_factory=dict)
+    """By the name of the function that each intercepts."""
+
+    def intercepts(self, *names: str) -> Callable[[Handler], Handler]:
+        """A decorator that makes a function the handler for Ray's functions with these names."""
+
+        def register(handler: Handler) -> Handler:
+            self.handlers.update(dict.fromkeys(names, handler))
+            return handler
+
+        return register
+
+
+def exported_route(subject: str, wording: Wording, copies: int = 1, obstacle: str = "") -> Route:
+    """A route through Ray's table of functions, which sets `copies` of the code against a limit."""
+    accepted = (ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies
+    obstacle = _UNDER_CLIENT if ray_core.is_client() else obstacle
+    return Route(subject, wording, max(min(accepted, LARGEST_MESSAGE), 0), obstacle)

@@ -1,0 +1,69 @@
+"""The warnings and log lines by which a guard tells the user what it did."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import types
+import warnings
+
+from closure_probe import paths
+from closure_probe.errors import ClosureSizeWarning
+from closure_probe.report import Report
+from closure_probe.sizes import format_size
+
+_NAMED_CULPRITS = 6
+
+logger = logging.getLogger("closure_probe")
+
+
+def warn_of_size(headline: str, report: Report) -> None:
+    warnings.warn(ClosureSizeWarning(headline, report), stacklevel=_users_level())
+
+
+def log_unloadable(report: Report) -> None:
+    if found := report.paths_with("unloadable"):
+        logger.warning("closure_probe expects workers to fail at loading %s.", listed(found))
+
+
+def log_moved(report: Report, stored_bytes: int) -> None:
+    parts = (node for node in report.culprits if node is not report.root)
+    moved = [node for node in parts if not paths.is_within(node.path, "param_space")]
+    names = [f"{paths.shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
+    if len(names) > _NAMED_CULPRITS:
+        names[_NAMED_CULPRITS:] = ["..."]
+    _log(
+        f"closure_probe moved {report.name} to the object store, where it takes "
+        f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}"
+    )
+
+
+def log_left_to_ray(report: Report) -> None:
+    culprits = [node.path for node in report.culprits]
+    mostly = f", most of it at {listed(culprits)}" if culprits else ""
+    _log(
+        f"closure_probe left {report.name} to Ray, which keeps a {report.subject} in the object "
+        f"store itself. It takes {format_size(report.total_bytes)}{mostly}."
+    )
+
+
+def listed(found: list[str]) -> str:
+    """The first of some paths, and how many follow."""
+    first = paths.shorten(paths.printable(found[0]), 160)
+    return first + (f" and {len(found) - 1:,} more" if len(found) > 1 else "")
+
+
+def _log(line: str) -> None:
+    logger.warning("%s", paths.printable(line))
+
+
+def _users_level() -> int:
+    """The `stacklevel`, for the caller, of the nearest frame outside Ray and this package."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and _package(frame) in ("ray", "closure_probe", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+def _package(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
