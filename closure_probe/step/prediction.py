@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
@@ -92,9 +93,9 @@ def predict_memory(
     require_torch("predict_memory")
 
     with sys.modules["torch"].random.fork_rng(devices=[]):
-        if chosen is None:
-            chosen = _affordable_sizes(make_step, size)
-        ledgers = {each: _run(make_step, each) for each in chosen}
+        run = functools.cache(functools.partial(_run, make_step))
+        chosen = chosen or _affordable_sizes(run, size)
+        ledgers = {each: run(each) for each in chosen}
     device = main_device(ledgers[chosen[-1]])
     runs = {each: _as_run(ledger, device) for each, ledger in ledgers.items()}
     growth = Growth(runs)
@@ -103,13 +104,13 @@ def predict_memory(
     return Prediction(size, growth.peak_at(size), not doubt, doubt, device, measured, growth)
 
 
-def _affordable_sizes(make_step: MakeStep, size: int) -> list[int]:
+def _affordable_sizes(run: Callable[[int], Ledger], size: int) -> list[int]:
     """Multiples of a power of two, lower if a first run says that the last would be heavy."""
     unit = 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
     smallest = [each for each in range(1, _FEWEST_RUNS + 1) if each < size]
     if size < 64:
         return smallest
-    first = _run(make_step, 2 * unit)
+    first = run(2 * unit)
     expected = 4 * _as_run(first, main_device(first)).peak
     while expected > _COMFORTABLE_BYTES and unit:
         expected, unit = expected // 2, unit // 2

@@ -111,3 +111,9 @@ def test_chosen_sizes_are_run_and_too_few_are_not_reliable():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cp.predict_memory(**{"make_step": lambda size: print, "size": 64, **arguments})
+
+
+def test_no_size_is_run_twice():
+    sizes = []
+    prediction = cp.predict_memory(lambda n: sizes.append(n) or (lambda: torch.ones(n)), 512)
+    assert sizes == list(prediction.measured)
