@@ -13,6 +13,7 @@ from closure_probe.compat.torch_profiler import Allocation
 from closure_probe.step.follower import Trail
 from closure_probe.step.places import Place, statement_at
 from closure_probe.tree import Finding
+from closure_probe.usage import Usage
 
 _MOST_POINTS = 1200
 
@@ -110,6 +111,8 @@ class Ledger:
         self.start_ns = self.end_ns = time.perf_counter_ns()
         self.accounts: dict[str, Account] = {}
         self.shortage: Shortage | None = None
+        self.explanation: Usage | None = None
+        """The summary that went into an out-of-memory error, if one did."""
         self.gaps: set[str] = set()
         self.module_findings: dict[tuple[str, str], Finding] = {}
         self._keeps_history = keeps_history

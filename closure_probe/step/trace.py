@@ -67,10 +67,7 @@ class Trace:
             with explained_shortage(ledger, own_file):
                 yield
         except BaseException as error:
-            is_explained = shortages.is_shortage(error) and isinstance(
-                vars(error).get("report"), Trace
-            )
-            self._usage = summarise(ledger, error if is_explained else None)
+            self._usage = _usage_after(error, ledger)
             raise
         self._usage = summarise(ledger)
         for gap in self._usage.gaps:
@@ -160,8 +157,18 @@ def explained_shortage(ledger: Ledger, own_file: str | None) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if shortages.is_shortage(error) and "report" not in vars(error):
             with contextlib.suppress(MemoryError):
-                shortages.attach(error, Trace(summarise(ledger, error)))
+                ledger.explanation = summarise(ledger, error)
+                shortages.attach(error, Trace(ledger.explanation))
         raise
+
+
+def _usage_after(error: BaseException, ledger: Ledger) -> Usage | None:
+    """The figures of a block that `error` ended, or None if there is no memory to work them out."""
+    # An inner trace may have explained the error, and this one then has the same failure.
+    is_explained = shortages.is_shortage(error) and isinstance(vars(error).get("report"), Trace)
+    with contextlib.suppress(MemoryError):
+        return ledger.explanation or summarise(ledger, error if is_explained else None)
+    return None
 
 
 def require_torch(feature: str) -> None:
