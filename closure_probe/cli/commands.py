@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import atexit
 import dataclasses
-import json
 import os
 import sys
 from pathlib import Path
@@ -30,7 +29,7 @@ def complain(message: str) -> int:
 
 def inspect(options: argparse.Namespace) -> int:
     """`measure`, `explain`, `show` and `diff`: get one report, write it, and judge it."""
-    output = _checked_output(options.output, *(vars(options).get(n) for n in ("file", "older")))
+    output = _checked_output(options.output, *_inputs(options))
     report = _report(options)
     if options.budget is not None:
         report = dataclasses.replace(report, budget_bytes=options.budget)
@@ -41,9 +40,14 @@ def inspect(options: argparse.Namespace) -> int:
     return OVER_BUDGET if is_over or is_broken else 0
 
 
+def _inputs(options: argparse.Namespace) -> list[Path]:
+    if options.command == "measure":
+        return [Path(options.target.rpartition(":")[0])]
+    return [options.file, options.older] if options.command == "diff" else [options.file]
+
+
 def _report(options: argparse.Namespace) -> Report:
     if options.command == "measure":
-        _checked_output(options.output, Path(options.target.rpartition(":")[0]))
         obj = programs.load(options.target)
         with terminal.progress(lambda: f"Measuring {options.target}"):
             return measure(obj, memory=options.memory)
@@ -88,20 +92,20 @@ def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) 
         _write(report, form, output if number == 1 else numbered, sys.stderr)
 
 
-def _checked_output(output: Path | None, *inputs: Path | None) -> Path | None:
+def _checked_output(output: Path | None, *inputs: Path) -> Path | None:
     """Fail before the work, and not after it. The program may change directory meanwhile."""
     if output is None:
         return None
     if output.is_dir() or not output.parent.is_dir():
         raise UsageError(f"-o needs a file in a folder that exists, and {output} is not one.")
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise UsageError(f"-o would overwrite {output}, which is this command's input.")
     return output.absolute()
 
 
 def _write(shown: Report | Diff, form: str | None, output: Path | None, stream: TextIO) -> None:
     if form == "json":
-        text = json.dumps(shown.to_dict(), indent=1) + "\n"
+        text = files.as_json(shown.to_dict())
     elif form == "html":
         text = shown.to_html()
     else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +56,7 @@ class Report(Measurement):
 
     def save(self, path: files.FilePath) -> None:
         """Write `to_dict()` as JSON. The file is replaced whole or not at all."""
-        files.write_atomically(path, json.dumps(self.to_dict(), indent=1) + "\n")
+        files.write_atomically(path, files.as_json(self.to_dict()))
 
     @classmethod
     def load(cls, path: files.FilePath) -> Report:

@@ -45,6 +45,11 @@ def _why_not_json(text: str, error: json.JSONDecodeError) -> str:
     return f"is not JSON: {error.msg} at line {error.lineno}, column {error.colno}"
 
 
+def as_json(data: dict[str, Any]) -> str:
+    """The text of a saved report or diff."""
+    return json.dumps(data, indent=1) + "\n"
+
+
 def header(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"closure-probe-{kind}", "version": version}
 
