@@ -62,7 +62,7 @@ def _repeats(capture: Capture, vertices: set[int]) -> Iterator[Entry]:
 
 
 def _is_namespace(entry: Entry, vertices: set[int]) -> bool:
-    """An object that merely holds the data, as `self` does, is not the thing to drop."""
+    """Whether `entry` merely holds the data, as `self` does, and so is not the thing to drop."""
     return entry.kind in ("function", "class") or (
         (entry.kind == "object" or entry.path == "self") and entry.vertex not in vertices
     )

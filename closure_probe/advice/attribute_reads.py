@@ -61,7 +61,10 @@ def _loads(step: dis.Instruction, variable: str, code: types.CodeType) -> bool:
 
 
 def _past_super_call(steps: list[dis.Instruction]) -> list[dis.Instruction]:
-    """`super()` takes `self` unseen: by a call, or from 3.12 by two loads."""
+    """The instructions after a `super()`.
+
+    It takes `self` unseen: by a call, or from 3.12 by two loads.
+    """
     if steps and steps[0].opname in ("CALL", "CALL_FUNCTION"):
         return steps[1:]
     return [step for step in steps[2:] if step.opname == "LOAD_SUPER_ATTR"]

@@ -45,7 +45,10 @@ def _is_explained_by(node: Node, heavy: list[Node], is_root: bool) -> bool:
 
 
 def _shared_dataset(holder: Node) -> Node | None:
-    """A loader is not to blame for data that something else holds as well."""
+    """The data inside a loader that something else holds too, or None.
+
+    The loader is not to blame for such data.
+    """
     node = holder
     while node.kind in ("loader", "dataset") and node.children:
         node = node.children[0]

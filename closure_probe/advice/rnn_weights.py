@@ -49,7 +49,10 @@ def _pickled_repeatedly(rnn: Any, path: str) -> Finding | None:
 
 
 def scattered(module: Any, path: str) -> Finding | None:
-    """On the CPU, separate weights are normal, unless some still share a flat buffer."""
+    """The finding for an RNN whose weights are not one chunk, or None.
+
+    On the CPU, separate weights are normal, unless some still share a flat buffer.
+    """
     storages, chunks = _storages(module) if is_a(module, "torch.nn.RNNBase") else ([], 0)
     if chunks <= 1 or (chunks == len(storages) and storages[0].device.type != "cuda"):
         return None

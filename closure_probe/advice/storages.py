@@ -46,7 +46,10 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 
 def _grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
-    """Tensors in one container make one finding, on the container."""
+    """Yield each heavy saving with the entry to report it on and the tensors behind it.
+
+    Tensors in one container make one finding, on the container.
+    """
     groups = collections.defaultdict(list)
     for entry in savings:
         holder = entry

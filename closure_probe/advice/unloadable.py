@@ -33,7 +33,10 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 
 def _is_by_name(capture: Capture, vertex: int) -> bool:
-    """A module that travels by value is reduced to its name and its contents."""
+    """Whether a module is pickled as its name alone.
+
+    One that travels by value has its contents too.
+    """
     reduction = capture.graph.reductions.get(id(capture.graph.objects[vertex]))
     return reduction is not None and len(reduction[1]) == 1
 

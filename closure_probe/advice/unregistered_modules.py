@@ -23,7 +23,10 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 
 def missed_in(container: object, known: Container[int]) -> list[Any]:
-    """A plain list is also the usual way to point at modules that are `known` from elsewhere."""
+    """The modules in a plain container that have state and are not `known`.
+
+    A plain list is also the usual way to point at modules that are registered elsewhere.
+    """
     held = [] if is_a(container, "torch.nn.Module") else _modules_in(container)
     return [module for module in held if id(module) not in known and _has_state(module)]
 

@@ -8,5 +8,5 @@ _HEAVY_BYTES = 100_000
 
 
 def heavy_bytes(capture: Capture) -> int:
-    """A saving is worth a finding from 100 kB and 1% of the total."""
+    """The least saving that is worth a finding: 100 kB, and 1% of the total."""
     return max(_HEAVY_BYTES, capture.root.bytes // 100)

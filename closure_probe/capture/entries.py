@@ -53,7 +53,10 @@ class Entry:
 
     @property
     def path(self) -> str:
-        """Built on demand, since most entries of a large capture are never shown."""
+        """What a user would type to reach it.
+
+        It is built on demand, since most entries are never shown.
+        """
         if self._path is None:
             unbuilt = itertools.takewhile(lambda entry: entry._path is None, self.lineage())
             for entry in reversed(list(unbuilt)):
@@ -113,7 +116,10 @@ class Capture:
 
     @functools.cached_property
     def _global_readers(self) -> dict[Hashable, int]:
-        """Each function is pickled with its own reference to a global, but they go together."""
+        """How many functions read each global.
+
+        Each function is pickled with its own reference to a global, but they go together.
+        """
         return collections.Counter(
             binding
             for _, function in self.graph.of_type(types.FunctionType)
@@ -123,7 +129,11 @@ class Capture:
         )
 
     def _name_all(self) -> None:
-        """Breadth first, which finds the shortest paths. Borrowers wait for everyone else."""
+        """Make an entry for everything that has a name.
+
+        The search is breadth first, which finds the shortest paths. An object that only borrows its
+        members, as an optimizer does, waits for everyone else.
+        """
         waiting = collections.deque([self.root])
         borrowers: collections.deque[Entry] = collections.deque()
         while waiting or borrowers:

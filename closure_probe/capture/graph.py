@@ -12,8 +12,9 @@ from closure_probe.capture.reducer import Reduction
 
 @dataclass
 class Graph:
-    """Vertices are numbered in the order in which pickle reaches them, so a parent comes first.
+    """The objects of a pickle, as numbered vertices.
 
+    Vertices are numbered in the order in which pickle reaches them, so a parent comes first.
     Numbers, booleans and None have no identity in a pickle; their bytes go to whatever holds them.
     """
 

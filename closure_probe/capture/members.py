@@ -25,7 +25,10 @@ class Member(NamedTuple):
 
 
 class DataMembers:
-    """Lists only what is in the pickle: an attribute that `__getstate__` drops is no member."""
+    """Lists the items and attributes of objects.
+
+    Only what is in the pickle counts: an attribute that `__getstate__` drops is no member.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -48,7 +51,7 @@ class DataMembers:
             yield from self._reduced(obj, reduction)
 
     def _items(self, obj: Any) -> Iterator[Member]:
-        """Goes through the built-in base class, whose methods the user cannot have changed."""
+        """A container's items, read through its built-in base class, which no user can change."""
         cls = type(obj)
         if issubclass(cls, dict):
             ordered = issubclass(cls, collections.OrderedDict)
@@ -77,7 +80,10 @@ class DataMembers:
                 yield Member(value, paths.nth, position)
 
     def _pickled(self, values: list[Any]) -> Iterable[tuple[int, Any]]:
-        """Skips numbers and folded items without running any Python code for them."""
+        """The values that are vertices, with their positions.
+
+        No Python code runs for the others.
+        """
         visited = map(self._graph.vertices.__contains__, map(id, values))
         return itertools.compress(enumerate(values), visited)
 

@@ -82,5 +82,8 @@ def _held(obj: Any) -> list[Any]:
 
 
 def _is_program(obj: object) -> bool:
-    """Code leads to everything in the process. What it captures has entries of its own."""
+    """Whether `obj` is code, a module or a frame.
+
+    Those lead to everything in the process, and what code captures has entries of its own.
+    """
     return is_code(obj) or is_class(obj) or type(obj) in (types.ModuleType, types.FrameType)

@@ -17,7 +17,10 @@ _SMALLEST_OF_MANY = 1024
 def freeze(
     capture: Capture, memory: Mapping[Entry, int] | None = None, extra: Sequence[Node] = ()
 ) -> Node:
-    """`memory` gives each entry's size in memory, and `extra` adds children to the root."""
+    """The frozen tree of a capture.
+
+    `memory` gives each entry's size in memory, and `extra` adds children to the root.
+    """
     shown = [capture.root]
     for entry in shown:
         entry.children.sort(key=lambda child: -child.bytes)

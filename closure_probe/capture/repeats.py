@@ -63,7 +63,10 @@ def _saved_storages(stream: memoryview) -> Iterator[memoryview]:
 
 
 def _equal_containers(capture: Capture, data: memoryview) -> Iterator[int]:
-    """Data without buffers is known only where it was stored by itself."""
+    """The vertices whose whole pickle is `data`.
+
+    Data without buffers is known only where it was stored by itself.
+    """
     for entry in capture.of_kind("container", "frame", "text", "bytes"):
         if entry.folded_bytes or entry.kind != "container":
             similar = len(data) / 2 <= entry.bytes <= len(data) * 4

@@ -131,7 +131,7 @@ def class_member(cls: type, graph: Graph) -> Iterator[Member]:
 
 
 def _of_trainable_class(cls: type, graph: Graph) -> Iterator[Member]:
-    """Inside a class trainable, the attributes of all its bases are read through `self`."""
+    """The attributes of a class trainable and of its bases, as it reads them through `self`."""
     visible: set[str] = set()
     for base in cls.__mro__:
         if graph.by_value(base) and len(layers(base)) == 1:

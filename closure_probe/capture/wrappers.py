@@ -14,7 +14,7 @@ MARK = "__closure_probe__"
 
 
 def is_class(obj: object) -> bool:
-    """Unlike `isinstance`, this never runs a `__class__` property."""
+    """Whether `obj` is a class. Unlike `isinstance`, this never runs a `__class__` property."""
     return issubclass(type(obj), type)
 
 

@@ -28,7 +28,7 @@ def complain(message: str) -> int:
 
 
 def inspect(options: argparse.Namespace) -> int:
-    """`measure`, `explain`, `show` and `diff`: get one report, write it, and judge it."""
+    """Get one report, write it, and judge it: `measure`, `explain`, `show` and `diff`."""
     output = _checked_output(options.output, *_inputs(options))
     report = _report(options)
     if options.budget is not None:
@@ -93,7 +93,10 @@ def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) 
 
 
 def _checked_output(output: Path | None, *inputs: Path) -> Path | None:
-    """Fail before the work, and not after it. The program may change directory meanwhile."""
+    """The path for `-o`, checked before the work and not after it.
+
+    It is absolute, since the program may change directory meanwhile.
+    """
     if output is None:
         return None
     if output.is_dir() or not output.parent.is_dir():

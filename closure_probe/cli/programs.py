@@ -71,14 +71,17 @@ def _existing(path: str) -> Path:
 
 
 def _search_first(folder: Path) -> None:
-    """Take the place of the entry that Python made for this command."""
+    """Put `folder` first on the import path, in place of the entry made for this command."""
     if getattr(sys.flags, "safe_path", False):
         return
     sys.path[0] = str(folder)
 
 
 def _execute(script: Path, name: str) -> types.ModuleType:
-    """Unlike `runpy`, leave the module in place, for threads and exit handlers that outlast it."""
+    """Run a script as the module `name`.
+
+    Unlike `runpy`, this leaves the module in place, for threads and exit handlers that outlast it.
+    """
     path = os.path.abspath(script)
     _search_first(script.resolve().parent)
     module = sys.modules[name] = types.ModuleType(name)

@@ -22,7 +22,10 @@ def _detour(*args: Any, _closure_probe_handler: Handler, **kwargs: Any) -> Any:
 
 
 def is_interceptable(target: Any) -> bool:
-    """Code can be exchanged only for code with as many free variables."""
+    """Whether `target` is a plain function without a closure.
+
+    Code can be exchanged only for code with as many free variables.
+    """
     function = inspect.unwrap(target)
     return type(function) is types.FunctionType and not function.__closure__
 

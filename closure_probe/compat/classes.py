@@ -13,6 +13,9 @@ def loaded_class(name: str) -> Any:
 
 
 def is_a(obj: object, name: str) -> bool:
-    """Unlike `isinstance`, this never runs a `__class__` property."""
+    """Whether `obj` is an instance of the class with that importable name.
+
+    Unlike `isinstance`, this never runs a `__class__` property.
+    """
     cls = loaded_class(name)
     return cls is not None and issubclass(type(obj), cls)

@@ -105,7 +105,7 @@ class _HeaderWritten(Exception):
 
 
 class _HeaderFile(io.BytesIO):
-    """`torch.save` flushes once, after the header and before the data. This stops it there."""
+    """A file that stops `torch.save` at its one flush, between the header and the data."""
 
     def flush(self) -> None:
         raise _HeaderWritten

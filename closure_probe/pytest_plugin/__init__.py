@@ -61,7 +61,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Results ride on the last of a test's reports, which xdist sends to the controller."""
+    """Attach a test's results to its last report, which xdist sends to the controller."""
     report = yield
     if report.when == "teardown" and _CHECKER in item.stash:
         setattr(report, RESULTS, item.stash[_CHECKER].results)

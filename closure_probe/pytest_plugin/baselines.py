@@ -29,7 +29,10 @@ _PATH_SLACK = 2048  # a pickled function holds its file's path, which differs be
 
 
 def outline(node: Node, depth: int = _DEEPEST) -> Outline:
-    """Each node keeps its few large children, unless it is made of many alike."""
+    """What a baseline records of `node`.
+
+    Each node keeps its few large children, unless it is made of many alike.
+    """
     large = [c for c in node.children if c.bytes >= max(node.bytes // 100, _SMALLEST_PART)]
     is_namespace = depth == _DEEPEST or node.path == "self"
     if not depth or (len(large) > _MOST_PARTS and not is_namespace) or not node.children:

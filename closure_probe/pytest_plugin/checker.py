@@ -46,7 +46,11 @@ class Checker:
 
     @contextlib.contextmanager
     def checking_submissions(self) -> Iterator[None]:
-        """Fail before Ray sees a large one, and again at the end in case that was swallowed."""
+        """Check all that is submitted to Ray during the block.
+
+        A large one fails the test before Ray sees it, and again at the end in case that was
+        swallowed.
+        """
         failures = []
 
         def check(report: Report) -> None:

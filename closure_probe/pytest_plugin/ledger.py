@@ -54,7 +54,10 @@ class Ledger:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def _updated(self, before: baselines.Baselines, config: pytest.Config) -> baselines.Baselines:
-        """A test that failed or did not run keeps its entry, unless its file is gone."""
+        """The baselines after this run.
+
+        A test that failed or did not run keeps its entry, unless its file is gone.
+        """
         kept = {
             test: entry
             for test, entry in before.items()

@@ -45,7 +45,11 @@ def changes_between(older: Measurement, newer: Measurement) -> tuple[Change, ...
 
 
 def _changes(older_root: Node | None, newer_root: Node | None) -> list[Change]:
-    """Children before parents, so that a parent can take the place of too many small changes."""
+    """The changes between two trees.
+
+    Children are compared before their parents, so that a parent can take the place of too many
+    small changes.
+    """
     pairs = [(older_root, newer_root, 0)]
     for position, (older, newer, _) in enumerate(pairs):
         if older and newer and older.children:

@@ -18,7 +18,7 @@ _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 
 
 def read_json(path: FilePath) -> Any:
-    """Accept UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
+    """Read a JSON file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     raw = Path(path).read_bytes()
     try:
         text = raw.decode(json.detect_encoding(raw))

@@ -24,7 +24,10 @@ def escape(value: str) -> str:
 
 
 def page(title: str, lead: str, body: str, scripts: Sequence[str] = ()) -> str:
-    """`body` is HTML, and `scripts` are assets. The policy lets nothing else run or load."""
+    """A whole page, whose policy lets only its own scripts run.
+
+    `body` is HTML, and `scripts` are the names of assets.
+    """
     code = "\n".join(map(_asset, ["copy.js", *scripts]))
     digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"

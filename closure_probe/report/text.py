@@ -134,7 +134,10 @@ def _sharing(node: Node) -> list[str]:
 
 
 def advice_lines(findings: Sequence[Finding], room: int | None, general: str = "") -> list[str]:
-    """Every finding in full if there is room. If not, as many as fit, and the rest by path."""
+    """The lines that tell the findings, at most `room` of them.
+
+    Every finding is in full if there is room. If not, as many as fit are, and the rest go by path.
+    """
     closing = _wrap(general, "  - ")
     if room is None:
         return [*itertools.chain.from_iterable(map(_in_full, findings)), *closing]

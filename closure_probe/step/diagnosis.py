@@ -27,7 +27,10 @@ class Moment(NamedTuple):
 
 
 def diagnose(moment: Moment) -> list[Finding]:
-    """The first finding on a line is the most specific, and the only one given."""
+    """The findings at a moment, largest saving first.
+
+    A line gets only its first, which is the most specific.
+    """
     by_path: dict[str, Finding] = {}
     for find in (_mask_indexing, _retained_graphs, _large_temporaries):
         for finding in sorted(find(moment), key=lambda finding: -finding.saves_bytes):
@@ -72,7 +75,7 @@ def mask_finding(path: str, size: int) -> Finding:
 
 
 def _retained_graphs(moment: Moment) -> Iterator[Finding]:
-    """Several calls of one thing whose graphs are alive, and not waiting for one backward pass."""
+    """Find repeated calls whose graphs are alive, and not waiting for one backward pass."""
     held: collections.Counter[Call] = collections.Counter()
     for block in moment.blocks:
         inner = block.event.place.call
@@ -115,7 +118,10 @@ def _retained_graphs(moment: Moment) -> Iterator[Finding]:
 
 
 def _large_temporaries(moment: Moment) -> Iterator[Finding]:
-    """Several like-sized results of one statement. What a module allocates is not the line's."""
+    """Find statements that hold several like-sized results at once.
+
+    What a module allocates is not the line's.
+    """
     visits = collections.defaultdict(list)
     for block in moment.blocks:
         call = block.event.place.call

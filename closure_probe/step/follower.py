@@ -23,7 +23,7 @@ _LONG_LIVED_NS = 500_000_000
 
 
 class Trail:
-    """From each time on, and from each autograd sequence number on, the thread was at a place."""
+    """The places that a thread visited, each with its first time and autograd sequence number."""
 
     def __init__(self) -> None:
         self.times, self.sequences = array.array("q"), array.array("q")
@@ -75,7 +75,10 @@ class Follower:
         return trail
 
     def is_outside_operators(self, frame: FrameType | None) -> bool:
-        """Python that runs inside an operator or a backward pass has torch's code beneath it."""
+        """Whether `frame` runs outside any operator and backward pass.
+
+        Python that runs inside one has torch's code beneath it.
+        """
         files, folder = (each.f_code.co_filename for each in _stack(frame)), self._torch_folder
         inside = (file.removeprefix(folder) for file in files if file.startswith(folder))
         plain = torch_profiler.PLAIN_CALLERS

@@ -56,7 +56,10 @@ class Account:
         """Each block as it comes (True) and as it goes."""
 
     def enter(self, events: Sequence[tuple[Event, int]]) -> None:
-        """The levels come first, so that the live blocks are copied at most once."""
+        """Book a run of allocations and frees.
+
+        The levels come first, so that the live blocks are copied at most once.
+        """
         sizes = {address: block.size for address, block in self.live.items()}
         peak_event = None
         for event, _ in events:

@@ -13,14 +13,20 @@ from closure_probe.tree import Finding
 
 
 class ModuleNames:
-    """It holds no module: that would keep its memory, and so change the peak."""
+    """The path of each module that has run.
+
+    It holds no module: that would keep its memory, and so change the peak.
+    """
 
     def __init__(self) -> None:
         self.findings: dict[tuple[str, str], Finding] = {}
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     def name_of(self, module: Any, caller: str) -> str:
-        """`caller` is the name of the module that is calling it, if one is."""
+        """The path of `module`.
+
+        `caller` is the name of the module that is calling it, if one is.
+        """
         if id(module) not in self._names:
             own = type(module).__name__
             self._learn(module, f"{caller}:{own}" if caller else own)

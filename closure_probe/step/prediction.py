@@ -105,7 +105,11 @@ def predict_memory(
 
 
 def _affordable_sizes(run: Callable[[int], Ledger], size: int) -> list[int]:
-    """Multiples of a power of two, lower if a first run says that the last would be heavy."""
+    """The sizes to run.
+
+    They are multiples of a power of two, and lower if a first run says that the last would be
+    heavy.
+    """
     unit = 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
     smallest = [each for each in range(1, _FEWEST_RUNS + 1) if each < size]
     if size < 64:
@@ -135,7 +139,10 @@ def _as_run(ledger: Ledger, device: str) -> Run:
 
 
 def _doubt(runs: Mapping[int, Run], growth: Growth, size: int) -> str:
-    """Fit without the largest run. That fit must give the run, and agree about `size`."""
+    """Why the prediction is not reliable, or nothing.
+
+    A fit without the largest run must give that run, and agree about `size`.
+    """
     if len(runs) < _FEWEST_RUNS:
         return f"checking the fit takes {_FEWEST_RUNS} sizes, and {len(runs)} were run"
     last = max(runs)

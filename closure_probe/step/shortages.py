@@ -13,7 +13,10 @@ _ASKED = re.compile(r"(?:[Tt]ried|Unable) to allocate ([\d.]+) (bytes|[KMGT]iB)"
 
 
 def is_shortage(error: BaseException | None) -> bool:
-    """Torch has a class for it on a GPU, and only words on the CPU."""
+    """Whether `error` says that memory ran out.
+
+    Torch has a class for it on a GPU, and only words on the CPU.
+    """
     is_torchs = isinstance(error, RuntimeError) and _WORDS.search(str(error))
     return isinstance(error, MemoryError) or bool(is_torchs)
 

@@ -13,7 +13,10 @@ from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
 
 
 def summarise(ledger: Ledger, error: BaseException | None = None) -> Usage:
-    """`error` is the out-of-memory error that ended the trace, if one did."""
+    """The frozen figures of a ledger.
+
+    `error` is the out-of-memory error that ended the trace, if one did.
+    """
     moments = {n: Moment(a.at_peak, a.peak_ns, False) for n, a in ledger.accounts.items()}
     failure, main = None, main_device(ledger)
     findings: list[Finding] = []

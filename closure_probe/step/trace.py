@@ -43,7 +43,7 @@ class Trace:
         self._blocks.pop().__exit__(*exc_info)
 
     def __call__(self, step: F) -> F:
-        """The result calls `step` inside this trace, which is also its attribute `trace`."""
+        """Decorate `step` so that it runs inside this trace, which becomes its `trace`."""
         is_lazy = inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step)
         if not callable(step) or is_lazy:
             raise TypeError(

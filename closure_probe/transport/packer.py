@@ -75,7 +75,10 @@ class _Gaps:
         return None
 
     def is_in_band(self, buffer: PickleBuffer) -> bool:
-        """Other classes' buffers stay in the pickle, since they may count on getting `bytes`."""
+        """Whether pickle is to write `buffer` itself, as it does all but our gaps.
+
+        Other classes may count on getting `bytes`.
+        """
         gap = self._offered.pop(id(buffer), None)
         if gap is not None:
             self._written.append(gap)

@@ -214,7 +214,10 @@ def _empty(folded: list[Shadow]) -> None:
 
 
 def _apply_state_setter(discarded: Any) -> None:
-    """A reduction's state setter is written as a call `(obj, state)` whose result is dropped."""
+    """Give an object the state that a discarded call would have set.
+
+    A reduction's state setter is written as a call `(obj, state)` whose result is dropped.
+    """
     if type(discarded) is Shadow and type(discarded.args) is Shadow:
         match discarded.args.items:
             case [(_, Shadow() as target), (_, Shadow() as state)]:

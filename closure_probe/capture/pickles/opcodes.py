@@ -65,7 +65,10 @@ def read(file: BinaryIO) -> Iterator[tuple[str, bytes | None, int]]:
 
 
 def _checked_length(file: BinaryIO) -> int:
-    """Both ends are enough to refuse most files that are no whole pickle."""
+    """The file's length, if it starts and ends as a pickle does.
+
+    Both ends are enough to refuse most files that are no whole pickle.
+    """
     start, length = file.read(2), file.seek(0, os.SEEK_END)
     if not length:
         raise Malformed("is empty")

@@ -39,7 +39,10 @@ def describe(shadow: Shadow) -> Description:
 
 
 def _maker(shadow: Shadow) -> Global:
-    """A class that travels by value is itself a call, whose arguments give its name."""
+    """The function or class that makes a shadow.
+
+    A class that travels by value is itself a call, whose arguments give its name.
+    """
     call = shadow.call
     if type(call) is Shadow:
         return Global("", next((v for v in _values(call.args) if type(v) is str), "object"))

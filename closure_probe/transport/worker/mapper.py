@@ -80,7 +80,10 @@ def address_of(buffer: Any) -> int:
 
 
 def _libc() -> Any:
-    """Python's `mmap` would keep a descriptor open for each mapping, and run out of them."""
+    """The C library, for its `mmap`.
+
+    Python's would keep a descriptor open for each mapping, and run out of them.
+    """
     libc = ctypes.CDLL(None)
     pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes = (pointer, size, integer, integer, integer, ctypes.c_long)

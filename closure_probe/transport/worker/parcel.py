@@ -49,7 +49,10 @@ class Parcel(NamedTuple):
             return pickle.loads(self.skeleton, buffers=self._fill(mapper))
 
     def _fill(self, mapper: PrivateMapper) -> Iterator[Any]:
-        """Pickle takes any object for an out-of-band buffer, so a storage can be one."""
+        """Yield the memory for each slot.
+
+        Pickle takes any object for an out-of-band buffer, so a storage can be one.
+        """
         gpus = self.gpus
         placement = place(gpus, _torch().cuda.device_count()) if gpus else {}
         storages: dict[tuple[int, int], Any] = {}
