@@ -22,6 +22,8 @@ from closure_probe.step.prediction import Prediction, predict_memory
 from closure_probe.step.trace import Trace, trace_memory
 from closure_probe.tree import Finding, Node
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Change",
     "ClosureProbeError",
