@@ -3,8 +3,10 @@
 `Learner` knows nothing of closure_probe. `main` shows the report, then tunes it inside `guard()`.
 """
 
+import copy
 import itertools
 import logging
+import time
 
 import ray
 import torch
@@ -17,15 +19,26 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import closure_probe as cp
 
-TASKS, EPOCHS, STEPS = 3, 3, 6
+TASKS, TRIALS, EPOCHS, STEPS = 2, 4, 2, 2
+START = time.monotonic()
 PATTERNS = torch.randn(2 * (TASKS + 1), 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
 def images_of(classes, count):
-    """Each class is one pattern under heavy noise."""
+    """Each class is one pattern under noise."""
     labels = torch.tensor(classes)[torch.randint(len(classes), (count,))]
-    images = PATTERNS[labels] + 1.5 * torch.randn(count, 3, 32, 32)
+    images = PATTERNS[labels] + 0.5 * torch.randn(count, 3, 32, 32)
     return DataLoader(TensorDataset(images, labels), batch_size=32, shuffle=True)
+
+
+def say(text):
+    print(f"[{time.monotonic() - START:3.0f} s] {text}", flush=True)
+
+
+class Progress(tune.Callback):
+    def on_trial_result(self, trials, trial, result, **info):
+        number, epoch = trials.index(trial) + 1, result["training_iteration"]
+        say(f"  trial {number} of {TRIALS}, epoch {epoch}: {result['accuracy']:.0%}")
 
 
 class Learner:
@@ -33,6 +46,9 @@ class Learner:
 
     def __init__(self):
         self._network = resnet18(len(PATTERNS))
+        for module in self._network.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0  # a running mean would not settle in so few steps
         self.fisher, self.mean = {}, {}
 
     def begin(self, task):
@@ -50,15 +66,18 @@ class Learner:
                 zip(self.train_loader, self.replay_loader, strict=False), STEPS
             ):
                 images, labels = map(torch.cat, zip(*batches, strict=True))
-                loss = cross_entropy(self._network(images), labels)
                 optimizer.zero_grad()
-                (loss + config["strength"] * self.penalty()).backward()
+                cross_entropy(self._network(images), labels).backward()
+                self.consolidate(config["strength"])
                 optimizer.step()
             yield self.accuracy()
 
-    def penalty(self):
+    @torch.no_grad()
+    def consolidate(self, strength):
+        """Pull each weight towards its value after the last task, by how much it mattered there."""
         weights = dict(self._network.named_parameters())
-        return sum((f * (weights[n] - self.mean[n]) ** 2).sum() for n, f in self.fisher.items())
+        for name, fisher in self.fisher.items():
+            weights[name].grad.addcmul_(fisher, weights[name] - self.mean[name], value=strength)
 
     @torch.no_grad()
     def accuracy(self):
@@ -72,29 +91,34 @@ class Learner:
         return accuracy
 
     def update_representation(self, config):
-        for accuracy in self.epochs(config):
+        """One trial. It trains a copy of the network, so that Tune can reuse its process."""
+        learner = copy.copy(self)
+        learner._network = copy.deepcopy(self._network)
+        for accuracy in learner.epochs(config):
             tune.report({"accuracy": accuracy})
 
     def search(self):
         analysis = tune.run(
             tune.with_parameters(self.update_representation),
-            config={"rate": tune.loguniform(2e-3, 5e-2), "strength": tune.loguniform(0.1, 100)},
+            config={"rate": tune.loguniform(2e-3, 2e-2), "strength": tune.loguniform(0.1, 100)},
             search_alg=HyperOptSearch(n_initial_points=2, random_state_seed=0),
             scheduler=ASHAScheduler(max_t=EPOCHS, reduction_factor=2),
             metric="accuracy",
             mode="max",
-            num_samples=4,
+            num_samples=TRIALS,
+            reuse_actors=True,
+            callbacks=[Progress()],
             verbose=0,
         )
         return analysis.best_config
 
 
 def main():
-    ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
     torch.manual_seed(0)
     learner = Learner()
+    say("Task 0: training a ResNet-18 on two classes.")
     learner.begin(0)
-    learner.learn({"rate": 0.02, "strength": 0})
+    learner.learn({"rate": 0.01, "strength": 0})
 
     print("\n=== What Ray would refuse ===\n", flush=True)
     learner.begin(1)
@@ -105,14 +129,17 @@ def main():
         print(error)
 
     print("\n=== The same class, inside guard() ===\n", flush=True)
+    say("Starting Ray.")
+    ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
     with cp.guard():
         for task in range(1, TASKS + 1):
+            say(f"Task {task}: searching.")
             learner.begin(task)
             best = learner.search()
-            print(
+            accuracy = learner.learn(best)
+            say(
                 f"Task {task}: rate {best['rate']:.3f} and strength {best['strength']:.1f} give "
-                f"{learner.learn(best):.0%} on {2 * task + 2} classes.",
-                flush=True,
+                f"{accuracy:.0%} on {2 * task + 2} classes."
             )
     ray.shutdown()
 
