@@ -140,7 +140,7 @@ def run():
             [
                 f"From {count:,} {item} to ten times as many",
                 result,
-                verdict("About 10, read as 12 or less", max(factors) <= 12),
+                verdict("At most 12 times", max(factors) <= 12),
             ]
         )
     return {"measuring-peers": peers, "measuring": table(["Figure", "Result", "Target"], rows)}

@@ -1,4 +1,7 @@
-"""Run the benchmarks, or those named, and write their tables into docs/benchmarks.md."""
+"""Run the benchmarks, or those named, and write their figures into docs/benchmarks.md.
+
+Each figure is also printed with its target, and whether it meets that.
+"""
 
 import importlib
 import re
@@ -11,6 +14,14 @@ BENCHMARKS = ["measuring", "offloading", "tasks", "explaining", "steps"]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
+def figures(table):
+    """The table without its column of targets, which are for us and not for the manual."""
+    lines = table.splitlines()
+    if lines[0].endswith("| Target |"):
+        lines = [line[: line.rindex("|", 0, -1) + 1] for line in lines]
+    return "\n".join(lines)
+
+
 def main(names):
     if unknown := set(names) - set(BENCHMARKS):
         sys.exit(
@@ -20,7 +31,7 @@ def main(names):
         for key, table in importlib.import_module(name).run().items():
             print(table, end="\n\n", flush=True)
             between = rf"(?s)(<!-- {key} -->\n).*?(<!-- end -->)"
-            page, count = re.subn(between, rf"\g<1>{table}\n\g<2>", PAGE.read_text())
+            page, count = re.subn(between, rf"\g<1>{figures(table)}\n\g<2>", PAGE.read_text())
             if count != 1:
                 sys.exit(f"{PAGE.name} needs one pair of markers for {key}.")
             PAGE.write_text(page)

@@ -17,7 +17,6 @@ import closure_probe as cp
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WHAT_THE_README_ASSUMES = """
-import closure_probe
 from ray import tune
 
 class Model:
