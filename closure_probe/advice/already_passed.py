@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture import repeats
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.graph import subtree_sums
 from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
 
@@ -22,9 +23,18 @@ def find(capture: Capture) -> Iterator[Finding]:
         for entry in capture.entries
         if ray_store.is_ref(entry.value)
     ]
+    if not sources:
+        return
+    index = repeats.Repeats(capture, heavy_bytes(capture))
+    weights = subtree_sums(capture.graph.sizes, capture.graph.parents)
     reported: set[Entry] = set()
+    judged: set[frozenset[int]] = set()
     for value, route, access in sources:
-        for entry in _repeats(capture, repeats.repeated_vertices(capture, value)):
+        vertices = frozenset(index.vertices_in(value))
+        if vertices in judged or sum(weights[v] for v in vertices) < heavy_bytes(capture):
+            continue
+        judged.add(vertices)
+        for entry in _repeats(capture, set(vertices)):
             if reported.isdisjoint(entry.lineage()):
                 reported.add(entry)
                 yield Finding(
@@ -39,8 +49,6 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 def _repeats(capture: Capture, vertices: set[int]) -> Iterator[Entry]:
     """The outermost heavy entries that consist of `vertices` and what is below them."""
-    if not vertices:
-        return
     graph = capture.graph
     repeated: collections.Counter[Entry] = collections.Counter()
     for vertex in range(1, len(graph.sizes)):

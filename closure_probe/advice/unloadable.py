@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.entries import Capture
+from closure_probe.capture.importable import is_importable
 from closure_probe.tree import Finding
 
 
 def find(capture: Capture) -> Iterator[Finding]:
     graph = capture.graph
-    is_importable = functools.cache(_is_importable)
+    is_found = functools.cache(is_importable)
     imports = {v: module.__name__ for v, module in graph.of_type(types.ModuleType)}
     imports = {v: name for v, name in imports.items() if _is_by_name(capture, v)}
     imports.update(graph.imported)
@@ -22,7 +22,7 @@ def find(capture: Capture) -> Iterator[Finding]:
         path = capture.owner(vertex).path
         if module == "__main__":
             yield _in_main(path, graph.objects[vertex])
-        elif not is_importable(module.partition(".")[0]):
+        elif not is_found(module):
             yield Finding(
                 "unloadable",
                 path,
@@ -47,14 +47,3 @@ def _in_main(path: str, obj: Any) -> Finding:
         fix += ", or apply the cache inside the trainable"
     message = "It is pickled by its name in __main__, and a worker's __main__ is not your script."
     return Finding("unloadable", path, message, f"{fix}.")
-
-
-def _is_importable(package: str) -> bool:
-    """Whether a new process like this one would find `package`, without importing it."""
-    module = sys.modules.get(package)
-    if module is None or package in sys.stdlib_module_names:
-        return True
-    file = vars(module).get("__file__") or ".py"
-    if not file.endswith(".py") or "site-packages" in file:
-        return True  # libraries load parts of themselves under names that no finder knows
-    return any(finder.find_spec(package, None) for finder in sys.meta_path)

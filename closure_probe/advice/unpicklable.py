@@ -27,7 +27,7 @@ def find(capture: Capture) -> Iterator[Finding]:
 def _replaceable(entry: Entry) -> Entry:
     """The user made the queue or the event, not the lock inside it."""
     concurrency = ("threading", "queue", "asyncio", "concurrent", "multiprocessing")
-    while entry.parent and type(entry.parent.value).__module__.startswith(concurrency):
+    while entry.parent and str(type(entry.parent.value).__module__).startswith(concurrency):
         entry = entry.parent
     return entry
 

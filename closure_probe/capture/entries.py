@@ -186,6 +186,8 @@ class Capture:
         else:
             for text, value in entry.description.members.items():
                 yield Member(value, paths.suffix if text[:1] in ".[" else paths.variable, text)
+        for cells in entry.description.cells:
+            yield from self._data.of_cells(cells.values, cells.suffix)
         if entry is self.root:
             yield from variables.of_trainable(obj, graph)
         yield from variables.class_member(type(obj), graph)
@@ -213,7 +215,7 @@ class Capture:
 def _root_path(root: Any) -> str:
     if variables.is_code(root) or is_class(root):
         return name_of(layers(root)[-1])
-    is_data = type(root).__module__.partition(".")[0] in ("builtins", "collections", "numpy")
+    is_data = str(type(root).__module__).partition(".")[0] in ("builtins", "collections", "numpy")
     return "obj" if is_data else "self"
 
 

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from closure_probe.capture.layout import Row
 from closure_probe.capture.reducer import Reduction
+
+
+@dataclass
+class Tail:
+    """The object of a vertex that stands for all of a container's unopened items."""
+
+    rows: Sequence[Row] = ()
+    loose: Sequence[Any] = ()
+    """The unopened among the items that were looked at."""
 
 
 @dataclass
@@ -34,6 +44,10 @@ class Graph:
     """What cannot be pickled, with the reason."""
     tails: list[int] = field(default_factory=list)
     """Two for each folded container: the bytes that only it holds, then those that it shares."""
+    long_rows: dict[int, Row] = field(default_factory=dict)
+    """By `id` of a long container, where only the row's picks need be searched for names."""
+    short_slots: set[int] = field(default_factory=set)
+    """The vertices to which a reference takes two bytes."""
     too_deep: int | None = None
     """Where the nesting passed what pickle can follow. The graph may end there."""
 

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe import paths
@@ -14,6 +14,7 @@ from closure_probe.capture.graph import Graph, subtree_sums
 from closure_probe.capture.reducer import PROTOCOL
 
 _NOTABLE_BYTES = 1024
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class Member(NamedTuple):
@@ -50,36 +51,53 @@ class DataMembers:
         if reduction is not None:
             yield from self._reduced(obj, reduction)
 
+    def of_cells(self, values: Any, suffix: Callable[[int], str]) -> Iterator[Member]:
+        """The cells of an object array that hold more than a number or a text."""
+        if not _SCALARS.issuperset(map(type, values)):
+            for position, value in self._visited(values):
+                if type(value) not in _SCALARS:
+                    yield Member(value, paths.suffix, suffix(position))
+
     def _items(self, obj: Any) -> Iterator[Member]:
         """A container's items, read through its built-in base class, which no user can change."""
         cls = type(obj)
+        if (row := self._graph.long_rows.get(id(obj))) is not None:
+            picks = [(position, *row.picks[position]) for position in sorted(row.picks)]
+            picks = [pick for pick in picks if len(pick) > 1]
+        else:
+            picks = None
         if issubclass(cls, dict):
-            ordered = issubclass(cls, collections.OrderedDict)
-            yield from self._dict_items(obj, collections.OrderedDict if ordered else dict)
+            yield from self._dict_items(self._dict_picks(obj) if picks is None else picks)
         elif issubclass(cls, tuple) and type(names := getattr(cls, "_fields", None)) is tuple:
             for name, value in zip(names, tuple.__iter__(obj), strict=False):
                 yield Member(value, paths.attribute, name)
-        elif base := _base(cls, list, tuple, collections.deque):
-            for position, value in self._pickled(list(base.__iter__(obj))):
-                yield Member(value, paths.item, position)
-        elif base := _base(cls, set, frozenset):
-            yield from self._notable(list(base.__iter__(obj)))
+        elif base := _base(cls, list, tuple, collections.deque, set, frozenset):
+            is_set = base in (set, frozenset)
+            for position, value in picks or self._visited(list(base.__iter__(obj))):
+                if not is_set or self.is_notable(value):
+                    yield Member(value, paths.nth if is_set else paths.item, position)
 
-    def _dict_items(self, obj: Any, base: Any) -> Iterator[Member]:
-        keys = list(base.keys(obj))
-        for position, value in self._pickled(list(base.values(obj))):
-            if paths.is_literal(keys[position]):
-                yield Member(value, paths.item, keys[position])
+    def _dict_picks(self, obj: Any) -> list[tuple[Any, ...]]:
+        """The position, key and value of each item whose key or value is a vertex."""
+        is_ordered = issubclass(type(obj), collections.OrderedDict)
+        base: Any = collections.OrderedDict if is_ordered else dict
+        keys, values = map(list, (base.keys(obj), base.values(obj)))
+        positions = {position for column in (keys, values) for position, _ in self._visited(column)}
+        return [(position, keys[position], values[position]) for position in sorted(positions)]
+
+    def _dict_items(self, picks: list[tuple[Any, ...]]) -> Iterator[Member]:
+        for position, key, value in picks:
+            if id(value) not in self._graph.vertices:
+                continue
+            if paths.is_literal(key):
+                yield Member(value, paths.item, key)
             else:
                 yield Member(value, paths.nth_value, position)
-        yield from self._notable(keys)
+        for position, key, _ in picks:
+            if self.is_notable(key):
+                yield Member(key, paths.nth, position)
 
-    def _notable(self, values: list[Any]) -> Iterator[Member]:
-        for position, value in self._pickled(values):
-            if self.is_notable(value):
-                yield Member(value, paths.nth, position)
-
-    def _pickled(self, values: list[Any]) -> Iterable[tuple[int, Any]]:
+    def _visited(self, values: Sequence[Any]) -> Iterable[tuple[int, Any]]:
         """The values that are vertices, with their positions.
 
         No Python code runs for the others.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from closure_probe import paths
-from closure_probe.capture.describers import Share
 from closure_probe.capture.entries import Capture, Entry
 from closure_probe.tree import FOLDED, Node
 
 MOST_CHILDREN = 256
 
 _SMALLEST_OF_MANY = 1024
+_MOST_SMALL_PARTS = 500  # in one tree
 
 
 def freeze(
@@ -21,17 +22,19 @@ def freeze(
 
     `memory` gives each entry's size in memory, and `extra` adds children to the root.
     """
-    shown = [capture.root]
+    shown, parts_of, small_parts = [capture.root], {}, _MOST_SMALL_PARTS
     for entry in shown:
         entry.children.sort(key=lambda child: -child.bytes)
         shown.extend(_listed(entry))
+        if entry.description.shares is not None:
+            parts_of[entry] = _parts(entry, with_small=small_parts > 0)
+            small_parts -= len(parts_of[entry])
 
     nodes: dict[Entry, Node] = {}
     for entry in reversed(shown):
         children = [nodes.pop(child) for child in _listed(entry)]
         retained = capture.retained_bytes(entry)
-        parts = _parts(entry)
-        if parts:
+        if parts := parts_of.get(entry, []):
             children = sorted(children + parts, key=lambda child: -child.bytes)
         if entry is capture.root:
             children += extra
@@ -59,12 +62,14 @@ def _listed(entry: Entry) -> list[Entry]:
     return first
 
 
-def _parts(entry: Entry) -> list[Node]:
+def _parts(entry: Entry, *, with_small: bool) -> list[Node]:
     """Divide an entry's own bytes among parts that are no objects, such as a frame's columns."""
-    shares: list[Share] = sorted(entry.description.shares or (), key=lambda share: -share.weight)
+    first = itertools.islice(entry.description.shares or (), MOST_CHILDREN)
+    smallest = 0 if with_small else _SMALLEST_OF_MANY
+    shares = list(itertools.takewhile(lambda share: share.weight >= smallest, first))
     scale = min(1.0, entry.own_bytes / max(sum(share.weight for share in shares), 1))
     parts = []
-    for share in shares[:MOST_CHILDREN]:
+    for share in shares:
         size = int(share.weight * scale)
         path = entry.path + share.suffix
         parts.append(Node(path, share.type_name, share.kind, size, size, size, share.summary))

@@ -2,44 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import io
+import itertools
 import mmap
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.compat import ray_core, ray_tune, torch_tensors
+from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
+from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
 
 PROTOCOL = 5
 
 Reduction = tuple[Any, ...]
-"""`(function, args, state, items, pairs, state_setter)`, with `items` and `pairs` as lists."""
+"""`(function, args, state, items, pairs, state_setter)`. The pairs are one flat list."""
 
-
-def dump(
-    base: Any,
-    obj: object,
-    file: Any,
-    reduce: Callable[[Any], tuple[Any, ...] | None],
-    buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
-) -> None:
-    """Pickle as the class `base` would, but ask `reduce` first about all except built-in data."""
-    pickler = _asking_pickler_class(base)(file, PROTOCOL, buffer_callback)
-    pickler.reduce = reduce
-    pickler.dump(obj)
-
-
-@functools.cache
-def _asking_pickler_class(base: Any) -> Any:
-    class AskingPickler(base):  # type: ignore[misc]
-        def reducer_override(self, obj: object) -> Any:
-            return self.reduce(obj) or super().reducer_override(obj)
-
-    return AskingPickler
+NOTHING: Reduction = (tuple, (), None, None, None, None)
+"""The reduction of an object that is left out."""
 
 
 class Reducer:
@@ -47,7 +29,7 @@ class Reducer:
 
     def __init__(self) -> None:
         self._pickler = pickler_class()(io.BytesIO(), PROTOCOL)
-        self._reducers = dict(self._pickler.dispatch_table)
+        self.dispatch_table = dict(self._pickler.dispatch_table)
         self._blank = memoryview(b"")
 
     def reduce(self, obj: Any) -> Reduction | str:
@@ -64,30 +46,35 @@ class Reducer:
         ):
             raise pickle.PicklingError("__reduce__ must return a name, or (callable, args, ...)")
         function, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+        if not all(each is None or isinstance(each, Iterator) for each in (items, pairs)):
+            raise pickle.PicklingError("__reduce__ must return its items and pairs as iterators")
         items = None if items is None else list(items)
-        pairs = None if pairs is None else list(pairs)
+        pairs = None if pairs is None else list(itertools.chain.from_iterable(pairs))
         return function, args, state, items, pairs, setter
 
     def _ask(self, obj: Any) -> Any:
         cls = type(obj)
+        if (reduced := self.override(obj)) is not NotImplemented:
+            return reduced
+        if cls in self.dispatch_table:
+            return self.dispatch_table[cls](obj)
+        if cls is types.FunctionType or issubclass(cls, type):
+            return obj.__qualname__
+        return obj.__reduce_ex__(PROTOCOL)
+
+    def override(self, obj: Any) -> Any:
+        """Cloudpickle's `reducer_override`, and a reduction of the same length for large data."""
         reduced = self._pickler.reducer_override(obj)
         if reduced is not NotImplemented:
             return reduced
-        if cls in self._reducers:
-            return self._reducers[cls](obj)
-        if cls is types.FunctionType or issubclass(cls, type):
-            return obj.__qualname__
-        return self.without_data(obj) or obj.__reduce_ex__(PROTOCOL)
-
-    def without_data(self, obj: Any) -> Reduction | None:
-        """A reduction as long as `obj`'s own, where that one would copy data. Otherwise None."""
-        if type(obj) in self._reducers:
-            return None
+        if registered := self.dispatch_table.get(type(obj)):
+            return ray_tensors.reduce_without_data(obj, registered) or NotImplemented
         return (
             self._reduce_storage(obj)
             or self._reduce_copied_array(obj)
             or ray_tune.reduce_unflushed_registry(obj)
             or ray_core.reduce_client_stub(obj)
+            or NotImplemented
         )
 
     def _reduce_storage(self, obj: Any) -> Reduction | None:
@@ -107,6 +94,13 @@ class Reducer:
         if len(self._blank) < length:
             self._blank = memoryview(mmap.mmap(-1, length, access=mmap.ACCESS_READ))
         return pickle.PickleBuffer(self._blank[:length])
+
+
+def is_ordinary(cls: type) -> bool:
+    """Whether `Reducer.override` declines all instances of `cls` once it has declined one."""
+    if cls is types.FunctionType or issubclass(cls, type) or cls is loaded_class("numpy.ndarray"):
+        return False
+    return str(cls.__module__).partition(".")[0] not in ("torch", "ray")
 
 
 def is_copied_array(obj: Any) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import contextlib
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from closure_probe.capture.entries import Capture
-from closure_probe.capture.walker import walk
+from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.reducer import Reducer
+from closure_probe.capture.scale import Scale
 from closure_probe.capture.wrappers import layers
-from closure_probe.compat import ray_store, ray_tune, torch_tensors
+from closure_probe.compat import ray_core, ray_store, ray_tune, torch_tensors
 
 _SMALLEST_BUFFER = 1024
 # The magic number that `torch.save` starts with. In a pickle, an opcode and a length precede it.
@@ -24,30 +27,66 @@ def parameters(trainable: object) -> dict[str, Any]:
     return {k: v for each in wrappers for k, v in ray_tune.stored_parameters(each).items()}
 
 
-def repeated_vertices(capture: Capture, stored: Any) -> set[int]:
-    """The vertices whose data is also in `stored`, a ref or a value that is yet to be put."""
-    if not ray_store.is_ref(stored):
-        shared = walk(stored, fold=False).vertices.keys() & capture.graph.vertices.keys()
-        return {capture.graph.vertices[key] for key in shared}
-    data = ray_store.local_bytes(stored)
-    if data is None:
+class Repeats:
+    """Finds the captured objects that repeat a stored one. Each search is linear in that one."""
+
+    def __init__(self, capture: Capture, heavy_bytes: int) -> None:
+        self._graph = capture.graph
+        self._buffers: dict[Hashable, list[tuple[int, memoryview]]] = collections.defaultdict(list)
+        for vertex, obj in enumerate(capture.graph.objects):
+            if (memory := _memory_of(obj)) is not None and len(memory) >= _SMALLEST_BUFFER:
+                self._buffers[_fingerprint(memory)].append((vertex, memory))
+        self._lengths = sorted({len(each[0][1]) for each in self._buffers.values()})
+        plain = capture.of_kind("container", "frame", "text", "bytes")
+        self._plain = [
+            entry
+            for entry in plain
+            if entry.bytes >= heavy_bytes and (entry.folded_bytes or entry.kind != "container")
+        ]
+        self._stored_forms: dict[Entry, bytes] = {}
+
+    def vertices_in(self, stored: Any) -> set[int]:
+        """The vertices whose data is also in `stored`, a ref or a value that is yet to be put."""
+        if not ray_store.is_ref(stored):
+            scale = Scale(Reducer(), self._graph.objects, stops_at_notables=False)
+            with ray_core.unpinned_refs(), contextlib.suppress(RecursionError):
+                return set(scale.referred_to([scale.weigh([stored])]))
+        elif (data := ray_store.local_bytes(stored)) is not None:
+            return {*self._equal_buffers(data), *self._equal_wholes(data)}
         return set()
-    return set(_equal_buffers(capture, data)) | set(_equal_containers(capture, data))
 
-
-def _equal_buffers(capture: Capture, data: memoryview) -> Iterator[int]:
-    stream, buffers = ray_store.pickled_parts(data)
-    saved = list(_saved_storages(stream))
-    for vertex, obj in enumerate(capture.graph.objects):
-        if type(obj) is pickle.PickleBuffer and memoryview(obj).nbytes >= _SMALLEST_BUFFER:
-            if any(_equal(obj.raw(), buffer) for buffer in buffers):
-                yield vertex
-        elif torch_tensors.is_storage(obj) and torch_tensors.untyped(obj).device.type == "cpu":
-            own = torch_tensors.host_memory(obj)
+    def _equal_buffers(self, data: memoryview) -> Iterator[int]:
+        stream, buffers = ray_store.pickled_parts(data)
+        for blob in _saved_storages(stream):
             # A saved storage ends with its data, after a header of a few hundred bytes.
-            ends = (blob[-len(own) :] for blob in saved if 0 < len(blob) - len(own) < 512)
-            if len(own) >= _SMALLEST_BUFFER and any(_equal(own, end) for end in (*ends, *buffers)):
-                yield vertex
+            first, last = (bisect.bisect(self._lengths, len(blob) - n) for n in (512, 1))
+            buffers += (blob[-length:] for length in self._lengths[first:last])
+        for buffer in buffers:
+            alike = self._buffers.get(_fingerprint(buffer), ())
+            yield from (vertex for vertex, memory in alike if _equal(memory, buffer))
+
+    def _equal_wholes(self, data: memoryview) -> Iterator[int]:
+        """The vertices whose whole pickle is `data`. Data without buffers shows only so."""
+        for entry in self._plain:
+            if len(data) / 2 <= entry.bytes <= len(data) * 4:
+                if entry not in self._stored_forms:
+                    self._stored_forms[entry] = b""
+                    with contextlib.suppress(pickle.PicklingError, TypeError):
+                        self._stored_forms[entry] = ray_store.as_stored(entry.value)
+                if _equal(memoryview(self._stored_forms[entry]), data):
+                    yield entry.vertex
+
+
+def _memory_of(obj: Any) -> memoryview | None:
+    if type(obj) is pickle.PickleBuffer:
+        return obj.raw()
+    if torch_tensors.is_storage(obj) and torch_tensors.untyped(obj).device.type == "cpu":
+        return torch_tensors.host_memory(obj)
+    return None
+
+
+def _fingerprint(memory: memoryview) -> Hashable:
+    return len(memory), bytes(memory[:64]), bytes(memory[-64:])
 
 
 def _saved_storages(stream: memoryview) -> Iterator[memoryview]:
@@ -60,19 +99,6 @@ def _saved_storages(stream: memoryview) -> Iterator[memoryview]:
                 yield stream[start : start + length]
                 position = max(position, start + length)
                 break
-
-
-def _equal_containers(capture: Capture, data: memoryview) -> Iterator[int]:
-    """The vertices whose whole pickle is `data`.
-
-    Data without buffers is known only where it was stored by itself.
-    """
-    for entry in capture.of_kind("container", "frame", "text", "bytes"):
-        if entry.folded_bytes or entry.kind != "container":
-            similar = len(data) / 2 <= entry.bytes <= len(data) * 4
-            with contextlib.suppress(pickle.PicklingError, TypeError):
-                if similar and _equal(memoryview(ray_store.as_stored(entry.value)), data):
-                    yield entry.vertex
 
 
 def _equal(first: memoryview, second: memoryview) -> bool:

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+import sys
 
 from closure_probe.capture import shared_tails, tails
-from closure_probe.capture.counter import count
+from closure_probe.capture.counter import Omit, count
 from closure_probe.capture.graph import Graph
-from closure_probe.capture.reducer import Reduction
-from closure_probe.capture.walker import MAX_DEPTH, Omit, walk
+from closure_probe.capture.layout import describe_error
+from closure_probe.capture.reducer import Reducer
+from closure_probe.capture.survey import ALLOWANCE, Survey
+from closure_probe.capture.walker import MAX_DEPTH, walk
 from closure_probe.compat import ray_core
 
+_MOST_ROUNDS = 4
+_SURVEYED_DEPTH = 2000
+_SAFE_RECURSION_LIMIT = 10_000
 
-def weigh(root: object, omit: Omit | None = None) -> Graph:
+
+def weigh(root: object, omit: Omit | None = None, *, is_pickled_next: bool = False) -> Graph:
+    """The graph of `root`'s pickle, in which what `omit` picks weighs nothing.
+
+    Before Python 3.12, only the recursion limit keeps the C pickler within its stack. Where that is
+    raised, everything is walked first, unless `root` `is_pickled_next` by Ray, at the same risk.
+    """
+    is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
+    reducer, graph = Reducer(), None
     with ray_core.unpinned_refs():
-        graph = walk(root, fold=tails.is_safe(), omit=omit)
-        total = _count(graph)
-        if shared_tails.are_overcounted(graph, total):
-            shared_tails.count_once(graph)
-        if shared_tails.are_overcounted(graph, total):
-            graph = walk(root, fold=False, omit=omit)
-            total = _count(graph)
-    settle(graph, total)
+        if is_safe or is_pickled_next:
+            with contextlib.suppress(RecursionError):
+                graph = _surveyed(root, Survey(reducer, omit, _SURVEYED_DEPTH))
+        graph = graph or walk(root, Survey(reducer, omit, deepest=None))
+        settle(graph, _length(graph, reducer, omit))
     if graph.too_deep is not None:
         graph.failures[graph.too_deep] = (
             "it is nested more deeply than pickle can follow, which is as far as the recursion "
@@ -30,30 +42,30 @@ def weigh(root: object, omit: Omit | None = None) -> Graph:
     return graph
 
 
-def _count(graph: Graph) -> int:
+def _surveyed(root: object, survey: Survey) -> Graph:
+    """The graph of what is worth naming. Where its tails hide more of that, it is built again."""
+    survey.open([root], ALLOWANCE)
+    for rounds_left in reversed(range(_MOST_ROUNDS)):
+        graph = walk(root, survey)
+        outcome = tails.weigh_tails(graph, survey)
+        if not rounds_left or not (
+            tails.open_suspects(outcome, survey) or tails.open_if_small(graph, survey)
+        ):
+            break
+    shared_tails.link(graph, outcome.references)
+    return graph
+
+
+def _length(graph: Graph, reducer: Reducer, omit: Omit | None) -> int:
     """The real length or, where there is no such pickle, the walk's own sum."""
-    if graph.too_deep is None:
+    if graph.too_deep is None and not graph.failures:
         try:
-            return count(graph.objects[0], _with_current_classes(graph))
-        except Exception as error:
-            if isinstance(error.__cause__ or error, RecursionError):
-                graph.too_deep = _deepest(graph)
-            elif isinstance(error, pickle.PicklingError | TypeError):
-                graph.failures[0] = f"{type(error).__name__}: {error}"
-            else:
-                raise
+            return count(graph.objects[0], reducer, omit)
+        except RecursionError:
+            graph.too_deep = _deepest(graph)
+        except (pickle.PicklingError, TypeError) as error:
+            graph.failures[0] = describe_error(error)
     return sum(graph.sizes)
-
-
-def _with_current_classes(graph: Graph) -> dict[int, Reduction]:
-    """Reducing a first instance caches `__slotnames__` on its class, which Ray will then send."""
-    reductions = graph.reductions.copy()
-    for key, (_, _, state, *_) in graph.reductions.items():
-        cls = graph.objects[graph.vertices[key]]
-        if issubclass(type(cls), type) and type(state) is tuple and "__slotnames__" in vars(cls):
-            current = {**state[0], "__slotnames__": vars(cls)["__slotnames__"]}
-            reductions[key] = (*reductions[key][:2], (current, state[1]), *reductions[key][3:])
-    return reductions
 
 
 def _deepest(graph: Graph) -> int:
@@ -70,7 +82,11 @@ def settle(graph: Graph, total: int) -> None:
     if excess <= 0:
         sizes[0] -= excess
         return
-    for vertex in sorted(graph.tails or range(len(sizes)), key=sizes.__getitem__, reverse=True):
+    folded = sum(sizes[tail] for tail in graph.tails)
+    for tail in graph.tails if folded else ():
+        sizes[tail] -= min(sizes[tail] * excess // folded, sizes[tail])
+    excess = sum(sizes) - total
+    for vertex in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         taken = min(excess, sizes[vertex])
         sizes[vertex] -= taken
         excess -= taken

@@ -11,7 +11,7 @@ import warnings
 from typing import Any
 
 from closure_probe.compat import names, ray_core
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.classes import loaded_class
 
 NAMES = (
     "ray._private.worker:global_worker.get_serialization_context",
@@ -23,8 +23,13 @@ NAMES = (
 _PATIENCE_MS = 1000
 
 
+def ref_class() -> Any:
+    """`ray.ObjectRef`, or None if Ray is not imported."""
+    return loaded_class("ray.ObjectRef")
+
+
 def is_ref(obj: object) -> bool:
-    return is_a(obj, "ray.ObjectRef")
+    return type(obj) is ref_class()
 
 
 def check() -> bool:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits
 from closure_probe.capture import repeats
+from closure_probe.capture.counter import Omit
 from closure_probe.capture.entries import Capture
 from closure_probe.capture.memory import memory_sizes
 from closure_probe.capture.nodes import freeze
@@ -37,17 +40,35 @@ def measure(
     """
     if param_space is not None and not isinstance(param_space, Mapping):
         raise TypeError(f"param_space must be a dict or None, not {type(param_space).__name__}.")
-    trainable = Capture(weigh(obj))
-    space = (
-        Capture(weigh(param_space, ray_tune.stays_on_driver), "param_space")
-        if param_space
-        else None
-    )
-    try:
+    return report_on(obj, param_space, memory=memory)
+
+
+def report_on(
+    obj: object, param_space: Any, *, memory: bool = False, is_pickled_next: bool = False
+) -> Report:
+    """`measure`, for an object that may be on its way to Ray. `weigh` says why that matters."""
+    with _collector_paused(), contextlib.ExitStack() as captures:
+
+        def capture(root: object, omit: Omit | None = None, path: str | None = None) -> Capture:
+            graph = weigh(root, omit, is_pickled_next=is_pickled_next)
+            return captures.enter_context(contextlib.closing(Capture(graph, path)))
+
+        trainable, space = capture(obj), None
+        if param_space:
+            space = capture(param_space, ray_tune.stays_on_driver, "param_space")
         return _report(trainable, space, memory)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep our short-lived objects from setting off passes over all of the user's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
-        for capture in filter(None, (trainable, space)):
-            capture.close()
+        if was_on:
+            gc.enable()
 
 
 def _report(trainable: Capture, space: Capture | None, memory: bool) -> Report:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import io
 import operator
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable, Hashable
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from closure_probe.capture.reducer import PROTOCOL, dump, is_copied_array
+from closure_probe.capture.reducer import PROTOCOL, is_copied_array
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import loaded_class
 from closure_probe.transport.views import View, number_copies
@@ -35,8 +36,21 @@ def pack(
         visit(held)
         return gaps.reduce(held)
 
-    dump(pickler_class, obj, skeleton, reduce, gaps.is_in_band)
+    pickler = _asking(pickler_class)(skeleton, PROTOCOL, gaps.is_in_band)
+    pickler.reduce = reduce
+    pickler.dump(obj)
     return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs)
+
+
+@functools.cache
+def _asking(pickler_class: Any) -> Any:
+    """A subclass that first asks its `reduce` about each object other than built-in data."""
+
+    class AskingPickler(pickler_class):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            return self.reduce(obj) or super().reducer_override(obj)
+
+    return AskingPickler
 
 
 class _Gap(NamedTuple):

@@ -1,9 +1,13 @@
 """Hostile objects give a report or a clear error, and measuring leaves everything as it was."""
 
 import concurrent.futures
+import copy
+import pickle
 import random
+import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 import ray
 import torch
@@ -120,7 +124,7 @@ def test_several_threads_at_once():
     assert totals == [len(cloudpickle.dumps(obj)) for obj in objects]
 
 
-@pytest.mark.parametrize("obj", [None, 5, 1.5, (), "", b"x", int, print, np, ..., [[]]])
+@pytest.mark.parametrize("obj", [None, 5, 1.5, (), "", b"x", int, len, np, ..., [[]]])
 def test_any_object_can_be_measured(obj):
     assert "pickles to" in str(measured(obj))
 
@@ -128,3 +132,56 @@ def test_any_object_can_be_measured(obj):
 def test_a_param_space_that_is_no_dict():
     with pytest.raises(TypeError, match="param_space must be a dict"):
         cp.measure(print, [1])
+
+
+def test_a_cycle_through_a_reductions_arguments():
+    class Member: ...
+
+    for base in (set, frozenset):
+        member = Member()
+        member.team = type("Team", (base,), {})([member])
+        measured(member.team)
+
+
+def test_things_without_a_module():
+    odd, function = type("Odd", (), {"__module__": None})(), lambda: 0
+    function.__module__ = None
+    odd.data = numbers(1)
+    for root in (odd, type(odd), function, [odd] * 600):
+        assert "pickles to" in str(measured(root))
+    odd.lock = threading.Lock()
+    assert found(cp.measure(odd)) == [("unpicklable", "self.lock")]
+
+
+@pytest.mark.parametrize("tail", [([1],), (None, [(1, 2)]), (None, iter([[1, 2]]))])
+def test_a_reduction_whose_items_pickle_refuses(tail):
+    odd = type("Odd", (), {"__reduce__": lambda self: (dict, (), None, *map(copy.copy, tail))})()
+    with pytest.raises((pickle.PicklingError, TypeError)):
+        cloudpickle.dumps(odd)
+    assert found(cp.measure(odd)) == [("unpicklable", "self")]
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "Int64",
+        "Float32",
+        "boolean",
+        "category",
+        "string[python]",
+        "string[pyarrow]",
+        object,
+        "datetime64[ns, UTC]",
+        "timedelta64[s]",
+        "Sparse[int]",
+        "int64[pyarrow]",
+    ],
+)
+@pytest.mark.parametrize("make", [pd.DataFrame, lambda c: c, lambda c: c.to_frame().set_index(c)])
+def test_describing_pandas_leaves_no_cache(dtype, make):
+    held = make(pd.Series([1, 0, 1, 1], name="n").astype(dtype)).iloc[::2]
+    cloudpickle.dumps(held)  # pickling may itself fill a cache
+    before = cloudpickle.dumps(held)
+    report = cp.measure(held)
+    assert (report.total_bytes, cloudpickle.dumps(held)) == (len(before), before)
+    assert "2 rows" in report.root.summary

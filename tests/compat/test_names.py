@@ -21,6 +21,7 @@ NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_re
 # These are read with a default, or are mere endings of names.
 OPTIONAL = {"_connect_or_shutdown_lock", "_FrameAction", "_FrameExecStrategy", "_rebuild"}
 OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
+OPTIONAL |= {"_zero_copy_tensors_deserializer"}
 
 
 def listed_in(module):
@@ -40,7 +41,9 @@ def test_rays_names_are_in_place(script):
     """)
 
 
-@pytest.mark.parametrize("module", ["pickled_names", "torch_profiler", "torch_tensors"])
+@pytest.mark.parametrize(
+    "module", ["pandas_blocks", "pickled_names", "torch_profiler", "torch_tensors"]
+)
 def test_the_other_libraries_names_are_in_place(module):
     assert names.missing(listed_in(module)) == []
 

@@ -21,6 +21,7 @@ def describe_table(table: Any) -> Description:
         )
         for position, (name, column) in enumerate(zip(names, table.columns, strict=True))
     ]
+    shares.sort(key=lambda share: -share.weight)
     summary = f"{counted(table.num_rows, 'row')}, {counted(table.num_columns, 'column')}"
     return Description("table", summary, {}, shares)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,15 @@ class Share:
 
 
 @dataclass(frozen=True, slots=True)
+class Cells:
+    """The contents of a flat object array. Only those that are opened get a name."""
+
+    values: Any
+    suffix: Callable[[int], str]
+    """From a position to what follows the holder's path."""
+
+
+@dataclass(frozen=True, slots=True)
 class Description:
     kind: str
     """One word, such as "tensor"."""
@@ -31,11 +40,14 @@ class Description:
     A key that starts with neither a dot nor a bracket is a whole path. None lists the object's
     attributes and items, and an empty mapping makes it a leaf.
     """
-    shares: Sequence[Share] | None = None
+    shares: Iterable[Share] | None = None
+    """Heaviest first."""
     borrows: bool = False
     """Whether what it holds should be listed under any other holder first."""
     type_name: str | None = None
     """What to show in place of the name of its class."""
+    cells: Sequence[Cells] = ()
+    """Members that are too many to list beforehand."""
 
 
 Describer = Callable[[Any], Description]

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from closure_probe.capture.pickles.opcodes import Malformed
-from closure_probe.capture.tails import HEAD
 
+_HEAD = 256  # this many items of every container are kept
 _FOLDED_BELOW = 4096
 
 _TEXTS = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8")
@@ -195,7 +195,7 @@ def _fill(container: Shadow, items: list[Item], *, in_pairs: bool) -> None:
         pair = _adopt(container, key), _adopt(container, item)
         container.count += 1
         shadows = [part for part in pair if type(part) is Shadow]
-        if container.count > HEAD and all(part.total < _FOLDED_BELOW for part in shadows):
+        if container.count > _HEAD and all(part.total < _FOLDED_BELOW for part in shadows):
             container.folded += container.total - total
             container.size = size
             _empty([part for part in shadows if part.owner is container])
