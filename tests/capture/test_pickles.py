@@ -140,10 +140,17 @@ def test_fuzzed_files_give_a_report_or_a_format_error(explained, seed, edits):
 
 @given(
     st.lists(
-        st.sampled_from([*(bytes([c]) for c in b"(]})2NRabestu0\x85\x86\x94"), b"h\x00", b"h\x01"])
+        st.sampled_from([*(bytes([c]) for c in b"(]})2NRabeostu0\x85\x86\x94"), b"h\x00", b"h\x01"])
     )
 )
 @settings(max_examples=1000)
 def test_any_sequence_of_opcodes_gives_a_report_or_a_format_error(explained, opcodes):
     with contextlib.suppress(cp.FormatError):
         explained(b"\x80\x04(]\x94}\x94N\x85\x94" + b"".join(opcodes) + b"t.")
+
+
+@pytest.mark.parametrize("instance", [b"(cold\nModel\nK\x01o", b"(K\x01iold\nModel\n"])
+def test_an_instance_of_an_old_style_class(explained, instance):
+    state = pickle.dumps({"weights": "w" * 10**5}, 2)[2:-1]
+    report = explained(b"\x80\x02" + instance + state + b"b.")
+    assert (report.root.type_name, culprits(report)) == ("Model", ["obj.weights"])

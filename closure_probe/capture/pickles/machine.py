@@ -132,12 +132,18 @@ class _Machine:
             made = Shadow("", size)
             made.call, made.args, *_ = (_adopt(made, item) for item in self._take(_CALLS[name]))
             stack.append((made, 0))
+        elif name in ("OBJ", "INST"):  # an instance of a class of Python 2's old style
+            made, given = Shadow("", size), self._take(_FROM_MARK)
+            made.call = _global(argument) if name == "INST" else _adopt(made, given.pop(0))
+            _fill(args := Shadow("tuple", 0), given, in_pairs=False)
+            made.args = _adopt(made, (args, 0))
+            stack.append((made, 0))
         elif name == "BUILD":
             [state] = self._take(1)
             built = self._top(size)
             built.state = _adopt(built, state)
         elif name == "GLOBAL":
-            stack.append((Global(*argument.decode(errors="replace").split("\n")[:2]), size))
+            stack.append((_global(argument), size))
         elif name == "STACK_GLOBAL":
             (module, first), (member, second) = self._take(2)
             stack.append((Global(_text(module), _text(member)), size + first + second))
@@ -168,6 +174,10 @@ class _Machine:
 
 def _number(argument: bytes | None, *, signed: bool = False) -> int:
     return int.from_bytes(argument or b"", "little", signed=signed)
+
+
+def _global(lines: bytes) -> Global:
+    return Global(*lines.decode(errors="replace").split("\n")[:2])
 
 
 def _text(value: Any) -> str:
