@@ -131,3 +131,20 @@ def test_hooks_wait_for_the_import_in_whatever_order_it_comes(script, first):
                 run(print)
         assert "closure_probe" not in repr([sys.meta_path, {first}.__loader__, run.__kwdefaults__])
     """)
+
+
+def test_an_import_finder_without_find_spec(script, tmp_path):
+    (tmp_path / "project.py").write_text("def train(config): ...")
+    script("""
+        import sys, pytest, closure_probe as cp, project
+
+        class Old:
+            def find_module(self, name, path=None):
+                return None
+
+        sys.meta_path.insert(0, Old())
+        with cp.guard(0, "raise"), pytest.raises(cp.ClosureTooLargeError) as caught:
+            from ray import tune
+            tune.run(project.train)
+        assert caught.value.report.findings == ()
+    """)
