@@ -45,3 +45,11 @@ class FormatError(ClosureProbeError, ValueError):
 
 class ClosureSizeWarning(_CarriesReport, UserWarning):
     """A trainable is over its budget, or its `param_space` holds a heavy value."""
+
+
+def describe_error(error: BaseException) -> str:
+    """An error's type and text, even where its `__str__` raises."""
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

@@ -7,7 +7,7 @@ from typing import Any
 
 from closure_probe.capture.describers.torch_objects import data_bytes, storages_of
 from closure_probe.capture.entries import Capture, Entry
-from closure_probe.compat import torch_tensors
+from closure_probe.compat import ray_tensors, torch_tensors
 from closure_probe.compat.classes import is_a
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
@@ -21,18 +21,19 @@ def rnns(capture: Capture) -> list[Entry]:
 
 
 def weights(rnn: Any) -> list[Any]:
-    return list(rnn.parameters(recurse=False))
+    return torch_tensors.registered(rnn, "parameters")
 
 
 def find(capture: Capture) -> Iterator[Finding]:
     for rnn in rnns(capture):
-        if found := _pickled_repeatedly(rnn.value, rnn.path) or scattered(rnn.value, rnn.path):
+        if found := _pickled_repeatedly(rnn) or scattered(rnn.value, rnn.path):
             yield found
 
 
-def _pickled_repeatedly(rnn: Any, path: str) -> Finding | None:
+def _pickled_repeatedly(entry: Entry) -> Finding | None:
+    rnn, path = entry.value, entry.path
     storages, chunks = _storages(rnn)
-    if chunks == len(storages):
+    if chunks == len(storages) or ray_tensors.is_zero_copy_on():
         return None
     saved = sum(storage.nbytes() for storage in storages) - sum(map(data_bytes, weights(rnn)))
     message = (

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture
 from closure_probe.compat.classes import is_a
+from closure_probe.compat.torch_tensors import submodules, tensors_below
 from closure_probe.tree import Finding
+
+_MOST_ITEMS, _DEEPEST = 1000, 3
 
 
 def find(capture: Capture) -> Iterator[Finding]:
@@ -17,7 +20,7 @@ def find(capture: Capture) -> Iterator[Finding]:
         for entry in owner.children:
             if entry.kind == "container" and _modules_in(entry.value):
                 holders = (above.value for above in owner.lineage() if above.kind == "module")
-                known = {id(module) for holder in holders for module in holder.modules()}
+                known = {id(module) for holder in holders for module in submodules(holder)}
                 if found := finding(entry.path, entry.value, missed_in(entry.value, known)):
                     yield found
 
@@ -27,7 +30,7 @@ def missed_in(container: object, known: Container[int]) -> list[Any]:
 
     A plain list is also the usual way to point at modules that are registered elsewhere.
     """
-    held = [] if is_a(container, "torch.nn.Module") else _modules_in(container)
+    held = _modules_in(container)
     return [module for module in held if id(module) not in known and _has_state(module)]
 
 
@@ -43,16 +46,23 @@ def finding(path: str, container: object, missed: list[Any]) -> Finding | None:
     )
 
 
-def _modules_in(container: Any, depth: int = 3) -> list[Any]:
-    if is_a(container, "torch.nn.Module"):
-        return [container]
-    base = next((b for b in (dict, list, tuple, set) if issubclass(type(container), b)), None)
-    if base is None or not depth:
-        return []
-    items = dict.values(container) if base is dict else base.__iter__(container)
-    first = itertools.islice(items, 1000)
-    return [module for item in first for module in _modules_in(item, depth - 1)]
+def _modules_in(container: Any) -> list[Any]:
+    """The modules among the first items at each of the top few levels of a plain container."""
+    level = [container]
+    found: list[Any] = []
+    for _ in range(_DEEPEST):
+        level = list(itertools.islice(itertools.chain(*map(_items, level)), _MOST_ITEMS))
+        found += (item for item in level if is_a(item, "torch.nn.Module"))
+    return found
+
+
+def _items(obj: Any) -> Iterable[Any]:
+    base: Any = next((b for b in (dict, list, tuple, set) if issubclass(type(obj), b)), None)
+    if base is None or is_a(obj, "torch.nn.Module"):
+        return ()
+    items = dict.values(obj) if base is dict else base.__iter__(obj)
+    return list(itertools.islice(items, _MOST_ITEMS))
 
 
 def _has_state(module: Any) -> bool:
-    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+    return bool(tensors_below(module, "parameters") or tensors_below(module, "buffers"))

@@ -10,6 +10,7 @@ from typing import Any
 
 from closure_probe.capture.counter import Omit
 from closure_probe.capture.reducer import NOTHING, Reducer, Reduction
+from closure_probe.errors import describe_error
 
 LONG = 512
 """A container with more items than this is sampled."""
@@ -130,14 +131,6 @@ def _add_object(layout: Layout, reduced: Reduction | str, longest: float) -> Non
     if state is not None:
         layout.size += 3 if setter else 1
         layout.after += (setter, layout.obj, state) if setter else (state,)
-
-
-def describe_error(error: BaseException) -> str:
-    """An error's type and text, even where its `__str__` raises."""
-    try:
-        return f"{type(error).__name__}: {error}"
-    except Exception:
-        return type(error).__name__
 
 
 def _batch_size(count: int) -> int:

@@ -9,11 +9,11 @@ import sys
 from closure_probe.capture import shared_tails, tails
 from closure_probe.capture.counter import Omit, count
 from closure_probe.capture.graph import Graph
-from closure_probe.capture.layout import describe_error
 from closure_probe.capture.reducer import Reducer
 from closure_probe.capture.survey import ALLOWANCE, Survey
 from closure_probe.capture.walker import MAX_DEPTH, walk
 from closure_probe.compat import ray_core
+from closure_probe.errors import describe_error
 
 _MOST_ROUNDS = 4
 _SURVEYED_DEPTH = 2000

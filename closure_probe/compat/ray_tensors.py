@@ -9,12 +9,20 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.picklers import pickler_class
+
 _MODULE = "ray._private.tensor_serialization_utils"
 
 
 def is_zero_copy(reducer: Any) -> bool:
     """Whether `reducer`, from a pickler's dispatch table, is that one."""
     return getattr(reducer, "__module__", None) == _MODULE
+
+
+def is_zero_copy_on() -> bool:
+    """Whether tensors are now pickled that way, and so each without the rest of its storage."""
+    return is_zero_copy(pickler_class().dispatch_table.get(loaded_class("torch.Tensor")))
 
 
 def reduce_without_data(tensor: Any, reducer: Any) -> tuple[Any, ...] | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import io
 import sys
-from typing import Any
+from typing import Any, Literal
 
 NAMES = (
     "torch.storage:_load_from_bytes",
@@ -98,6 +98,27 @@ def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if name.endswith(("_hooks", "_kwargs", "_called", "_set")) and not others[name]:
             del others[name]  # torch's own hook tables, a dozen to each module
     return registered, others
+
+
+def registered(module: Any, kind: Literal["parameters", "buffers", "modules"]) -> list[Any]:
+    """What a module itself has registered of one kind. Its own methods could be overridden."""
+    return [each for each in vars(module).get(f"_{kind}", {}).values() if each is not None]
+
+
+def submodules(module: Any) -> list[Any]:
+    """`module` and all that is registered below it, each once."""
+    found, seen = [module], {id(module)}
+    for each in found:
+        for child in registered(each, "modules"):
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def tensors_below(module: Any, kind: Literal["parameters", "buffers"]) -> list[Any]:
+    """The parameters or buffers of `module` and its submodules, each once."""
+    return [*{id(t): t for each in submodules(module) for t in registered(each, kind)}.values()]
 
 
 class _HeaderWritten(Exception):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any
 
@@ -33,7 +32,7 @@ class ModuleNames:
         return self._names[id(module)][1]
 
     def _learn(self, model: Any, name: str) -> None:
-        known = {id(module) for module in sys.modules["torch"].nn.Module.modules(model)}
+        known = {id(module) for module in torch_tensors.submodules(model)}
         pending = [(model, name)]
         for module, path in pending:
             if id(module) in self._names:

@@ -241,3 +241,46 @@ def test_unloadable(script):
         table = table.__wrapped__
         assert cp.measure(train).findings == ()
     """)
+
+
+@pytest.mark.parametrize(
+    "name", ["modules", "parameters", "buffers", "named_modules", "named_parameters", "children"]
+)
+def test_advice_calls_nothing_that_a_model_can_override(name, caplog):
+    calls = []
+    members = {name: lambda self, *args, **kwargs: calls.append(name)}
+    model, stray, rnn = (type("Odd", (base,), members) for base in (nn.Module, nn.Linear, nn.RNN))
+    held = model()
+    held.rnn, held.layers = nn.RNN(2, 2), [nn.Linear(2, 2)]
+    held.rnn.__class__, held.layers[0].__class__ = rnn, stray
+    report = measured(lambda config: held)
+    assert found(report) == [("unregistered-module", "held.layers")]
+    assert (report["held"].summary, calls, caplog.text) == ("12 parameters", [], "")
+
+
+def test_a_finding_that_raises_is_logged_and_the_rest_stand(caplog):
+    class Rude(torch.Tensor):
+        is_cuda = property(lambda self: 1 / 0)
+
+    held = torch.ones(2).as_subclass(Rude), torch.zeros(MIB)[:10]
+    assert found(measured(held)) == [("oversized-view", "obj[1]")]
+    assert "skipped its advice on cuda, which raised ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "describe",
+    [
+        lambda obj: 1 / 0,
+        lambda obj: "thing",
+        lambda obj: cp.Description("thing", 5),
+        lambda obj: cp.Description("thing", members={0: obj.data}),
+        lambda obj: cp.Description("thing", members=[obj.data]),
+    ],
+)
+def test_a_describer_that_fails_is_logged_once_and_the_report_stands(describe, caplog):
+    thing = type("Thing", (), {})
+    cp.register_describer(thing, describe)
+    held = [thing(), thing()]
+    held[0].data = numbers(1)
+    assert culprits(measured(held)) == ["obj[0].data"]
+    assert caplog.text.count("left out the description of Thing") == 1

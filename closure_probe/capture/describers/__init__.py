@@ -5,6 +5,8 @@ Each module's `DESCRIBERS` is keyed by a class's importable name, so that no lib
 
 from __future__ import annotations
 
+import logging
+
 from closure_probe.capture.describers import (
     arrow_objects,
     numpy_objects,
@@ -15,6 +17,8 @@ from closure_probe.capture.describers import (
 )
 from closure_probe.capture.describers.description import Describer, Description, Share
 from closure_probe.compat.classes import loaded_class
+from closure_probe.errors import describe_error
+from closure_probe.paths import printable
 
 __all__ = ["Describers", "Description", "Share", "register_describer"]
 
@@ -27,6 +31,8 @@ _BUILT_IN: dict[str, Describer] = {
     **torch_objects.DESCRIBERS,
 }
 _registered: dict[type, Describer] = {}
+
+logger = logging.getLogger("closure_probe")
 
 
 def register_describer(cls: type, describer: Describer) -> None:
@@ -48,16 +54,30 @@ class Describers:
                 self._by_class[cls] = describer
         self._by_class.update(_registered)
         self._resolved: dict[type, Describer] = {}
+        self._failed: set[type] = set()
 
     def describe(self, obj: object) -> Description:
+        """What `obj`'s describer says, or a plain description if that fails."""
         cls = type(obj)
         if cls not in self._resolved:
             nearest = next(base for base in cls.__mro__ if base in self._by_class)
             self._resolved[cls] = self._by_class[nearest]
         try:
-            description = self._resolved[cls](obj)
+            return _checked(self._resolved[cls](obj))
         except Exception as error:
+            if cls not in self._failed:
+                self._failed.add(cls)
+                cause = printable(f"{cls.__name__}: its describer raised {describe_error(error)}")
+                logger.warning("closure_probe left out the description of %s", cause)
             return Description("object", f"its describer raised {type(error).__name__}")
-        if not isinstance(description, Description):
-            return Description("object", "its describer returned no Description")
-        return description
+
+
+def _checked(description: Description) -> Description:
+    """`description`, if a report can be made of it. Otherwise `TypeError` says why not."""
+    if not isinstance(description, Description):
+        raise TypeError("it returned no Description")
+    members = () if description.members is None else description.members.keys()
+    texts = description.kind, description.summary, description.type_name or "", *members
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("the kind, the summary and the keys of the members must be texts")
+    return description

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from typing import Any
 
@@ -31,7 +32,7 @@ DESCRIBERS: dict[str, Describer] = {
     "builtins.str": _sized(str, "text", "character"),
     "builtins.bytes": _always(Description("bytes")),
     "builtins.bytearray": _always(Description("bytes")),
-    "collections.deque": lambda obj: Description("container", counted(len(obj), "item")),
+    "collections.deque": _sized(collections.deque, "container", "item"),
     "functools.partial": _always(Description("function")),
     "types.FunctionType": _always(Description("function")),
     "types.MethodType": _always(Description("function")),

@@ -53,9 +53,10 @@ def describe_module(module: Any) -> Description:
     members = {module_suffix(module, name): value for name, value in registered.items()}
     members.update({paths.attribute("", name): value for name, value in others.items()})
 
-    parameters = [p for p in nn.Module.parameters(module) if not nn.parameter.is_lazy(p)]
+    declared = torch_tensors.tensors_below(module, "parameters")
+    parameters = [p for p in declared if not nn.parameter.is_lazy(p)]
     words = [counted(sum(p.numel() for p in parameters), "parameter")]
-    if buffers := sum(1 for _ in nn.Module.buffers(module)):
+    if buffers := len(torch_tensors.tensors_below(module, "buffers")):
         words.append(counted(buffers, "buffer"))
     if gradients := sum(p.is_leaf and p.grad is not None for p in parameters):
         words.append(f"{counted(gradients, 'gradient')} that pickle drops")
