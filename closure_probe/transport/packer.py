@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from closure_probe.capture.reducer import PROTOCOL, is_copied_array
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
 
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
+_FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
 
 
 def pack(
@@ -54,10 +55,11 @@ def _asking(pickler_class: Any) -> Any:
 
 
 class _Gap(NamedTuple):
-    blob: int
-    view: View
-    dtype: Any = None
-    gpu: int | None = None
+    slot: Slot
+    extent: tuple[int, int] = (0, 0)
+    """The bytes of the blob that a tensor reaches."""
+    parameter: int | None = None
+    """The `id` of the parameter whose data it is."""
 
 
 class _Gaps:
@@ -70,7 +72,9 @@ class _Gaps:
         self._offered: dict[int, _Gap] = {}
         self._written: list[_Gap] = []
         self._customised = customised
-        self._weights: set[int] = set()
+        self._parameters: dict[int, int] = {}  # by the `id` of their data
+        self._rnns: dict[int | None, int] = {}  # by the `id` of each of their weights
+        self._view_counts: collections.Counter[int] = collections.Counter()
         self._alive: list[object] = []  # ids and addresses are keys, so none may be reused
 
     def reduce(self, obj: Any) -> tuple[Any, ...] | None:
@@ -82,8 +86,11 @@ class _Gaps:
             return self._reduce_tensor(obj)
         if cls is loaded_class("torch.nn.Parameter"):
             return self._reduce_parameter(obj)
+        if is_a(obj, "torch.nn.RNNBase"):
+            weights = torch_tensors.registered(obj, "parameters")
+            self._rnns.update(dict.fromkeys(map(id, weights), id(obj)))
         if torch_tensors.is_storage(obj):
-            return operator.getitem, ((self._storage_gap(obj),), 0)
+            return operator.getitem, ((self._offer(_Gap(self._storage_slot(obj))),), 0)
         if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
             return self._reduce_buffer(obj) if _size(obj) >= SMALL_BYTES else None
         return None
@@ -101,31 +108,46 @@ class _Gaps:
     def slots(self) -> list[Slot]:
         views = collections.defaultdict(list)
         for gap in self._written:
-            views[gap.blob].append(gap.view)
+            views[gap.slot.blob].append(View(*gap.extent, self._rnns.get(gap.parameter)))
         copies = {blob: iter(number_copies(group)) for blob, group in views.items()}
-        return [Slot(g.blob, next(copies[g.blob]), g.dtype, g.gpu) for g in self._written]
+        return [gap.slot._replace(copy=next(copies[gap.slot.blob])) for gap in self._written]
 
     def _reduce_parameter(self, parameter: Any) -> tuple[Any, ...]:
         reduced: tuple[Any, ...] = parameter.__reduce_ex__(PROTOCOL)
         data = reduced[1][0]
-        self._weights.add(id(data))
-        self._alive.append(data)
+        self._parameters[id(data)] = id(parameter)
+        self._alive += data, parameter
         return reduced
 
     def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
         function, args = tensor.__reduce_ex__(PROTOCOL)
-        if torch_tensors.is_dense_rebuild(function) and torch_tensors.is_storage(args[0]):
-            view = View(*_extent(tensor), is_weight=id(tensor) in self._weights)
-            args = (self._storage_gap(args[0], view), *args[1:])
-        return function, args
+        if not (torch_tensors.is_dense_rebuild(function) and torch_tensors.is_storage(args[0])):
+            return function, args
+        storage, offset, *others = args
+        parameter = self._parameters.get(id(tensor))
+        gap = _Gap(self._storage_slot(storage), _extent(tensor), parameter)
+        if self._is_one_too_many(gap.slot.blob) and parameter not in self._rnns:
+            start, end = gap.extent if tensor.numel() else (0, 0)
+            gap, offset = gap._replace(slot=gap.slot._replace(part=slice(start, end))), 0
+        return function, (self._offer(gap), offset, *others)
 
-    def _storage_gap(self, storage: Any, view: View | None = None) -> PickleBuffer:
+    def _is_one_too_many(self, blob: int) -> bool:
+        """Count a view of `blob`, and say whether it is to get only its own part of the storage.
+
+        A whole copy for each of a large tensor's rows would fit in no memory. This starts far above
+        what Ray accepts, so no program that works on plain Ray meets it.
+        """
+        self._view_counts[blob] += 1
+        count = self._view_counts[blob]
+        return count > _FEW_VIEWS and count * self.blobs[blob].raw().nbytes > _MOST_COPIED_BYTES
+
+    def _storage_slot(self, storage: Any) -> Slot:
         raw = torch_tensors.untyped(storage)
         self._alive.append(raw)
         key = (raw.device, torch_tensors.identity(raw))
         blob = self._blob(key, lambda: torch_tensors.host_memory(raw))
         dtype = getattr(storage, "dtype", sys.modules["torch"].uint8)
-        return self._offer(_Gap(blob, view or View(0, raw.nbytes()), dtype, raw.device.index))
+        return Slot(blob, dtype=dtype, gpu=raw.device.index)
 
     def _reduce_buffer(self, obj: Any) -> tuple[Any, ...]:
         if is_copied_array(obj) and obj.dtype.isnative:
@@ -139,7 +161,7 @@ class _Gaps:
 
     def _buffer_gap(self, memory: memoryview, *, readonly: bool) -> PickleBuffer:
         blob = self._blob((address_of(memory), memory.nbytes), lambda: memory)
-        return self._offer(_Gap(blob, View(0, memory.nbytes)), readonly=readonly)
+        return self._offer(_Gap(Slot(blob)), readonly=readonly)
 
     def _blob(self, key: Hashable, read: Callable[[], memoryview]) -> int:
         if key not in self._blob_numbers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import itertools
 import mmap
 import os
@@ -225,7 +226,7 @@ def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped):
     flat = torch.nn.utils.parameters_to_vector(rnn.parameters()).detach()
     torch.nn.utils.vector_to_parameters(flat, rnn.parameters())
     assert pack(rnn, PICKLER).nbytes < flat.nbytes * 1.02
-    new_rnn, state = opened((rnn, rnn.state_dict()), mapped)
+    _, new_rnn, state = opened((torch.optim.SGD(rnn.parameters()), rnn, rnn.state_dict()), mapped)
     assert len({p.untyped_storage().data_ptr() for p in new_rnn.parameters()}) == 1
     for value in state.values():
         value.zero_()
@@ -276,17 +277,39 @@ def test_a_mapping_holds_its_source_and_no_descriptor_and_goes_with_its_tensor()
     assert counts() == (mappings, descriptors)
 
 
-@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 6), st.booleans()), max_size=30))
-def test_views_that_overlap_never_share_a_copy(spans):
-    views = [View(start, start + length, is_weight) for start, length, is_weight in spans]
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 6), st.sampled_from([None, 1, 2]))))
+def test_only_the_weights_of_one_rnn_share_a_copy_and_never_where_they_overlap(spans):
+    views = [View(start, start + length, rnn) for start, length, rnn in spans]
     numbered = zip(views, number_copies(views), strict=True)
     for (a, copy_a), (b, copy_b) in itertools.combinations(numbered, 2):
-        assert copy_a != copy_b or a.end <= b.start or b.end <= a.start
+        if copy_a == copy_b:
+            assert a.rnn == b.rnn is not None
+            assert a.end <= b.start or b.end <= a.start
 
 
-def test_the_rows_of_one_tensor_share_one_copy():
-    rows = opened(list(torch.zeros(1000, 100)), mapped=False)
-    assert len({row.untyped_storage().data_ptr() for row in rows}) == 1
+@both_ways
+@pytest.mark.parametrize("width", [4, 2000])
+@pytest.mark.parametrize("form", [lambda row: row, lambda row: torch.nn.Parameter(row, False)])
+def test_each_of_many_views_has_a_storage_of_its_own(mapped, width, form):
+    rows = [form(row) for row in torch.ones(20, width)]
+    rows.append(rows[-1].data.view(torch.int32))
+    assert pack(rows, PICKLER).nbytes < 20 * width * 4 + 5000
+    results = []
+    for new in (opened(rows, mapped), plain(rows)):
+        new[0].data.resize_(2 * width).zero_()
+        torch.save(new, io.BytesIO())
+        results.append(list(map(traits, new)))
+    assert results[0] == results[1]
+
+
+@both_ways
+def test_rows_whose_copies_would_fit_in_no_memory_get_only_their_own_bytes(mapped):
+    table = torch.arange(8 * MIB, dtype=torch.int32).reshape(4096, -1)
+    with stored([*table, table[:0], table[:, 5]]) as parcel:
+        *rows, empty, column = parcel.open([os.getpid()] if mapped else ())
+    assert torch.equal(torch.stack(rows), table)
+    assert torch.equal(column, table[:, 5])
+    assert (empty.shape, rows[-1].untyped_storage().nbytes()) == ((0, 2048), 8192)
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,13 @@ class Slot(NamedTuple):
     """A gap in the skeleton, to be filled with a private copy of a blob."""
 
     blob: int
-    copy: int
+    copy: int = 0
     """Slots with the same blob and the same number here are views of one storage."""
     dtype: Any = None
     """That of a torch storage. None asks for a plain buffer."""
     gpu: int | None = None
+    part: slice | None = None
+    """The bytes of the blob to take, if not all."""
 
 
 class Parcel(NamedTuple):
@@ -57,7 +59,7 @@ class Parcel(NamedTuple):
         placement = place(gpus, _torch().cuda.device_count()) if gpus else {}
         storages: dict[tuple[int, int], Any] = {}
         for slot in self.slots:
-            blob = memoryview(self.blobs[slot.blob])
+            blob = memoryview(self.blobs[slot.blob]).cast("B")[slot.part or slice(None)]
             if slot.dtype is None:
                 yield mapper.map(blob) or bytearray(blob)
                 continue
@@ -82,7 +84,7 @@ def _host_storage(blob: memoryview, mapper: PrivateMapper) -> Any:
     if blob.nbytes >= SMALL_BYTES and (mapped := mapper.map(blob)):
         return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
     storage = torch.UntypedStorage(blob.nbytes)
-    host_memory(storage)[:] = blob.cast("B")
+    host_memory(storage)[:] = blob
     return storage
 
 
