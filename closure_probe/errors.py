@@ -44,7 +44,7 @@ class FormatError(ClosureProbeError, ValueError):
 
 
 class ClosureSizeWarning(_CarriesReport, UserWarning):
-    """A trainable is over its budget, or its `param_space` holds a heavy value."""
+    """Code went to Ray as it is, though it is over its budget or could not be measured."""
 
 
 def describe_error(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import types
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 from closure_probe.capture.reducer import NOTHING, PROTOCOL, Reducer, is_ordinary
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.picklers import pickler_class
 
 Omit = Callable[[Any], bool]
 """Picks objects that are to weigh nothing."""
@@ -93,7 +95,25 @@ def count(obj: object, reducer: Reducer, omit: Omit | None = None) -> int:
 def pickled_size(obj: object) -> int | None:
     """The length of Ray's pickle of `obj`, or None if there is none."""
     try:
-        with ray_core.unpinned_refs():
+        with ray_core.dry_run():
             return count(obj, Reducer())
     except Exception:
-        return None
+        return plain_size(obj)
+
+
+def plain_size(obj: object, most_bytes: float = math.inf) -> int | None:
+    """The same from Ray's own pickler alone, which copies data. It stops once past `most_bytes`."""
+    length = 0
+
+    def write(piece: Any) -> None:
+        nonlocal length
+        length += length_of(piece)
+        if length > most_bytes:
+            raise OverflowError
+
+    try:
+        with ray_core.dry_run():
+            pickler_class()(types.SimpleNamespace(write=write), PROTOCOL).dump(obj)
+    except Exception:
+        return length if length > most_bytes else None
+    return length

@@ -49,7 +49,7 @@ class Repeats:
         """The vertices whose data is also in `stored`, a ref or a value that is yet to be put."""
         if not ray_store.is_ref(stored):
             scale = Scale(Reducer(), self._graph.objects, stops_at_notables=False)
-            with ray_core.unpinned_refs(), contextlib.suppress(RecursionError):
+            with ray_core.dry_run(), contextlib.suppress(RecursionError):
                 return set(scale.referred_to([scale.weigh([stored])]))
         elif (data := ray_store.local_bytes(stored)) is not None:
             return {*self._equal_buffers(data), *self._equal_wholes(data)}

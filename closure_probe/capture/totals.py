@@ -28,7 +28,7 @@ def weigh(root: object, omit: Omit | None = None, *, is_pickled_next: bool = Fal
     """
     is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
     reducer, graph = Reducer(), None
-    with ray_core.unpinned_refs():
+    with ray_core.dry_run():
         if is_safe or is_pickled_next:
             with contextlib.suppress(RecursionError):
                 graph = _surveyed(root, Survey(reducer, omit, _SURVEYED_DEPTH))

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from closure_probe.cluster.detours import Handler
 from closure_probe.compat import ray_core
-from closure_probe.submission.route import Route
+from closure_probe.submission.route import Limit, Route
 from closure_probe.tree import Wording
 
 LARGEST_MESSAGE = 500 * 10**6
 """Ray registers and exports code in one gRPC message, which is refused from 512 MiB."""
 
+_GRPC_LIMIT = 2**29
 _RAYS_OWN_BYTES = 100_000  # Ray adds about 34 kB of actor machinery to each copy
 _UNDER_CLIENT = "Ray Client cannot offload it: run the script on the cluster, as a Ray job"
 
@@ -39,6 +40,7 @@ class EntryPoint:
 
 def exported_route(subject: str, wording: Wording, copies: int = 1, obstacle: str = "") -> Route:
     """A route through Ray's table of functions, which sets `copies` of the code against a limit."""
-    accepted = (ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies
+    refused = min(ray_core.function_size_limit(), _GRPC_LIMIT)
+    safe = min((ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies, LARGEST_MESSAGE)
     obstacle = _UNDER_CLIENT if ray_core.is_client() else obstacle
-    return Route(subject, wording, max(min(accepted, LARGEST_MESSAGE), 0), obstacle)
+    return Route(subject, wording, Limit(max(safe, 0), refused), obstacle)

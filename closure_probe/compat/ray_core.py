@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import importlib.util
 import os
 import sys
@@ -26,6 +27,8 @@ NAMES = (
 )
 
 _DEFAULT_SIZE_LIMIT = 10**8
+
+_is_dry = contextvars.ContextVar("is_dry", default=False)
 
 
 def is_connected() -> bool:
@@ -63,6 +66,21 @@ def unpinned_refs() -> Iterator[list[Any]]:
         if not nested:
             context.set_out_of_band_serialization()
             refs.extend(context.get_and_clear_contained_object_refs())
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """Pickle only to measure: pin no reference, and let reducers know that nothing is sent."""
+    token = _is_dry.set(True)
+    try:
+        with unpinned_refs():
+            yield
+    finally:
+        _is_dry.reset(token)
+
+
+def is_dry_run() -> bool:
+    return _is_dry.get()
 
 
 def store_holders() -> list[int]:

@@ -17,8 +17,13 @@ _NAMED_CULPRITS = 6
 logger = logging.getLogger("closure_probe")
 
 
-def warn_of_size(headline: str, report: Report) -> None:
+def warn_of_size(headline: str, report: Report | None) -> None:
     warnings.warn(ClosureSizeWarning(headline, report), stacklevel=_users_level())
+
+
+def warn_of_stepping_aside(subject: str, reason: str, report: Report | None = None) -> None:
+    headline = f"closure_probe left the {subject} to Ray as it is. {reason.rstrip('.')}."
+    warn_of_size(paths.printable(headline), report)
 
 
 def log_unloadable(report: Report) -> None:

@@ -8,19 +8,28 @@ from closure_probe.tree import Wording
 
 
 @dataclass(frozen=True)
+class Limit:
+    """How large a pickle Ray takes. Between these sizes that depends on the run."""
+
+    safe_bytes: int
+    """It takes this much in every run, and so this caps the budget."""
+    refused_bytes: int
+    """It never takes this much."""
+
+
+@dataclass(frozen=True)
 class Route:
     """All that `decide` needs to know about one of Ray's entry points."""
 
     subject: str
     """What users call the code: "trainable", "task", "map function"..."""
     wording: Wording
-    limit_bytes: int | None = None
-    """The largest pickle that Ray accepts here, if there is a largest."""
+    limit: Limit | None = None
     obstacle: str = ""
     """Why nothing can be offloaded here, as a sentence without its full stop."""
     is_stored: bool = False
     """Whether Ray puts the code in the object store itself, which leaves nothing to move."""
 
     def accepts(self, size: int) -> bool:
-        """Whether plain Ray takes a pickle of `size` bytes."""
-        return self.limit_bytes is None or size <= self.limit_bytes
+        """Whether plain Ray may take a pickle of `size` bytes."""
+        return self.limit is None or size < self.limit.refused_bytes
