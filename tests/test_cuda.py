@@ -1,6 +1,7 @@
 """CUDA. What needs a GPU is marked, and the device logic around it runs anywhere."""
 
 import dataclasses
+import pickle
 import warnings
 
 import pytest
@@ -15,8 +16,12 @@ from ray.tune.trainable import wrap_function
 import closure_probe as cp
 from closure_probe.cluster import gpus, payload
 from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.report.wording import TRAINABLE
 from closure_probe.step import shortages
 from closure_probe.step.ledger import Account, Event
+from closure_probe.submission.decision import Offload
+from closure_probe.submission.route import Route
+from closure_probe.submission.settings import Settings
 from closure_probe.transport.packer import pack
 
 ON_CUDA = cp.Finding("cuda-tensor", "self.model", "It is on cuda:0.", "Move it to the CPU.")
@@ -57,9 +62,12 @@ def test_a_worker_without_a_gpu_names_the_tensor(cluster, monkeypatch):
     parcel = pack(torch.ones(4), Pickler)
     from_a_gpu = parcel._replace(slots=[slot._replace(gpu=1) for slot in parcel.slots])
     monkeypatch.setattr(payload, "pack", lambda *args: from_a_gpu)
-    stored = payload.Payload(None, dataclasses.replace(cp.measure(print), findings=(ON_CUDA,)))
+    report = dataclasses.replace(cp.measure(len), findings=(ON_CUDA,))
+    stored = payload.Payload(Offload(Settings(), report, Route("task", TRAINABLE)))
+    stored.put(None, pins_refs=False)
+    ticket = stored.ticket(copy_on_write=True)
     with pytest.raises(RuntimeError, match=r"no GPU for self\.model"):
-        ray.get(ray.remote(stored.redeemer(copy_on_write=True)).remote())
+        ray.get(ray.remote(lambda: pickle.loads(ticket)).remote())
 
 
 def test_a_gpus_peak_counts_frees_of_older_blocks():

@@ -1,7 +1,7 @@
 """Hold a payload until the tasks and actors that may still load it are over.
 
 Passing it as an argument would have Ray do this, but that slows every call, and Ray does not keep
-an actor's arguments for its restarts.
+an actor's arguments for its restarts. So one thread looks at all leases a few times a second.
 """
 
 from __future__ import annotations
@@ -9,67 +9,96 @@ from __future__ import annotations
 import collections
 import threading
 import time
+import weakref
 from typing import Any
 
+from closure_probe.cluster.payload import Payload
 from closure_probe.compat import ray_remote
+from closure_probe.errors import describe_error
+from closure_probe.submission.notices import logger
 from closure_probe.submission.session import SESSION
 
 _PAUSE_SECONDS = 0.25
 _MOST_PER_LOOK = 10_000
 
 
-class Keeper:
-    """While anything is pending, a thread holds this object, and with it the payload."""
+class Lease:
+    """A payload, and all that may yet need it: its holder, and what that has submitted."""
 
-    def __init__(self, payload: object) -> None:
-        self._payload = payload
-        self._job = ray_remote.current_job()
-        self._pending: collections.deque[Any] = collections.deque()
-        self._lock = threading.Lock()
-        self._is_watching = False
+    def __init__(self, payload: Payload, holder: object) -> None:
+        self.payload, self.job = payload, ray_remote.current_job()
+        self.is_shared = False
+        """Whether something that we cannot watch, such as another process, may need it too."""
+        self._holder = weakref.ref(holder)
+        self._tasks: collections.deque[Any] = collections.deque()
+        self._actors: collections.deque[str] = collections.deque()
 
-    def keep_for(self, submitted: Any) -> None:
-        """`submitted` is what `.remote()` returned."""
-        with self._lock:
-            self._pending.append(_end_of(submitted))
-            if not self._is_watching:
-                self._is_watching = True
-                threading.Thread(target=self._watch, name="closure_probe", daemon=True).start()
+    def start(self) -> None:
+        """Hand this lease to the keeper, whose thread starts with the first."""
+        with SESSION.lock:
+            SESSION.leases.append(self)
+            if len(SESSION.leases) == 1:
+                threading.Thread(target=_keep, name="closure_probe", daemon=True).start()
 
-    def _watch(self) -> None:
-        while True:
-            time.sleep(_PAUSE_SECONDS)
-            with ray_remote.connection_held():
-                if self._job != ray_remote.current_job():
-                    # Dropping a reference while an older Ray shuts down ends the process.
-                    SESSION.held_for_good.append(self)
-                    return
-                self._drop_finished()
-            with self._lock:
-                if not self._pending:
-                    self._is_watching = False
-                    return
-
-    def _drop_finished(self) -> None:
+    def extend_for(self, submitted: Any) -> None:
+        """Last until `submitted`, which `.remote()` returned, is over."""
         import ray
 
-        ends = [self._pending.popleft() for _ in range(min(len(self._pending), _MOST_PER_LOOK))]
-        if refs := [end for end in ends if isinstance(end, ray.ObjectRef)]:
-            self._pending += ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1]
-        actors = (end for end in ends if isinstance(end, str))
-        self._pending += [actor for actor in actors if not ray_remote.is_dead(actor)]
-        if None in ends:
-            self._pending.append(None)
+        if type(submitted) is ray.ObjectRef:
+            self._tasks.append(submitted)
+        elif isinstance(submitted, list):
+            self._tasks.append(submitted[0])
+        elif isinstance(submitted, ray.actor.ActorHandle):
+            self._actors.append(ray_remote.actor_id(submitted))
+        elif isinstance(submitted, ray.ObjectRefGenerator):
+            self._tasks.append(submitted.completed())
+        else:
+            self.is_shared = True
+
+    def review(self) -> bool:
+        """Forget what has ended, and free the payload if nothing needs it. Return whether so."""
+        import ray
+
+        is_idle = self.payload.is_archived or self._holder() is None
+        count = min(len(self._tasks), _MOST_PER_LOOK)
+        if refs := list({self._tasks.popleft() for _ in range(count)}):
+            self._tasks += ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1]
+        while is_idle and self._actors and ray_remote.is_dead(self._actors[0]):
+            self._actors.popleft()
+        if not is_idle or self._tasks or self._actors:
+            return False
+        if self.payload.archive() or not self.is_shared:
+            self.payload.close()
+        else:
+            SESSION.held_for_good.append(self.payload)
+        return True
+
+    def end(self) -> None:
+        """Note nothing more, once the keeper has let go."""
+        self._tasks, self._actors = collections.deque(maxlen=0), collections.deque(maxlen=0)
 
 
-def _end_of(submitted: Any) -> Any:
-    """A reference that is ready when a task ends, an actor's id, or None if there is no telling."""
-    import ray
+def _keep() -> None:
+    while True:
+        time.sleep(_PAUSE_SECONDS)
+        over = [lease for lease in SESSION.leases.copy() if _is_over(lease)]
+        with SESSION.lock:
+            SESSION.leases[:] = [lease for lease in SESSION.leases if lease not in over]
+            if not SESSION.leases:
+                return
 
-    if type(submitted) is ray.ObjectRef or submitted is None:
-        return submitted
-    if isinstance(submitted, list):
-        return submitted[0]
-    if isinstance(submitted, ray.actor.ActorHandle):
-        return ray_remote.actor_id(submitted)
-    return submitted.completed() if isinstance(submitted, ray.ObjectRefGenerator) else None
+
+def _is_over(lease: Lease) -> bool:
+    with ray_remote.connection_held():
+        if lease.job != ray_remote.current_job():
+            # Dropping a reference while an older Ray shuts down ends the process.
+            SESSION.held_for_good.append(lease)
+            return True
+        try:
+            if not lease.review():
+                return False
+        except Exception as error:
+            logger.warning("closure_probe keeps a payload for good: %s", describe_error(error))
+            SESSION.held_for_good.append(lease.payload)
+        lease.end()
+        return True

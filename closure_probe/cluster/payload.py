@@ -3,99 +3,114 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import pickle
-import sys
-from collections.abc import Callable, Iterator
+import threading
+import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.cluster.gpus import no_gpu_message
-from closure_probe.compat import ray_core
+from closure_probe.cluster.worker import ticket
+from closure_probe.compat import ray_archive, ray_core
 from closure_probe.compat.picklers import pickler_class
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report import Report
-from closure_probe.sizes import format_apart
+from closure_probe.sizes import format_size
 from closure_probe.submission import notices
+from closure_probe.submission.decision import Offload
 from closure_probe.submission.session import SESSION
-from closure_probe.transport.packer import pack
+from closure_probe.transport.packer import Substitute, pack
 from closure_probe.transport.worker import BY_VALUE
-
-_WORKER_MODULES = (*BY_VALUE, ray_core)
 
 
 class Payload:
-    """An object in the store. It is freed when this is closed or dropped, and no sooner."""
+    """An object in the store, from `put` until `close`.
 
-    def __init__(
-        self, obj: object, report: Report, visit: Callable[[Any], None] = lambda obj: None
-    ) -> None:
+    Plain Ray keeps the code that it accepts until the job ends, and programs count on that in ways
+    that no driver can see: a lost result is rebuilt, a trainable's name is run again. So code that
+    Ray would have accepted can be `archive`d, in the very place where Ray would have kept it.
+    """
+
+    def __init__(self, decision: Offload, label: str | None = None) -> None:
+        """The archive holds one payload for each `label`, as Tune's registry does for each name."""
+        self._decision, self._serial = decision, uuid.uuid4().hex
+        self._address = ray_archive.address_for(label or self._serial)
+        self._ref: Any = None
+        self._stored_bytes = 0
+        self._lock = threading.Lock()
+        self.is_archived = False
+
+    def put(self, obj: object, substitute: Substitute | None = None, *, pins_refs: bool) -> None:
+        """Store `obj`. References inside it last as long as this, or with `pins_refs` for good."""
         import ray
 
-        capacity = _capacity()
-        with ray_core.unpinned_refs() as inner_refs:
-            packed = pack(obj, pickler_class(), visit)
-        if packed.nbytes > capacity:
-            raise _does_not_fit(packed.nbytes, capacity, report)
+        refs: Any = contextlib.nullcontext([]) if pins_refs else ray_core.unpinned_refs()
+        with refs as inner_refs:
+            parcel = pack(obj, pickler_class(), substitute)
         try:
-            with _sent_by_value():
-                self.ref = ray.put((packed, ray_core.store_holders, inner_refs))
+            self._ref = ray.put((parcel.to_plain(), inner_refs))
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-            raise _does_not_fit(packed.nbytes, capacity, report) from error
-        self._report = report
-        notices.log_moved(report, packed.nbytes)
+            raise _does_not_fit(parcel.nbytes, self._decision.report) from error
+        self._stored_bytes = parcel.nbytes
 
-    def redeemer(self, *, copy_on_write: bool) -> Callable[[], Any]:
-        """A function that loads the object in any worker. It does not keep the object stored."""
+    def announce(self) -> None:
+        """Log what moved, once nothing more can go wrong."""
+        notices.log_moved(self._decision.report, self._stored_bytes)
+
+    def ticket(self, *, copy_on_write: bool) -> bytes:
+        """A pickle that loads as the object. It does not keep the object stored."""
         import ray
 
-        with ray_core.unpinned_refs():
-            ticket = ray.cloudpickle.dumps(self.ref)
-        without_gpu = no_gpu_message(self._report) or "No GPU is here for its CUDA tensors."
-        ended = (
-            f"closure_probe offloaded this {self._report.subject}, and its data is no longer in "
-            f"the object store. Submit the {self._report.subject} itself again."
+        report = self._decision.report
+        if_gone = (
+            f"closure_probe offloaded this {report.subject}, and its data is no longer in the "
+            f"object store. Submit the {report.subject} itself again."
         )
+        if_no_gpu = no_gpu_message(report) or "No GPU is here for its CUDA tensors."
+        with ray_core.unpinned_refs():
+            ref = ray.cloudpickle.dumps(self._ref)
+        fields = ref, self._address, self._serial, copy_on_write, if_gone, if_no_gpu
+        with _sent_by_value():
+            return bytes(ray.cloudpickle.dumps(ticket.Ticket(*fields)))
 
-        def redeem() -> Any:
-            try:
-                packed, store_holders, _ = ray.get(pickle.loads(ticket))
-            except ray.exceptions.ObjectLostError as error:
-                raise RuntimeError(ended) from error
-            if packed.gpus and not sys.modules["torch"].cuda.device_count():
-                raise RuntimeError(without_gpu)
-            return packed.open(store_holders() if copy_on_write else ())
+    def archive(self) -> bool:
+        """Have tickets work for the rest of the job, if Ray accepts this size. Say if they will."""
+        import ray
 
-        return redeem
+        route, report = self._decision.route, self._decision.report
+        with self._lock:
+            if not self.is_archived and self._ref and route.accepts(report.total_bytes):
+                (skeleton, slots, blobs), _ = ray.get(self._ref)
+                plain = pickle.PickleBuffer(skeleton), slots, [*map(pickle.PickleBuffer, blobs)]
+                data = io.BytesIO()
+                data.write(self._serial.encode())
+                pickle.dump(plain, data, protocol=5)
+                ray_archive.write(self._address, data.getvalue())
+                self.is_archived = True
+        return self.is_archived
 
     def close(self) -> None:
-        self.ref = None
+        """Free the stored object, even though a traceback may still hold this one."""
+        self._ref = None
 
 
 @contextlib.contextmanager
 def _sent_by_value() -> Iterator[None]:
-    """Have the code that opens a parcel pickled with it, for workers that lack this package."""
+    """Have the code that redeems a ticket pickled with it, for workers that lack this package."""
     from ray import cloudpickle
 
     with SESSION.lock, contextlib.ExitStack() as stack:
-        for module in _WORKER_MODULES:
+        for module in (*BY_VALUE, ticket, ray_archive, ray_core):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
 
 
-def _capacity() -> int:
-    """The size of the store on this node, where `ray.put` writes."""
-    import ray
-
-    here = ray.get_runtime_context().get_node_id()
-    node = next(node for node in ray.nodes() if node["NodeID"] == here)
-    return int(node["Resources"].get("object_store_memory", sys.maxsize))
-
-
-def _does_not_fit(size: int, capacity: int, report: Report) -> ClosureTooLargeError:
-    needed, held = format_apart(size, capacity)
+def _does_not_fit(size: int, report: Report) -> ClosureTooLargeError:
     return ClosureTooLargeError(
-        f"The {report.subject} needs {needed} in Ray's object store, and this node's store of "
-        f"{held} has no room for it. Raise object_store_memory in ray.init(), or "
+        f"The {report.subject} needs {format_size(size)}, and neither this node's object store nor "
+        "the disk behind it has room. Raise object_store_memory in ray.init(), or "
         "--object-store-memory in `ray start`.",
         report,
     )

@@ -9,12 +9,12 @@ from closure_probe.capture.counter import pickled_size
 from closure_probe.cluster import trainables
 from closure_probe.cluster.entry_point import LARGEST_MESSAGE, EntryPoint, exported_route
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
-from closure_probe.compat import ray_core, ray_tune
+from closure_probe.compat import ray_archive, ray_core, ray_tune
 from closure_probe.report import wording
 from closure_probe.submission.decision import Decision, Offload, Submit, decide
 from closure_probe.submission.session import SESSION
 
-TUNE = EntryPoint("Tune", "ray.tune", (*ray_core.NAMES, *ray_tune.NAMES))
+TUNE = EntryPoint("Tune", "ray.tune", (*ray_core.NAMES, *ray_tune.NAMES, *ray_archive.NAMES))
 
 _COPIES = 2  # from its second trial on, an experiment's actor holds the trainable twice
 
@@ -41,7 +41,9 @@ def _prepare(experiment: Any, options: Any, until_done: contextlib.ExitStack) ->
     if is_stand_in(found):  # it was offloaded when it was registered
         decision = Submit()
     resources = options.get("resources_per_trial")
-    submitted = until_done.enter_context(trainables.prepared(found, decision, resources))
+    submitted = until_done.enter_context(
+        trainables.prepared(found, decision, resources, keeps_name=not isinstance(given, str))
+    )
     until_done.enter_context(SESSION.run_of(submitted))
     if not isinstance(given, str):
         return submitted

@@ -7,13 +7,16 @@ there. What is exported under its id is what every worker of the job will load.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+import types
+import uuid
+from collections.abc import Callable
 from typing import Any
 
-from closure_probe.compat import names, ray_core
+from closure_probe.compat import names, ray_actors, ray_core
 
 SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
 SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
@@ -33,6 +36,7 @@ NAMES = (
     "ray._private.state:actors",
     _EXTRACT_SIGNATURE,
     "ray.actor:ActorHandle._serialization_helper@_ray_actor_id",
+    "ray._raylet:PythonFunctionDescriptor.from_class",
     "ray._raylet:PythonFunctionDescriptor.from_function",
     "ray.util.tracing.tracing_helper:_inject_tracing_into_function",
 )
@@ -90,79 +94,70 @@ def _export_record(remote: Any) -> tuple[Any, str]:
     return remote, f"_last_export_{_job_word()}"
 
 
-def _set_exported(remote: Any) -> None:
+def forget_export(remote: Any) -> None:
+    """Undo `adopt` and `route_submissions`."""
+    setattr(*_export_record(remote), None)
+    vars(remote).pop("_remote", None)
+
+
+def exported_state(remote: Any, *, new_identity: bool = False) -> dict[str, Any]:
+    """The attributes that `remote` would gain by being exported. It does not gain them yet.
+
+    With a `new_identity` the export is that of a copy, and `remote` remains free to make its own.
+    """
+    from ray._raylet import PythonFunctionDescriptor
+
     job = current_job()
     if _job_word().startswith("session"):
         from unittest.mock import ANY
 
         job = ANY, job[1]  # each process counts its own sessions, and a worker would export again
-    setattr(*_export_record(remote), job)
+    if is_actor_class(remote):
+        meta = copy.copy(remote.__ray_metadata__)
+        setattr(meta, _export_record(remote)[1], job)
+        if new_identity:
+            fresh = PythonFunctionDescriptor.from_class(meta.modified_class.__ray_actor_class__)
+            meta.actor_creation_function_descriptor = fresh
+        return {"__ray_metadata__": meta}
+    _finish_function(remote)
+    identity = uuid.uuid4() if new_identity else remote._uuid
+    descriptor = PythonFunctionDescriptor.from_function(remote._function, identity)
+    return {"_uuid": identity, "_function_descriptor": descriptor, _export_record(remote)[1]: job}
 
 
-def forget_export(remote: Any) -> None:
-    """Undo `exporting` and `route_submissions`."""
-    setattr(*_export_record(remote), None)
-    del vars(remote)["_remote"]
-
-
-@contextlib.contextmanager
-def exporting(remote: Any) -> Iterator[Callable[[Callable[[], Any]], None]]:
-    """Yield a function that exports `load` in place of the body, which calling `load` must give.
-
-    The body counts as exported from the start, so that one which refers to itself is stored so.
-    """
-    is_actor = is_actor_class(remote)
-    holder, _ = _export_record(remote)
-    before = vars(holder).copy()
-    try:
-        yield _prepare_actor(remote) if is_actor else _prepare_task(remote)
-    except BaseException:
-        vars(holder).clear()
-        vars(holder).update(before)
-        raise
-
-
-def _prepare_task(remote: Any) -> Callable[[Callable[[], Any]], None]:
-    from ray._raylet import PythonFunctionDescriptor
-    from ray.cloudpickle import dumps
+def _finish_function(remote: Any) -> None:
+    """Do what `_remote` does to a function before it pickles that."""
     from ray.util.tracing.tracing_helper import _inject_tracing_into_function
 
-    if remote._function_signature is None:  # as `_remote` is about to
+    if remote._function_signature is None:
         remote._function = _inject_tracing_into_function(remote._function)
         remote._function_signature = names.resolve(_EXTRACT_SIGNATURE)(remote._function)
-    descriptor = PythonFunctionDescriptor.from_function(remote._function, remote._uuid)
-    remote._function_descriptor = descriptor
-    _set_exported(remote)
-
-    def export(load: Callable[[], Any]) -> None:
-        remote._pickled_function = dumps(_LoadsAs(load, remote._function))
-        ray_core.worker().function_actor_manager.export(remote)
-
-    return export
 
 
-def _prepare_actor(remote: Any) -> Callable[[Callable[[], Any]], None]:
-    meta = remote.__ray_metadata__
-    _set_exported(remote)
-
-    def export(load: Callable[[], Any]) -> None:
-        ray_core.worker().function_actor_manager.export_actor_class(
-            _LoadsAs(load, meta.modified_class),
-            meta.actor_creation_function_descriptor,
-            meta.method_meta.methods.keys(),
-        )
-
-    return export
+def export(remote: Any, state: dict[str, Any], ticket: bytes) -> None:
+    """Export `ticket`, a pickle that loads as the body, under the identity in `state`."""
+    manager = ray_core.worker().function_actor_manager
+    if is_actor_class(remote):
+        meta = state["__ray_metadata__"]
+        descriptor, methods = meta.actor_creation_function_descriptor, meta.method_meta.methods
+        manager.export_actor_class(ray_actors.exportable(meta, ticket), descriptor, methods.keys())
+    else:
+        attributes = {**vars(remote), **state, "_pickled_function": ticket}
+        manager.export(types.SimpleNamespace(**attributes))
 
 
-class _LoadsAs:
-    """Unpickles as the result of `load`. Ray reads a name and code from what it exports."""
+def adopt(remote: Any, state: dict[str, Any]) -> None:
+    """Have `remote` count as exported, with the attributes from `exported_state`."""
+    if is_actor_class(remote):
+        vars(remote.__ray_metadata__).update(vars(state["__ray_metadata__"]))
+    else:
+        vars(remote).update(state)
 
-    def __init__(self, load: Callable[[], Any], original: Any) -> None:
-        self._load, self.__name__, self.__code__ = load, original.__name__, load.__code__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._load, ()
+def reduce_with(remote: Any, state: dict[str, Any]) -> tuple[Any, ...]:
+    """The reduction of `remote` as if it had adopted `state`."""
+    function, args, own, *rest = remote.__reduce_ex__(5)
+    return function, args, {**own, **state}, *rest
 
 
 def plain_submit(remote: Any) -> Any:
@@ -188,6 +183,18 @@ def is_dead(actor: str) -> bool:
     from ray._private.state import actors
 
     return bool(actors(actor).get("State") == "DEAD")
+
+
+def job_may_outlive_process() -> bool:
+    """Whether this is a worker, or the job has a detached actor that could go on submitting."""
+    import ray
+    from ray._private.state import actors
+
+    if ray_core.worker().mode != ray.SCRIPT_MODE:
+        return True
+    job = ray_core.worker().current_job_id.hex()
+    detached = (actor for actor in actors().values() if actor["IsDetached"])
+    return any(actor["JobID"] == job and actor["State"] != "DEAD" for actor in detached)
 
 
 def connection_held() -> Any:

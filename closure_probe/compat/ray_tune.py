@@ -106,11 +106,16 @@ def fixed_resources(cls: Any) -> tuple[bool, Any]:
     return resources is None or hasattr(resources, "required_resources"), resources
 
 
-def named_like(stand_in: Any, trainable: Any) -> Any:
-    """Return `stand_in`, with the attributes from which Tune names trials and picks columns."""
+def name_of(trainable: Any) -> str:
+    """The name under which Tune registers `trainable`."""
     from ray.tune import Experiment
 
-    stand_in._name = Experiment.get_trainable_name(trainable)
+    return str(Experiment.get_trainable_name(trainable))
+
+
+def named_like(stand_in: Any, trainable: Any) -> Any:
+    """Return `stand_in`, with the attributes from which Tune names trials and picks columns."""
+    stand_in._name = name_of(trainable)
     if hasattr(trainable, "_progress_metrics"):
         stand_in._progress_metrics = trainable._progress_metrics
     return stand_in

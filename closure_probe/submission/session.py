@@ -53,8 +53,9 @@ class Session:
         """The driver's own class behind each stand-in, by the stand-in's token."""
         self.registered: dict[str, contextlib.ExitStack] = {}
         """The payload behind each name that was too large for Tune's registry."""
-        self.exporting = threading.RLock()
-        self.being_stored: list[Any] = []
+        self.leases: list[Any] = []
+        """The payloads of tasks and actors. A thread looks after them while there are any."""
+        self._first_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.held_for_good: list[Any] = []
         """What has to outlast any reference to it that this process can see."""
 
@@ -96,6 +97,11 @@ class Session:
             yield
         finally:
             del self.running[key]
+
+    def first_call_lock(self, remote: object) -> Any:
+        """The lock under which one task or actor class is decided on, and exported."""
+        with self.lock:
+            return self._first_calls.setdefault(id(remote), threading.RLock())
 
     def is_running(self, trainable: Any) -> bool:
         return any(trainable is each for each in list(self.running.values()))

@@ -18,24 +18,24 @@ from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
 
+Substitute = Callable[[Any], tuple[Any, ...] | None]
+"""From an object to the reduction that is to take its place, or to None."""
+
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 _FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
 
 
-def pack(
-    obj: object, pickler_class: Any, visit: Callable[[Any], None] = lambda obj: None
-) -> Parcel:
+def pack(obj: object, pickler_class: Any, substitute: Substitute | None = None) -> Parcel:
     """Pickle `obj` as `pickler_class` would, into a skeleton and the blobs that it refers to.
 
-    The blobs are the object's own memory, so store the parcel before that changes. `visit` sees
-    each object other than built-in data, just before it is pickled.
+    The blobs are the object's own memory, so store the parcel before that changes. `substitute`
+    is asked first about each object other than built-in data.
     """
     skeleton = io.BytesIO()
     gaps = _Gaps(set(pickler_class.dispatch_table))
 
     def reduce(held: Any) -> tuple[Any, ...] | None:
-        visit(held)
-        return gaps.reduce(held)
+        return (substitute and substitute(held)) or gaps.reduce(held)
 
     pickler = _asking(pickler_class)(skeleton, PROTOCOL, gaps.is_in_band)
     pickler.reduce = reduce

@@ -1,10 +1,12 @@
 """Offloaded trainables on a real Ray: sharing, lifetime, and the rest of Tune."""
 
+import gc
 import os
 import re
 import runpy
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from ray.tune.search.hyperopt import HyperOptSearch
 from ray.tune.search.optuna import OptunaSearch
 
 import closure_probe as cp
+from closure_probe.cluster.payload import Payload
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")
 
@@ -297,20 +300,86 @@ def test_a_registration_too_large_for_grpc_lives_in_the_store():
     assert is_freed()
 
 
-def test_the_name_of_a_finished_run_says_what_to_do():
-    def finished(config):
+def test_the_name_of_a_finished_run_can_be_run_again_as_on_plain_ray():
+    for value in (1, 2):
+        data = numbers(2) + value
+
+        def finished(config, data=data):
+            return {"score": int(data[0])}
+
+        scores(finished)
+        data[0] = -1
+        del finished
+        gc.collect()
+        assert is_freed()
+        assert scores("finished") == [value]
+
+
+def test_the_name_of_a_finished_run_that_ray_would_refuse_says_what_to_do():
+    def finished(config, data=None):
         return {"score": 1}
 
+    scores(finished)
+    finished.__defaults__ = (numbers(110),)
     scores(finished)
     [result] = tune.Tuner("finished", run_config=tune.RunConfig(verbose=0)).fit()
     assert "Submit the trainable itself again" in str(result.error)
 
 
-def test_a_payload_larger_than_the_store_is_refused_with_the_setting():
-    data = np.zeros(1100 * MIB, "u1")
-    with pytest.raises(cp.ClosureTooLargeError, match="object_store_memory") as caught:
-        tune.run(lambda config: data)
-    assert caught.value.report.culprits[0].path == "data"
+def test_a_stand_in_has_its_class_attributes_and_methods():
+    seen = []
+
+    class Labelled(tune.Trainable):
+        LABEL, table, activation = "x", numbers(2), abs
+
+        @staticmethod
+        def double(x):
+            return 2 * x
+
+        @classmethod
+        def last(cls):
+            return int(cls.table[-1])
+
+        def step(self):
+            return {"score": self.last(), "done": True}
+
+    class Reader(tune.Callback):
+        def on_trial_result(self, trial, **info):
+            cls = trial.get_trainable_cls()
+            seen.append((cls.LABEL, cls.double(2), cls.last(), cls.activation(-1), len(cls.table)))
+            seen.append((hasattr(cls, "missing"), cls({}).LABEL, len(ray.cloudpickle.dumps(cls))))
+
+    assert scores(Labelled, callbacks=[Reader()]) == [2**18 - 1]
+    assert seen[0] == ("x", 4, 2**18 - 1, 1, 2**18)
+    assert seen[1][:2] == (False, "x")
+    assert seen[1][2] < 100_000
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("kind", ["trainable", "task"])
+def test_ctrl_c_around_the_put_frees_the_payload_and_leaves_all_usable(monkeypatch, kind, moment):
+    data = numbers(20)
+    task = ray.remote(lambda: len(data))
+
+    def submit():
+        return task.remote() if kind == "task" else scores(lambda config: data)
+
+    def interrupted(self, *args, **kwargs):
+        if moment == "after":
+            put(self, *args, **kwargs)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(10)
+
+    put = Payload.put
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune leaves its own in place
+    with monkeypatch.context() as patch:
+        patch.setattr(Payload, "put", interrupted)
+        with pytest.raises(KeyboardInterrupt) as caught:
+            submit()
+    assert is_freed(), caught  # the traceback holds every frame
+    assert scores(lambda c: {"score": len(data)}) == [ray.get(task.remote())]
+    task = None
+    assert eventually(lambda: gc.collect() is None or stored_mib() < 1)
 
 
 @pytest.mark.slow

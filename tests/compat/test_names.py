@@ -83,7 +83,7 @@ def test_every_private_name_in_compat_is_listed():
     "name",
     [
         name
-        for module in ("ray_core", "ray_remote", "ray_store", "ray_tune")
+        for module in ("ray_archive", "ray_core", "ray_remote", "ray_store", "ray_tune")
         for name in listed_in(module)
         if "@" not in name and "." not in name.partition(":")[2]
     ],

@@ -7,6 +7,7 @@ classes alike: it fetches the real class, makes an instance, and forwards each c
 from __future__ import annotations
 
 import inspect
+import pickle
 import sys
 import uuid
 from collections.abc import Callable
@@ -29,16 +30,23 @@ def original_of(obj: Any) -> Any:
     return SESSION.originals.get(obj._closure_probe_token) if is_stand_in(obj) else None
 
 
-def make_stand_in(real: Any, redeem: Callable[[], Any], *, copy_on_write: bool) -> type:
-    """Stand in for the class `real`, which `redeem` fetches from the store."""
+def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
+    """A class that behaves as `real` does, which the pickle `ticket` loads as."""
     from ray.tune.trainable import FunctionTrainable, Trainable
 
     token, name = uuid.uuid4().hex, real.__name__
     SESSION.originals[token] = real
+    base = FunctionTrainable if issubclass(real, FunctionTrainable) else Trainable
+    methods, class_methods, attributes = _members(real, base)
+    redeemed: list[Any] = []
 
     def real_class() -> Any:
         session = getattr(sys.modules.get(__name__), "SESSION", None)  # a worker may have none
-        return (session and session.originals.get(token)) or redeem()
+        if original := session and session.originals.get(token):
+            return original
+        if not redeemed:
+            redeemed.append(pickle.loads(ticket))
+        return redeemed[0]
 
     def explain(error: BaseException) -> None:
         if copy_on_write and "not resizable" in str(error):
@@ -70,35 +78,41 @@ def make_stand_in(real: Any, redeem: Callable[[], Any], *, copy_on_write: bool) 
     def __repr__(self: Any) -> str:
         return repr(self._real) if "_real" in vars(self) else name
 
-    def default_resource_request(cls: type, config: dict[str, Any]) -> Any:
-        return real_class().default_resource_request(config)
+    def class_forwarder(method: str) -> Any:
+        return staticmethod(lambda *args, **kwargs: getattr(real_class(), method)(*args, **kwargs))
 
-    members: dict[str, Any] = {method: forwarder(method) for method in _methods(real)}
-    members.update(__init__=__init__, __module__=real.__module__, _closure_probe_token=token)
+    def __getattr__(self: Any, attribute: str) -> Any:
+        if "_real" not in vars(self) or attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return getattr(self._real, attribute)
+
+    class Borrower(type):
+        """Lends out the real class's attributes. Ray, which lists a class's own, sees none."""
+
+        def __getattr__(cls, attribute: str) -> Any:
+            if attribute not in attributes:
+                raise AttributeError(f"type object {name!r} has no attribute {attribute!r}")
+            return getattr(real_class(), attribute)
+
+    members: dict[str, Any] = {method: forwarder(method) for method in methods}
+    members.update({method: class_forwarder(method) for method in class_methods})
+    members.update(__init__=__init__, __getattr__=__getattr__, _closure_probe_token=token)
+    members.update(__module__=real.__module__, __qualname__=real.__qualname__, __doc__=real.__doc__)
     if real.__repr__ is not object.__repr__:  # Ray labels an actor's output with it
         members.update(__repr__=__repr__)
-    if _asks_for_resources(real):
-        members.update(default_resource_request=classmethod(default_resource_request))
-    base = FunctionTrainable if issubclass(real, FunctionTrainable) else Trainable
-    return type(name, (base,), members)
+    return Borrower(name, (base,), members)
 
 
-def _methods(cls: type) -> list[str]:
-    """The instance methods that can be called on an actor."""
-    names = (name for name in dir(cls) if not name.startswith("__"))
-    return [n for n in names if _is_instance_method(inspect.getattr_static(cls, n, None))]
-
-
-def _is_instance_method(member: object) -> bool:
-    return (
-        inspect.isroutine(member)
-        and not isinstance(member, staticmethod | classmethod)
-        and callable(member)
-    )
-
-
-def _asks_for_resources(cls: Any) -> bool:
-    from ray.tune import Trainable
-
-    own, inherited = cls.default_resource_request, Trainable.default_resource_request
-    return bool(own.__code__ != inherited.__code__)
+def _members(cls: type, base: type) -> tuple[list[str], list[str], frozenset[str]]:
+    """The names of a class's methods, of its own static and class methods, and of all else."""
+    methods, class_methods, attributes = [], [], set()
+    for name in (name for name in dir(cls) if not name.startswith("__")):
+        member = inspect.getattr_static(cls, name, None)
+        if isinstance(member, staticmethod | classmethod):
+            if member is not inspect.getattr_static(base, name, None):
+                class_methods.append(name)
+        elif inspect.isroutine(member) and callable(member) and hasattr(type(member), "__get__"):
+            methods.append(name)
+        else:
+            attributes.add(name)
+    return methods, class_methods, frozenset(attributes)

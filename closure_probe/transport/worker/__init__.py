@@ -8,4 +8,4 @@ from closure_probe.compat import torch_tensors
 from closure_probe.transport.worker import mapper, parcel
 
 BY_VALUE = (mapper, parcel, torch_tensors)
-"""The modules that whoever stores a parcel has to pickle by value."""
+"""The modules that have to be pickled by value."""

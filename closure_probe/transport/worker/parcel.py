@@ -32,6 +32,15 @@ class Parcel(NamedTuple):
     slots: list[Slot]
     blobs: list[Any]
 
+    def to_plain(self) -> tuple[Any, ...]:
+        """The parcel as values that can be unpickled without this code."""
+        return self.skeleton, [*map(tuple, self.slots)], self.blobs
+
+    @classmethod
+    def from_plain(cls, plain: tuple[Any, ...]) -> Parcel:
+        skeleton, slots, blobs = plain
+        return cls(skeleton, [Slot(*slot) for slot in slots], blobs)
+
     @property
     def nbytes(self) -> int:
         return sum(memoryview(part).nbytes for part in (self.skeleton, *self.blobs))

@@ -1,0 +1,130 @@
+"""Carry out a decision on a task or actor class: export a ticket in place of its code.
+
+The worker loads the real function or class, so options, generators, async methods and restarts
+need nothing from us.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from closure_probe.capture.counter import pickled_size
+from closure_probe.cluster.entry_point import exported_route
+from closure_probe.cluster.keeper import Lease
+from closure_probe.cluster.payload import Payload
+from closure_probe.compat import ray_core, ray_remote
+from closure_probe.errors import ClosureTooLargeError
+from closure_probe.report.wording import remedy
+from closure_probe.submission.decision import Offload, decide
+from closure_probe.submission.route import Route
+from closure_probe.submission.session import SESSION
+from closure_probe.tree import Wording
+
+_DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"
+
+State = dict[str, Any]
+"""The attributes by which a function or class counts as exported."""
+
+
+def route_of(remote: Any, options: dict[str, Any]) -> Route:
+    """The route of one call of `.remote()`, which has these options."""
+    is_actor = ray_remote.is_actor_class(remote)
+    subject, what = ("actor", "an actor's class") if is_actor else ("task", "a task's function")
+    wording = Wording(f"Ray's limit for {what} is {{limit}}.", remedy(subject, can_offload=True))
+    return exported_route(subject, wording, obstacle=_DETACHED * _restarts_detached(options))
+
+
+def offload(remote: Any, decision: Offload) -> None:
+    """Store and export `remote`, and have its calls go through an `Export` from now on."""
+    state, payload, nested = ray_remote.exported_state(remote), Payload(decision), _Nested()
+    try:
+        nested.export(remote, state, decision, payload)
+        export = Export(remote, payload, decision)
+        export.lease.is_shared = id(remote) in nested.met
+        export.lease.start()
+    except BaseException:
+        for each in (payload, *nested.payloads):
+            each.close()
+        raise
+    SESSION.held_for_good += nested.payloads
+    ray_remote.route_submissions(remote, export)
+    ray_remote.adopt(remote, state)
+    for each in (*nested.payloads, payload):
+        each.announce()
+
+
+class _Nested:
+    """Exports a function or class, and copies of the oversized ones that it captures.
+
+    A worker exports what it has captured at its own first call, as on plain Ray. One that Ray would
+    refuse there, the worker cannot offload. So it gets a copy that is exported already, under an
+    identity of its own, and the driver's original stays as it is until its own first call.
+    """
+
+    def __init__(self) -> None:
+        self.payloads: list[Payload] = []
+        """Those of the copies, which a worker may submit at any time."""
+        self.met: set[int] = set()
+        self._states: dict[int, State | None] = {}
+
+    def export(self, remote: Any, state: State, decision: Offload, payload: Payload) -> None:
+        is_accepted = decision.route.accepts(decision.report.total_bytes)
+        self._states[id(remote)] = state
+        payload.put(ray_remote.body(remote), None if is_accepted else self._reduce, pins_refs=True)
+        # A worker keeps a task's function for good, and a mapping would keep it stored.
+        shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
+        ray_remote.export(remote, state, payload.ticket(copy_on_write=shares))
+
+    def _reduce(self, held: Any) -> tuple[Any, ...] | None:
+        if not ray_remote.is_remote(held) or ray_remote.is_exported(held):
+            return None
+        self.met.add(id(held))
+        if id(held) not in self._states:
+            self._states[id(held)] = None
+            self._export_copy(held)
+        state = self._states[id(held)]
+        return None if state is None else ray_remote.reduce_with(held, state)
+
+    def _export_copy(self, held: Any) -> None:
+        code, route = ray_remote.body(held), route_of(held, {})
+        if code is None or route.accepts(pickled_size(code) or 0):
+            return
+        if isinstance(decision := decide(code, route, owner=held), Offload):
+            self.payloads.append(payload := Payload(decision))
+            self.export(held, ray_remote.exported_state(held, new_identity=True), decision, payload)
+
+
+class Export:
+    """Submits one offloaded function or class, with or without a guard, and holds its payload."""
+
+    def __init__(self, remote: Any, payload: Payload, decision: Offload) -> None:
+        self.lease = Lease(payload, self)
+        self._remote, self._report = remote, decision.report
+        self._submit = ray_remote.plain_submit(remote)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if self.lease.job != ray_remote.current_job():
+            ray_remote.forget_export(self._remote)
+            return self._submit(self._remote, *args, **options)
+        is_at_risk = is_detached(options) and not self.lease.payload.archive()
+        if is_at_risk and _restarts_detached(options):
+            raise ClosureTooLargeError(f"This class is offloaded. {_DETACHED}.", self._report)
+        submitted = self._submit(self._remote, *args, **options)
+        self.lease.extend_for(submitted)
+        return submitted
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Become Ray's own way to submit, in a process that may do so at any time."""
+        if not ray_core.is_dry_run() and self.lease.job == ray_remote.current_job():
+            self.lease.is_shared = True
+            self.lease.payload.archive()
+        return functools.partial, (self._submit, self._remote)
+
+
+def is_detached(options: dict[str, Any]) -> bool:
+    return options.get("lifetime") == "detached"
+
+
+def _restarts_detached(options: dict[str, Any]) -> bool:
+    return is_detached(options) and bool(options.get("max_restarts"))
