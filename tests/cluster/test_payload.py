@@ -185,3 +185,104 @@ def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
         logs = client.get_job_logs(job)
         assert "closure_probe moved" in logs and f"score {110 * 2**17}" in logs, logs
     """)
+
+
+def test_a_payload_larger_than_the_store_goes_to_disk_as_rays_own_objects_do(script):
+    script("""
+        import ray, torch, closure_probe as cp
+        from ray import tune
+
+        ray.init(num_cpus=1, object_store_memory=80 * 2**20, include_dashboard=False)
+        data = torch.ones(110 * 2**18)
+        with cp.guard():
+            [trial] = tune.run(lambda config: {"score": int(data.add_(1).min())}).trials
+            assert trial.last_result["score"] == 2
+            assert ray.get(ray.remote(lambda: int(data.max())).remote()) == 1
+    """)
+
+
+def test_where_the_disk_is_full_too_ray_gets_what_it_accepts_and_the_rest_is_refused(script):
+    script("""
+        import numpy as np, pytest, ray, closure_probe as cp
+
+        full = {"local_fs_capacity_threshold": 1e-9}
+        ray.init(object_store_memory=80 * 10**6, include_dashboard=False, _system_config=full)
+        accepted, refused = np.ones(85 * 10**6, "u1"), np.ones(110 * 10**6, "u1")
+        with cp.guard():
+            with pytest.raises(cp.ClosureTooLargeError, match="object_store_memory"):
+                ray.remote(lambda: refused).remote()
+            with pytest.warns(cp.ClosureSizeWarning, match="left the task to Ray.*has room"):
+                assert ray.get(ray.remote(lambda: int(accepted[0])).remote()) == 1
+    """)
+
+
+def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
+    script("""
+        import gc, time, numpy as np, ray, closure_probe as cp
+        from ray.cluster_utils import Cluster
+
+        head = {"num_cpus": 0, "include_dashboard": False}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        first = cluster.add_node(num_cpus=1)
+        ray.init(cluster.address)
+        try:
+            data = np.ones(2**21)
+            with cp.guard():
+                result = ray.remote(lambda: data + 1).remote()
+            ray.wait([result], fetch_local=False)
+            gc.collect()
+            time.sleep(2)
+            cluster.remove_node(first)
+            cluster.add_node(num_cpus=1)
+            assert ray.get(result, timeout=120)[0] == 2
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+    """)
+
+
+def test_with_rays_zero_copy_flag_all_promises_hold(script):
+    source = """
+        import gc, resource, time, ray, torch, closure_probe as cp
+        from ray import tune
+        from ray._private import internal_api
+
+        context = ray.init(num_cpus=1, include_dashboard=False)
+        ray.put(0)
+        rnn, base = torch.nn.LSTM(64, 64), torch.ones(2**15, 2**10)
+        flat = torch.nn.utils.parameters_to_vector(rnn.parameters()).detach()
+        torch.nn.utils.vector_to_parameters(flat, rnn.parameters())
+        held = [base, base.T, base[:4], torch.ones(()), torch.ones(0), rnn]
+        held += [torch.ones(3, requires_grad=True), torch.ones(9, dtype=torch.bfloat16)[::2]]
+
+        cp.measure(rnn)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        report = cp.measure(held)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 30_000
+        assert report.total_bytes == len(ray.cloudpickle.dumps(held))
+        assert not any("whole" in finding.message for finding in report.findings), report.findings
+
+        def outcome(held):
+            seen = [(t.sum().item(), t.stride(), t.requires_grad) for t in held if t is not held[5]]
+            held[0][0] = 0
+            return seen, held[2].sum().item()
+
+        expected = outcome(ray.cloudpickle.loads(ray.cloudpickle.dumps(held)))
+
+        def train(config):
+            import psutil
+            result = outcome(held)
+            maps = psutil.Process().memory_maps(grouped=False)
+            spans = [(*(int(n, 16) for n in m.addr.split("-")), m.anonymous) for m in maps]
+            own = sum(size for start, end, size in spans if start <= held[0].data_ptr() < end)
+            return {"score": (result, own < 2**20)}
+
+        with cp.guard():
+            trials = tune.run(train, num_samples=2).trials
+        assert [trial.last_result["score"] for trial in trials] == [(expected, True)] * 2
+        assert base.min() == 1
+        time.sleep(3)
+        state = internal_api.get_state_from_address(context.address_info["gcs_address"])
+        assert internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used < 2**20
+    """
+    script(source, env={"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"})
