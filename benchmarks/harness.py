@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -47,13 +48,17 @@ def extra_peak():
         peak.bytes = max(int(sampler.communicate()[0]) - start, 0)
 
 
-def in_new_process(function, *args):
+def in_new_process(function, *args, env=None):
     """Call a benchmark module's function where nothing else has used memory or Ray."""
     module = Path(inspect.getfile(function)).stem
     call = f"{module}.{function.__name__}(*{args!r})"
     code = f"import json, {module}; print('\\n{_RESULT}' + json.dumps({call}))"
     done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parent
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parent,
+        env={**os.environ, **(env or {})},
     )
     for line in done.stdout.splitlines():
         if line.startswith(_RESULT):
@@ -71,7 +76,6 @@ def verdict(target, holds):
 
 
 def _sample_parent():
-    import os
     import select
 
     print(flush=True)

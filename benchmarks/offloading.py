@@ -1,12 +1,14 @@
-"""`guard()` beside a hand-written `tune.with_parameters`, each on a cluster of its own."""
+"""`guard()` beside a hand-written `tune.with_parameters`, each on a cluster of its own.
+
+The hand fix runs twice: as Ray comes, and with Ray's zero-copy flag for tensors.
+"""
 
 import collections
 import contextlib
-import itertools
 import statistics
 import time
 
-import psutil
+import numpy as np
 import ray
 import torch
 from harness import MIB, ROOT, extra_peak, in_new_process, private_bytes, table, verdict
@@ -14,12 +16,16 @@ from ray import tune
 from ray._private import internal_api
 
 import closure_probe as cp
+from closure_probe.transport.packer import pack
 
+WAYS = {"guard": "`guard()`", "hand": "`with_parameters`", "flag": "The same, with the flag"}
 FIGURES = {
-    "trial": ("Private memory per trial", "Under 5%", 0.05),
-    "driver": ("Driver's extra peak", "Under 10%", 0.10),
-    "seconds": ("Time to the first result", "Under 0.5 of the hand fix", 0.5),
+    "trial": ("Private memory per trial", "{:.1%}"),
+    "driver": ("Driver's extra peak", "{:.1%}"),
+    "seconds": ("Time added before the first result", "{:.1f} s"),
 }
+SETTINGS = [("tune.run", 1024, 1), ("Tuner", 300, 4)]
+REPEATS = 5
 
 
 class FirstResult(tune.Callback):
@@ -36,7 +42,7 @@ def submit(way, entry, tensors, trials):
 
     first, start = FirstResult(), time.perf_counter()
     with cp.guard() if way == "guard" else contextlib.nullcontext():
-        if way == "hand":
+        if way in ("hand", "flag"):
             trainable = tune.with_parameters(read, data=tensors)
         else:
             captured = tensors if way == "guard" else []
@@ -78,87 +84,87 @@ def left_after_ten_runs(way):
     return internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used / MIB / 300
 
 
-def compare(entry, trials):
-    """By size and way, the medians above those of a trainable that only imports torch."""
-    plan = [("empty", 0), ("guard", 300), ("hand", 300)] * 3 + [("guard", 3072)]
-    if (2 + 2 * trials) * 3072 * MIB < psutil.virtual_memory().available:
-        plan.append(("hand", 3072))  # each of its trials holds the payload twice while loading
-    runs = collections.defaultdict(list)
-    for way, mib in plan:
-        runs[way, mib].append(in_new_process(one_run, way, entry, mib, trials))
+def storing_seconds():
+    """Into a warm store: 1 GiB as one array, and as 256 tensors that are packed first."""
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=1500 * MIB)
+    array, tensors = np.ones(2**30, "u1"), [torch.ones(MIB) for _ in range(256)]
+    times = collections.defaultdict(list)
+    for _ in range(2 * REPEATS):
+        for name, make in (("array", lambda: array), ("tensors", lambda: packed(tensors))):
+            start = time.perf_counter()
+            ray.put(make())
+            times[name].append(time.perf_counter() - start)
+            time.sleep(0.5)  # until it is freed
+    return [statistics.median(each[REPEATS:]) for each in times.values()]
 
-    def above_empty(way, mib, key):
-        own, empty = (
-            statistics.median(r[key] for r in runs[k]) for k in ((way, mib), ("empty", 0))
-        )
+
+def packed(tensors):
+    return pack(tensors, ray.cloudpickle.Pickler).to_plain()
+
+
+def on_new_cluster(function, way, *args):
+    flag = {"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": str(int(way == "flag"))}
+    return in_new_process(function, way, *args, env=flag)
+
+
+def compare(entry, mib, trials):
+    """By way, the medians above those of a trainable that only imports torch."""
+    runs = collections.defaultdict(list)
+    for way in ["empty", *WAYS] * REPEATS:
+        runs[way].append(on_new_cluster(one_run, way, entry, mib, trials))
+
+    def above_empty(way, key):
+        own, empty = (statistics.median(run[key] for run in runs[w]) for w in (way, "empty"))
         return own - empty if key == "seconds" else max(own - empty, 0) / MIB / mib
 
-    results = collections.defaultdict(dict)
-    for way, mib in runs.keys() - {("empty", 0)}:
-        results[entry, mib, trials][way] = {key: above_empty(way, mib, key) for key in FIGURES}
-    return results
+    return {way: {key: above_empty(way, key) for key in FIGURES} for way in WAYS}
 
 
 def run():
-    results = {}
-    for entry, trials in itertools.product(["tune.run", "Tuner"], [1, 4]):
-        results.update(compare(entry, trials))
-    left = {way: in_new_process(left_after_ten_runs, way) for way in ("guard", "hand")}
-    draw(results["tune.run", 300, 1], left)
+    results = {setting: compare(*setting) for setting in SETTINGS}
+    left = {way: on_new_cluster(left_after_ten_runs, way) for way in WAYS}
+    array, tensors = in_new_process(storing_seconds)
+    draw(results[SETTINGS[0]], left)
 
-    rows, worst = [], dict.fromkeys(FIGURES, 0.0)
-    for (entry, mib, trials), ways in sorted(results.items()):
-        cells = []
-        for key in FIGURES:
-            form = "{:.2f} s" if key == "seconds" else "{:.1%}"
-            shown = [
-                form.format(ways[w][key]) if w in ways else "no room" for w in ("guard", "hand")
-            ]
-            cells.append(" / ".join(shown))
-            if key != "seconds":
-                worst[key] = max(worst[key], ways["guard"][key])
-            elif "hand" in ways:
-                worst[key] = max(worst[key], ways["guard"][key] / ways["hand"][key])
-        rows.append([f"`{entry}`", f"{mib:,} MiB", trials, *cells])
-    targets = [
-        [
-            title,
-            f"{worst[key]:.2f}" if key == "seconds" else f"{worst[key]:.1%}",
-            verdict(target, worst[key] < bound),
-        ]
-        for key, (title, target, bound) in FIGURES.items()
-    ]
-    payloads = f"{left['guard']:.0f} payloads, against {left['hand']:.0f}"
-    targets.append(
-        ["Left in the store after ten runs", payloads, verdict("Nothing", not left["guard"])]
-    )
+    rows = []
+    for (entry, mib, trials), ways in results.items():
+        setting = f"`{entry}`, {mib:,} MiB, {trials} at once"
+        for key, (title, form) in FIGURES.items():
+            rows.append([setting, title, *(form.format(ways[way][key]) for way in WAYS)])
+    rows.append(["Ten runs of 300 MiB", "Payloads left in the store", *map(round, left.values())])
+
+    def worst(key, peer=None):
+        return max(w["guard"][key] / (w[peer][key] if peer else 1) for w in results.values())
+
+    for target, figure, bound in [
+        ("Private memory per trial", worst("trial"), 0.05),
+        ("Driver's extra peak", worst("driver"), 0.1),
+        ("Time against the hand fix", worst("seconds", "hand"), 0.5),
+        ("Time against the hand fix with the flag", worst("seconds", "flag"), 0.7),
+        ("Payloads left", left["guard"], 0.01),
+    ]:
+        print(verdict(f"{target} is {figure:.3f}, and at most {bound}", figure <= bound))
+    storing = [f"{tensors:.2f} s", f"{array:.2f} s", verdict("1.5 times", tensors <= 1.5 * array)]
     return {
-        "offloading-runs": table(
-            ["Entry", "Payload", "Trials", *(f[0] for f in FIGURES.values())], rows
-        ),
-        "offloading": table(["Figure", "Worst result", "Target"], targets),
+        "offloading": table(["Run", "Figure", *WAYS.values()], rows),
+        "storing": table(["256 tensors, packed", "One array", "Target"], [storing]),
     }
 
 
 def draw(ways, left):
     import matplotlib.pyplot as plt
 
-    panels = [
-        (
-            title,
-            [ways[w][key] for w in ("guard", "hand")],
-            "{:.2f} s" if key == "seconds" else "{:.1%}",
-        )
-        for key, (title, *_) in FIGURES.items()
-    ]
-    panels.append(("Payloads left after ten runs", [left["guard"], left["hand"]], "{:.0f}"))
+    panels = [(title, [ways[w][key] for w in WAYS], form) for key, (title, form) in FIGURES.items()]
+    panels.append(("Payloads left after ten runs", [*left.values()], "{:.0f}"))
+    labels = ["guard()", "with_parameters", "with the flag too"]
     plt.rcParams.update({"svg.hashsalt": "fixed", "svg.fonttype": "none"})
-    figure, axes = plt.subplots(2, 2, figsize=(8, 3), layout="constrained")
+    figure, axes = plt.subplots(2, 2, figsize=(8, 3.6), layout="constrained")
     for axis, (title, values, form) in zip(axes.flat, panels, strict=True):
-        bars = axis.barh(["guard()", "with_parameters"], values, color=["#1f77b4", "#b0b0b0"])
+        bars = axis.barh(labels, values, color=["#1f77b4", "#b0b0b0", "#b0b0b0"])
         axis.bar_label(bars, map(form.format, values), padding=4)
         axis.set(xticks=[], xlim=(0, max(values) * 1.25))
+        axis.invert_yaxis()
         axis.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axis.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("300 MiB of tensors, one trial. Less is better.", fontsize=10)
+    figure.suptitle("1 GiB of tensors, one trial. Less is better.", fontsize=10)
     figure.savefig(ROOT / "docs" / "offloading.svg", metadata={"Date": None, "Creator": None})

@@ -378,7 +378,7 @@ def test_ctrl_c_around_the_put_frees_the_payload_and_leaves_all_usable(monkeypat
             submit()
     assert is_freed(), caught  # the traceback holds every frame
     assert scores(lambda c: {"score": len(data)}) == [ray.get(task.remote())]
-    task = None
+    task = caught = None
     assert eventually(lambda: gc.collect() is None or stored_mib() < 1)
 
 
