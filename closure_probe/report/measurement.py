@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits
-from closure_probe.capture import repeats
+from closure_probe.capture import collector, repeats
 from closure_probe.capture.counter import Omit
 from closure_probe.capture.entries import Capture
 from closure_probe.capture.memory import memory_sizes
@@ -47,7 +46,7 @@ def report_on(
     obj: object, param_space: Any, *, memory: bool = False, is_pickled_next: bool = False
 ) -> Report:
     """`measure`, for an object that may be on its way to Ray. `weigh` says why that matters."""
-    with _collector_paused(), contextlib.ExitStack() as captures:
+    with collector.paused(), contextlib.ExitStack() as captures:
 
         def capture(root: object, omit: Omit | None = None, path: str | None = None) -> Capture:
             graph = weigh(root, omit, is_pickled_next=is_pickled_next)
@@ -57,18 +56,6 @@ def report_on(
         if param_space:
             space = capture(param_space, ray_tune.stays_on_driver, "param_space")
         return _report(trainable, space, memory)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep our short-lived objects from setting off passes over all of the user's."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _report(trainable: Capture, space: Capture | None, memory: bool) -> Report:

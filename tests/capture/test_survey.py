@@ -205,3 +205,20 @@ def test_the_collector_is_left_as_it_was(was_on):
         assert gc.isenabled() == was_on
     finally:
         gc.enable()
+
+
+def test_a_process_that_is_forked_meanwhile_has_its_collector(script):
+    script("""
+        import gc, os, closure_probe as cp
+
+        class Forks:
+            def __reduce__(self):
+                if not os.fork():
+                    os._exit(gc.isenabled())
+                statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
+                return list, ()
+
+        statuses = []
+        cp.measure(Forks())
+        assert set(statuses) == {1}
+    """)
