@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture import repeats
 from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.graph import subtree_sums
 from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
 
@@ -26,12 +25,11 @@ def find(capture: Capture) -> Iterator[Finding]:
     if not sources:
         return
     index = repeats.Repeats(capture, heavy_bytes(capture))
-    weights = subtree_sums(capture.graph.sizes, capture.graph.parents)
     reported: set[Entry] = set()
     judged: set[frozenset[int]] = set()
     for value, route, access in sources:
         vertices = frozenset(index.vertices_in(value))
-        if vertices in judged or sum(weights[v] for v in vertices) < heavy_bytes(capture):
+        if vertices in judged or sum(index.weights[v] for v in vertices) < heavy_bytes(capture):
             continue
         judged.add(vertices)
         for entry in _repeats(capture, set(vertices)):

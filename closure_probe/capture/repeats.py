@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.graph import subtree_sums
 from closure_probe.capture.reducer import Reducer
 from closure_probe.capture.scale import Scale
 from closure_probe.capture.wrappers import layers
@@ -31,9 +32,14 @@ class Repeats:
     """Finds the captured objects that repeat a stored one. Each search is linear in that one."""
 
     def __init__(self, capture: Capture, heavy_bytes: int) -> None:
-        self._graph = capture.graph
+        self._graph = graph = capture.graph
+        self.weights = subtree_sums(graph.sizes, graph.parents)
+        """The bytes of each vertex with all that is below it."""
+        self._tails: dict[int, list[int]] = collections.defaultdict(list)
+        for tail in graph.tails:
+            self._tails[graph.parents[tail]].append(tail)
         self._buffers: dict[Hashable, list[tuple[int, memoryview]]] = collections.defaultdict(list)
-        for vertex, obj in enumerate(capture.graph.objects):
+        for vertex, obj in enumerate(graph.objects):
             if (memory := _memory_of(obj)) is not None and len(memory) >= _SMALLEST_BUFFER:
                 self._buffers[_fingerprint(memory)].append((vertex, memory))
         self._lengths = sorted({len(each[0][1]) for each in self._buffers.values()})
@@ -52,7 +58,8 @@ class Repeats:
             with ray_core.dry_run(), contextlib.suppress(RecursionError):
                 return set(scale.referred_to([scale.weigh([stored])]))
         elif (data := ray_store.local_bytes(stored)) is not None:
-            return {*self._equal_buffers(data), *self._equal_wholes(data)}
+            buffers = set(self._equal_buffers(data))
+            return {*buffers, *self._tails_like(buffers), *self._equal_wholes(data)}
         return set()
 
     def _equal_buffers(self, data: memoryview) -> Iterator[int]:
@@ -64,6 +71,21 @@ class Repeats:
         for buffer in buffers:
             alike = self._buffers.get(_fingerprint(buffer), ())
             yield from (vertex for vertex, memory in alike if _equal(memory, buffer))
+
+    def _tails_like(self, buffers: set[int]) -> Iterator[int]:
+        """The tails of the containers whose opened items consist of `buffers`, as a sample does."""
+        graph = self._graph
+        matched: collections.Counter[int] = collections.Counter()
+        for vertex in buffers:
+            holder = vertex
+            while holder:
+                holder = graph.parents[holder]
+                matched[holder] += graph.sizes[vertex]
+        for holder, size in matched.items():
+            tails = self._tails.get(holder, [])
+            opened = self.weights[holder] - sum(graph.sizes[tail] for tail in tails)
+            if size >= opened * 0.8:
+                yield from tails
 
     def _equal_wholes(self, data: memoryview) -> Iterator[int]:
         """The vertices whose whole pickle is `data`. Data without buffers shows only so."""

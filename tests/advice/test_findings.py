@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -94,7 +95,14 @@ def test_unread_says_nothing_where_another_object_leads_back():
         assert found(measured(search.train), "unread") == []
 
 
-@pytest.mark.parametrize("make", [lambda: numbers(2), lambda: TensorDataset(torch.rand(MIB))])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: numbers(2),
+        lambda: TensorDataset(torch.rand(MIB)),
+        lambda: types.SimpleNamespace(images=[np.full(500, n) for n in range(2000)]),
+    ],
+)
 def test_already_passed_through_with_parameters(cluster, make):
     search = Search()
     search.history = make()
