@@ -39,7 +39,8 @@ def _submit(submit: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
 def _prepare(remote: Any, options: dict[str, Any]) -> None:
     """Offload `remote` if that is the decision, and if it does no harm."""
     code = ray_remote.body(remote)
-    if code is None or not _is_the_users(code):
+    # With `get_if_exists` Ray exports nothing, unless it calls again without that option.
+    if code is None or not _is_the_users(code) or options.get("get_if_exists"):
         return
     decision = decide(code, exports.route_of(remote, options), owner=remote)
     if not isinstance(decision, Offload):

@@ -195,3 +195,17 @@ def test_a_task_too_large_for_ray_stays_unfrozen_when_another_mentions_it():
         assert ray.get(outer.remote()) == 0
         data[0] = 7
         assert ray.get(inner.remote()) == 7
+
+
+def test_getting_an_actor_that_exists_submits_no_class():
+    def named(held):
+        class Table:
+            def size(self):
+                return len(held)
+
+        return ray.remote(Table).options(name="table", get_if_exists=True).remote()
+
+    with cp.guard() as guard:
+        first, second = named(numbers(11)), named(threading.Lock())
+    assert (ray.get(second.size.remote()), len(guard.reports)) == (11 * 2**17, 1)
+    ray.kill(first)
