@@ -38,6 +38,8 @@ class Payload:
         self._address = ray_archive.address_for(label or self._serial)
         self._ref: Any = None
         self._stored_bytes = 0
+        if label:
+            ray_archive.write(self._address, b"")  # or each worker would fetch the old one
         self._lock = threading.Lock()
         self.is_archived = False
 

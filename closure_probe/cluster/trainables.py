@@ -29,7 +29,8 @@ def prepared(
     real = _as_class(trainable, decision.settings)
     gpus.check_gpus(gpus.per_trial(real, resources_per_trial), decision.report)
     ray_tune.auto_init()
-    with contextlib.closing(Payload(decision, ray_tune.name_of(trainable))) as payload:
+    label = ray_tune.name_of(trainable) if keeps_name else None
+    with contextlib.closing(Payload(decision, label)) as payload:
         try:
             submitted = ray_tune.named_like(_stand_in(real, decision.settings, payload), trainable)
         except Exception as error:
