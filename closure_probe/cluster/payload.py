@@ -111,8 +111,8 @@ def _sent_by_value() -> Iterator[None]:
 
 def _does_not_fit(size: int, report: Report) -> ClosureTooLargeError:
     return ClosureTooLargeError(
-        f"The {report.subject} needs {format_size(size)}, and neither this node's object store nor "
-        "the disk behind it has room. Raise object_store_memory in ray.init(), or "
+        f"it needs {format_size(size)}, and neither this node's object store nor the disk behind "
+        "that has room. Raise object_store_memory in ray.init(), or "
         "--object-store-memory in `ray start`.",
         report,
     )

@@ -8,7 +8,8 @@ from closure_probe.cluster import exports, gpus
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_actors, ray_archive, ray_core, ray_remote
 from closure_probe.compat.classes import loaded_class
-from closure_probe.submission.decision import Offload, decide, step_aside
+from closure_probe.submission import failures, notices
+from closure_probe.submission.decision import Offload, decide
 from closure_probe.submission.session import SESSION
 
 CORE = EntryPoint(
@@ -51,9 +52,9 @@ def _prepare(remote: Any, options: dict[str, Any]) -> None:
             exports.offload(remote, decision)
             return
     except Exception as error:
-        step_aside(decision, error)
+        failures.pass_unmoved(error, decision.report, decision.route)
     else:
-        step_aside(decision, _OUTLIVES)
+        notices.warn_of_stepping_aside(decision.route.subject, _OUTLIVES, decision.report)
 
 
 def _is_safer_with_ray(decision: Offload, options: dict[str, Any]) -> bool:

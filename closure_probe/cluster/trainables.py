@@ -11,7 +11,8 @@ from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker.stand_in import make_stand_in
 from closure_probe.cluster.worker.traced_class import traced_class
 from closure_probe.compat import ray_core, ray_tune
-from closure_probe.submission.decision import Decision, Offload, step_aside
+from closure_probe.submission import failures
+from closure_probe.submission.decision import Decision, Offload
 from closure_probe.submission.settings import Settings
 
 
@@ -35,7 +36,7 @@ def prepared(
             submitted = ray_tune.named_like(_stand_in(real, decision.settings, payload), trainable)
         except Exception as error:
             payload.close()
-            step_aside(decision, error)
+            failures.pass_unmoved(error, decision.report, decision.route)
             submitted = _traced(trainable) if decision.settings.trace_memory else trainable
         try:
             yield submitted

@@ -1,28 +1,20 @@
-"""`decide`: measure one submission, and say what its hook is to do with it.
-
-A program that works on plain Ray must work inside a guard. So wherever our own work fails, for any
-reason, the question is whether Ray would take the code. If it would, we step aside.
-"""
+"""`decide`: measure one submission, and say what its hook is to do with it."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 from closure_probe.advice import param_space as heavy_config
-from closure_probe.capture.counter import plain_size
 from closure_probe.errors import (
-    ClosureProbeError,
     ClosureTooLargeError,
     UnpicklableCaptureError,
-    describe_error,
 )
 from closure_probe.report import Report
 from closure_probe.report.measurement import report_on
-from closure_probe.submission import notices
+from closure_probe.submission import failures, notices
 from closure_probe.submission.route import Route
-from closure_probe.submission.session import SESSION, Terms
+from closure_probe.submission.session import SESSION
 from closure_probe.submission.settings import Settings
 
 
@@ -64,57 +56,27 @@ def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = Non
     try:
         report = _measure(code, param_space, route, terms.settings)
     except Exception as error:
-        return _after_failure(error, code, param_space, route, terms)
+        failures.pass_unmeasured(error, code, param_space, route, terms.settings)
+        return Submit()
     for listener in terms.listeners:
         listener(report)
     if found := report.paths_with("unpicklable"):
         refusal = UnpicklableCaptureError(f"Ray cannot pickle {notices.listed(found)}.", report)
-        return _after_failure(refusal, code, param_space, route, terms)
+        failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
+        return Submit()
     return _apply(terms.settings, report, route) if terms.settings else Submit()
 
 
-def step_aside(decision: Offload, reason: str | Exception) -> None:
-    """Warn that code which was to be offloaded goes to Ray as it is, or raise if Ray refuses it."""
-    report, route = decision.report, decision.route
-    if isinstance(reason, Exception):
-        is_ours = isinstance(reason, ClosureProbeError)
-        said = reason.args[0] if is_ours else f"Offloading it failed: {describe_error(reason)}"
-        if not route.accepts(report.total_bytes):
-            headline = said if is_ours else f"The {route.subject} is too large for Ray. {said}"
-            raise ClosureTooLargeError(headline, report) from reason
-        reason = said
-    notices.warn_of_stepping_aside(route.subject, str(reason), report)
-
-
 def _measure(code: Any, param_space: Any, route: Route, settings: Settings | None) -> Report:
-    budget = None
-    if settings:
-        budget = min(settings.budget_bytes, route.limit.safe_bytes if route.limit else math.inf)
+    budget = settings.budget_bytes if settings else None
+    if budget is not None and route.limit:
+        budget = min(budget, route.limit.safe_bytes)
     return dataclasses.replace(
         report_on(code, param_space, is_pickled_next=True),
-        budget_bytes=None if budget is None else int(budget),
+        budget_bytes=budget,
         subject=route.subject,
         wording=route.wording,
     )
-
-
-def _after_failure(
-    error: Exception, code: Any, param_space: Any, route: Route, terms: Terms
-) -> Submit:
-    """Step aside where measuring has failed, if Ray's own pickler does better. Otherwise raise."""
-    if terms.settings is None or terms.settings.on_oversize == "raise":
-        raise error
-    size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
-    is_ours = isinstance(error, ClosureProbeError)
-    reason = f"Measuring it failed: {error.args[0] if is_ours else describe_error(error)}"
-    if size is None or (is_ours and plain_size(param_space) is None):
-        if is_ours:
-            raise error
-        return Submit()  # Ray's own error says more than ours could
-    if not route.accepts(size):
-        raise ClosureTooLargeError(f"The {route.subject} is too large for Ray. {reason}") from error
-    notices.warn_of_stepping_aside(route.subject, reason)
-    return Submit()
 
 
 def _apply(settings: Settings, report: Report, route: Route) -> Decision:

@@ -1,0 +1,50 @@
+"""Step aside where our own work fails.
+
+A program that works on plain Ray must work inside a guard. So whatever has gone wrong, the question
+is whether Ray would take the code. If so, it gets the code as it is, and the user one warning.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from closure_probe.capture.counter import plain_size
+from closure_probe.errors import ClosureProbeError, ClosureTooLargeError, describe_error
+from closure_probe.report import Report
+from closure_probe.submission import notices
+from closure_probe.submission.route import Route
+from closure_probe.submission.settings import Settings
+
+
+def pass_unmeasured(
+    error: Exception, code: Any, param_space: Any, route: Route, settings: Settings | None
+) -> None:
+    """Return if `code`, whose measuring ended in `error`, is to go to Ray. Otherwise raise."""
+    if settings is None or settings.on_oversize == "raise":
+        raise error
+    size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
+    if isinstance(error, ClosureProbeError) and None in (size, plain_size(param_space)):
+        raise error  # Ray's pickler agrees, and our error has the path
+    if size is not None:  # otherwise Ray is about to say what is wrong
+        _warn_or_refuse(f"Measuring it failed: {_said(error)}", error, size, route)
+
+
+def pass_unmoved(error: Exception, report: Report, route: Route) -> None:
+    """Return if code whose offloading ended in `error` is to go to Ray. Otherwise raise."""
+    reason = f"Offloading it failed: {_said(error)}"
+    _warn_or_refuse(reason, error, report.total_bytes, route, report)
+
+
+def _warn_or_refuse(
+    reason: str, error: Exception, size: int, route: Route, report: Report | None = None
+) -> None:
+    if not route.accepts(size):
+        headline = f"The {route.subject} is too large for Ray. {reason}"
+        raise ClosureTooLargeError(headline, report) from error
+    notices.warn_of_stepping_aside(route.subject, reason, report)
+
+
+def _said(error: Exception) -> str:
+    """An error in one line, which for ours leaves out the report."""
+    return str(error.args[0]) if isinstance(error, ClosureProbeError) else describe_error(error)
