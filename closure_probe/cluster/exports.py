@@ -13,6 +13,7 @@ from closure_probe.capture.counter import pickled_size
 from closure_probe.cluster.entry_point import exported_route
 from closure_probe.cluster.keeper import Lease
 from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.worker.resize_note import make_annotator
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report.wording import remedy
@@ -74,7 +75,8 @@ class _Nested:
         payload.put(ray_remote.body(remote), None if is_accepted else self._reduce, pins_refs=True)
         # A worker keeps a task's function for good, and a mapping would keep it stored.
         shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
-        ray_remote.export(remote, state, payload.ticket(copy_on_write=shares))
+        ticket = payload.ticket(copy_on_write=shares)
+        ray_remote.export(remote, state, ticket, make_annotator(copy_on_write=shares))
 
     def _reduce(self, held: Any) -> tuple[Any, ...] | None:
         if not ray_remote.is_remote(held) or ray_remote.is_exported(held):

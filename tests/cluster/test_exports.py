@@ -2,11 +2,13 @@
 
 import gc
 import os
+import sys
 import threading
 import time
 
 import pytest
 import ray
+import torch
 from helpers import eventually, numbers, stored_mib
 
 import closure_probe as cp
@@ -209,3 +211,16 @@ def test_getting_an_actor_that_exists_submits_no_class():
         first, second = named(numbers(11)), named(threading.Lock())
     assert (ray.get(second.size.remote()), len(guard.reports)) == (11 * 2**17, 1)
     ray.kill(first)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")
+def test_growing_an_actors_shared_tensor_names_the_switch():
+    tensor = torch.ones(2**22)
+
+    @ray.remote
+    class Buffer:
+        def grow(self):
+            tensor.resize_(2**23)
+
+    with cp.guard(), pytest.raises(RuntimeError, match="copy_on_write=False"):
+        ray.get(Buffer.remote().grow.remote())

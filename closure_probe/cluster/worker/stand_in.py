@@ -13,12 +13,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from closure_probe.cluster.worker.resize_note import make_annotator
 from closure_probe.submission.session import SESSION
-
-_RESIZE_NOTE = (
-    "closure_probe shares large captured tensors between trials, and a shared tensor cannot grow. "
-    "Pass copy_on_write=False to guard() or probe(), or clone the tensor first."
-)
 
 
 def is_stand_in(obj: object) -> bool:
@@ -38,6 +34,7 @@ def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
     SESSION.originals[token] = real
     base = FunctionTrainable if issubclass(real, FunctionTrainable) else Trainable
     methods, class_methods, attributes = _members(real, base)
+    annotate = make_annotator(copy_on_write=copy_on_write)
     redeemed: list[Any] = []
 
     def real_class() -> Any:
@@ -48,19 +45,12 @@ def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
             redeemed.append(pickle.loads(ticket))
         return redeemed[0]
 
-    def explain(error: BaseException) -> None:
-        if copy_on_write and "not resizable" in str(error):
-            if sys.version_info >= (3, 11):
-                error.add_note(_RESIZE_NOTE)
-            else:
-                error.args = (f"{error}\n{_RESIZE_NOTE}",)
-
     def forwarder(method: str) -> Callable[..., Any]:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 return getattr(self._real, method)(*args, **kwargs)
             except RuntimeError as error:
-                explain(error)
+                annotate(error)
                 raise
 
         async def forward_async(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +62,7 @@ def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
         try:
             self._real = real_class()(*args, **kwargs)
         except RuntimeError as error:
-            explain(error)
+            annotate(error)
             raise
 
     def __repr__(self: Any) -> str:
