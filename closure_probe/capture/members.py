@@ -134,8 +134,10 @@ def _handed_over(cls: type, reduction: tuple[Any, ...]) -> Iterator[tuple[Any, A
 
 
 def _split(state: Any, where: str) -> Iterator[tuple[Any, Any, str]]:
-    if type(state) is dict and len(state) <= 10_000 and all(type(key) is str for key in state):
-        for position, (name, value) in enumerate(state.items()):
+    is_short_dict = type(state) is dict and len(state) <= 10_000
+    pairs = list(state.copy().items()) if is_short_dict else []  # another thread may add to it
+    if is_short_dict and all(type(name) is str for name, _ in pairs):
+        for position, (name, value) in enumerate(pairs):
             fits = paths.is_literal(name)
             yield name, value, paths.item(where, name) if fits else paths.nth_value(where, position)
     else:

@@ -81,7 +81,7 @@ def _variables(function: types.FunctionType, graph: Graph, scope: str) -> Iterat
         return
     for name, value, binding in bindings(function):
         yield Member(value, paths.variable, scope + name, binding)
-    for name, value in vars(function).items():
+    for name, value in vars(function).copy().items():
         if name not in _BOOKKEEPING:
             path = paths.attribute(name_of(function), name)
             yield Member(value, paths.variable, path, (id(function), f".{name}"))
@@ -142,7 +142,7 @@ def _of_trainable_class(cls: type, graph: Graph) -> Iterator[Member]:
 
 
 def _class_attributes(cls: type) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(cls).items():
+    for name, value in vars(cls).copy().items():
         if type(value) in (staticmethod, classmethod):
             yield name, value.__func__
         elif type(value) is property:

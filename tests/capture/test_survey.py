@@ -172,10 +172,19 @@ def test_each_of_several_long_containers_is_charged_its_own_bytes(plans):
         assert report[f"obj[{n}]"].bytes == pytest.approx(added, rel=0.3, abs=1500)
 
 
-@pytest.mark.parametrize("make", [dict.fromkeys, set, lambda keys: [[dict.fromkeys(keys)]] * 600])
-def test_another_thread_may_keep_adding(make):
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        (dict.fromkeys, "held"),
+        (set, "held"),
+        (collections.OrderedDict.fromkeys, "held"),
+        (lambda keys: [[dict.fromkeys(keys)]] * 600, "held[0][0]"),
+        (lambda keys: types.SimpleNamespace(**dict.fromkeys(keys[:5000]), all=keys), "vars(held)"),
+    ],
+)
+def test_another_thread_may_keep_adding(make, path):
     held, done = make([f"key {n}" for n in range(100_000)]), threading.Event()
-    grown = held[0][0] if type(held) is list else held
+    grown = eval(path)
 
     def add():
         while not done.wait(0.0005):
