@@ -21,8 +21,7 @@ from closure_probe.report.measurement import measure
 from closure_probe.step.prediction import Prediction, predict_memory
 from closure_probe.step.trace import Trace, trace_memory
 from closure_probe.tree import Finding, Node
-
-__version__ = "0.2.0"
+from closure_probe.version import __version__ as __version__
 
 __all__ = [
     "Change",

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from closure_probe import __version__
 from closure_probe.sizes import parse_size
 from closure_probe.submission import settings
+from closure_probe.version import __version__
 
 _EPILOG = """exit codes:
   0  done, and within the budget if one was given
