@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import types
 
 import numpy as np
 import pytest
@@ -100,7 +99,7 @@ def test_unread_says_nothing_where_another_object_leads_back():
     [
         lambda: numbers(2),
         lambda: TensorDataset(torch.rand(MIB)),
-        lambda: types.SimpleNamespace(images=[np.full(500, n) for n in range(2000)]),
+        lambda: {"images": [np.full(500, n) for n in range(2000)]},
     ],
 )
 def test_already_passed_through_with_parameters(cluster, make):

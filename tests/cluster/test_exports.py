@@ -160,7 +160,9 @@ def test_an_offloaded_class_that_ray_accepts_may_later_restart_detached():
             os._exit(1)
 
     with cp.guard():
-        assert ray.get(Table.remote().get.remote()) == 4
+        attached = Table.remote()
+    assert ray.get(attached.get.remote()) == 4
+    ray.kill(attached)
     detached = Table.options(lifetime="detached", max_restarts=1).remote()
     try:
         ray.wait([detached.die.remote()])
@@ -222,5 +224,7 @@ def test_growing_an_actors_shared_tensor_names_the_switch():
         def grow(self):
             tensor.resize_(2**23)
 
-    with cp.guard(), pytest.raises(RuntimeError, match="copy_on_write=False"):
-        ray.get(Buffer.remote().grow.remote())
+    with cp.guard():
+        buffer = Buffer.remote()
+    with pytest.raises(RuntimeError, match="copy_on_write=False"):
+        ray.get(buffer.grow.remote())
