@@ -130,7 +130,12 @@ def test_the_diff_view(visit, report):
 
 
 def test_a_hundred_thousand_objects_make_few_elements(visit):
-    large = cp.measure([[[str(n)] for n in range(200)] for _ in range(250)])
+    def node(path, children=()):
+        size = 4 + sum(child.bytes for child in children)
+        return cp.Node(path, "list", "container", size, 4, size, children=tuple(children))
+
+    rows = [node(f"obj[{a}]", [node(f"obj[{a}][{b}]") for b in range(400)]) for a in range(250)]
+    large = cp.Report("list", node("obj", rows))
     assert len(list(large.root.walk())) > 100_000
     page = visit(large.to_html())
     page.fill("#search", "obj[")
