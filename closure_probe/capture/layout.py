@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from closure_probe.capture.counter import Omit
+from closure_probe.capture.races import retried
 from closure_probe.capture.reducer import NOTHING, Reducer, Reduction
 from closure_probe.errors import describe_error
 
@@ -104,7 +105,9 @@ def _add_items(layout: Layout, longest: float, *columns: Sequence[Any]) -> None:
 
 def _reduced(layout: Layout, reducer: Reducer, omit: Omit | None) -> Reduction | str:
     try:
-        return NOTHING if omit and omit(layout.obj) else reducer.reduce(layout.obj)
+        if omit and omit(layout.obj):
+            return NOTHING
+        return retried(lambda: reducer.reduce(layout.obj))
     except Exception as error:
         layout.failure = describe_error(error)
         return NOTHING

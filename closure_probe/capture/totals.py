@@ -9,6 +9,7 @@ import sys
 from closure_probe.capture import shared_tails, tails
 from closure_probe.capture.counter import Omit, count
 from closure_probe.capture.graph import Graph
+from closure_probe.capture.races import retried
 from closure_probe.capture.reducer import Reducer
 from closure_probe.capture.survey import ALLOWANCE, Survey
 from closure_probe.capture.walker import MAX_DEPTH, walk
@@ -60,7 +61,7 @@ def _length(graph: Graph, reducer: Reducer, omit: Omit | None) -> int:
     """The real length or, where there is no such pickle, the walk's own sum."""
     if graph.too_deep is None and not graph.failures:
         try:
-            return count(graph.objects[0], reducer, omit)
+            return retried(lambda: count(graph.objects[0], reducer, omit))
         except RecursionError:
             graph.too_deep = _deepest(graph)
         except (pickle.PicklingError, TypeError) as error:
