@@ -187,5 +187,5 @@ def test_a_guard_changes_no_result_and_leaves_no_more_in_the_store(cluster, seed
         levels.append(settled_mib())
     assert results[1] == results[0]
     assert context.reports
-    allowed = 2 * levels[1] - levels[0] + 0.1
+    allowed = levels[1] + max(levels[1] - levels[0], 0) + 0.1  # older pins may go meanwhile
     assert eventually(lambda: gc.collect() is None or stored_mib() <= allowed), levels
