@@ -5,7 +5,6 @@ among the things made so far. So one list of steps can be run both ways.
 """
 
 import concurrent.futures
-import contextlib
 import gc
 import os
 import random
@@ -15,7 +14,7 @@ import uuid
 import numpy as np
 import pytest
 import ray
-from helpers import eventually, stored_mib
+from helpers import eventually
 
 import closure_probe as cp
 
@@ -170,22 +169,26 @@ def steps_from(seed, count=40):
     return [(name, [choose.randrange(1, 100) for _ in range(3)]) for name in names]
 
 
-def settled_mib():
+def held_objects():
+    """What this process keeps in the store. Its total would also show workers' pins come and go."""
     gc.collect()
-    time.sleep(1)
-    return stored_mib()
+    counts = ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+    return {name for name, count in counts.items() if count["local"]}
+
+
+def run_and_list_leftovers(steps):
+    before = held_objects()
+    return Program().run(steps), lambda: held_objects() - before
 
 
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in range(40)]
 )
 def test_a_guard_changes_no_result_and_leaves_no_more_in_the_store(cluster, seed):
-    results, levels = [], [settled_mib()]
-    for context in (contextlib.nullcontext(), cp.guard(0)):
-        with context:
-            results.append(Program().run(steps_from(seed)))
-        levels.append(settled_mib())
-    assert results[1] == results[0]
-    assert context.reports
-    allowed = levels[1] + max(levels[1] - levels[0], 0) + 0.1  # older pins may go meanwhile
-    assert eventually(lambda: gc.collect() is None or stored_mib() <= allowed), levels
+    expected, leftovers = run_and_list_leftovers(steps_from(seed))
+    allowed = len(leftovers())
+    with cp.guard(0) as guard:
+        actual, leftovers = run_and_list_leftovers(steps_from(seed))
+    assert actual == expected
+    assert guard.reports
+    assert eventually(lambda: len(leftovers()) <= allowed), (leftovers(), allowed)
