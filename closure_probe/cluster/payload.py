@@ -38,8 +38,7 @@ class Payload:
         self._address = ray_archive.address_for(label or self._serial)
         self._ref: Any = None
         self._stored_bytes = 0
-        if label:
-            ray_archive.write(self._address, b"")  # or each worker would fetch the old one
+        self._has_label = bool(label)
         self._lock = threading.Lock()
         self.is_archived = False
 
@@ -47,6 +46,8 @@ class Payload:
         """Store `obj`. References inside it last as long as this, or with `pins_refs` for good."""
         import ray
 
+        if self._has_label:
+            ray_archive.write(self._address, b"")  # or each worker would fetch the old one
         refs: Any = contextlib.nullcontext([]) if pins_refs else ray_core.unpinned_refs()
         with refs as inner_refs:
             parcel = pack(obj, pickler_class(), substitute)
