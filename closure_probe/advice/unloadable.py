@@ -1,49 +1,45 @@
-"""`unloadable`: it pickles, but by a name that a worker cannot import."""
+"""`unloadable`: it pickles, and a worker will fail to load it."""
 
 from __future__ import annotations
 
-import functools
-import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.entries import Capture
-from closure_probe.capture.importable import is_importable
+from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.loading import Unloadable, unloadables
+from closure_probe.capture.ownership import Ownership
 from closure_probe.tree import Finding
 
 
 def find(capture: Capture) -> Iterator[Finding]:
-    graph = capture.graph
-    is_found = functools.cache(is_importable)
-    imports = {v: module.__name__ for v, module in graph.of_type(types.ModuleType)}
-    imports = {v: name for v, name in imports.items() if _is_by_name(capture, v)}
-    imports.update(graph.imported)
-    for vertex, module in imports.items():
-        path = capture.owner(vertex).path
-        if module == "__main__":
-            yield _in_main(path, graph.objects[vertex])
-        elif not is_found(module):
-            yield Finding(
-                "unloadable",
-                path,
-                f"It is pickled by name, and its module {module!r} is on no import path.",
-                "Install the module on the workers, or send its code along with "
-                f"ray.cloudpickle.register_pickle_by_value(sys.modules[{module!r}]).",
-            )
+    problems = list(unloadables(capture.graph, capture.workers))
+    findings = []
+    for problem in problems:
+        entry, obj = capture.owner(problem.vertex), capture.graph.objects[problem.vertex]
+        if problem.cause == "getattr":
+            entry = Ownership(capture).held_by_user(entry)
+        findings.append(Finding("unloadable", entry.path, *_explained(problem, obj, entry)))
+    yield from dict.fromkeys(findings)
 
 
-def _is_by_name(capture: Capture, vertex: int) -> bool:
-    """Whether a module is pickled as its name alone.
-
-    One that travels by value has its contents too.
-    """
-    reduction = capture.graph.reductions.get(id(capture.graph.objects[vertex]))
-    return reduction is not None and len(reduction[1]) == 1
-
-
-def _in_main(path: str, obj: Any) -> Finding:
-    fix = "Move it into a module that the workers can import"
-    if hasattr(type(obj), "cache_info"):
-        fix += ", or apply the cache inside the trainable"
-    message = "It is pickled by its name in __main__, and a worker's __main__ is not your script."
-    return Finding("unloadable", path, message, f"{fix}.")
+def _explained(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:
+    """The message and the fix."""
+    name = type(obj).__name__
+    if problem.cause == "module":
+        return (
+            f"It is pickled by name, and its module {problem.module!r} is on no import path of a "
+            "worker's.",
+            "Pass repair=True to send it along. Or install the module on the workers, list it in "
+            "runtime_env's py_modules, or use "
+            f"ray.cloudpickle.register_pickle_by_value(sys.modules[{problem.module!r}]).",
+        )
+    if problem.cause == "script":
+        fix = "Move it into a module that the workers can import"
+        if hasattr(type(obj), "cache_info"):
+            fix += ", apply the cache inside the trainable, or pass repair=True"
+        cause = "It is pickled by its name in __main__, and a worker's __main__ is not your script."
+        return cause, f"{fix}."
+    fix = f"Pass repair=True to rebuild it, or leave=[{entry.path!r}] if trials never use it."
+    if problem.cause == "getattr":
+        return f"Loading it fails in {name}.__getattr__, which runs before it is filled in.", fix
+    return f"Loading it calls {name}(*args), and {name}.__init__ takes other arguments.", fix

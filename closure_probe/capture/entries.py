@@ -18,6 +18,7 @@ from closure_probe.capture import variables
 from closure_probe.capture.describers import Describers, Description
 from closure_probe.capture.dominators import Dominators
 from closure_probe.capture.graph import Graph
+from closure_probe.capture.importable import Workers
 from closure_probe.capture.members import DataMembers, Member
 from closure_probe.capture.wrappers import is_class, layers, name_of
 
@@ -81,8 +82,11 @@ class Entry:
 class Capture:
     """A weighed graph and its entries, which are listed parents first."""
 
-    def __init__(self, graph: Graph, root_path: str | None = None) -> None:
+    def __init__(
+        self, graph: Graph, root_path: str | None = None, workers: Workers | None = None
+    ) -> None:
         self.graph = graph
+        self.workers = workers or Workers()
         self.entries: list[Entry] = []
         self._by_vertex: dict[int, Entry] = {}
         self._describers = Describers()

@@ -1,18 +1,101 @@
-"""Whether another process would find a module."""
+"""Whether a worker would find a module.
+
+The driver's own `sys.path` does not say, since workers lack what it added at run time. What is
+installed, or lies where Ray points its workers, is found. For anything else we ask.
+"""
 
 from __future__ import annotations
 
+import functools
+import importlib.machinery
+import json
+import pkgutil
+import subprocess
 import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from closure_probe.compat import ray_core, ray_remote, ray_workers
+
+_FIND = "import importlib.util as u, sys; del sys.path[0]; print(bool(u.find_spec(sys.argv[1])))"
 
 
-def is_importable(module_name: str) -> bool:
-    """Whether a new process like this one would find the module, without importing it."""
-    package = module_name.partition(".")[0]
-    module = sys.modules.get(package)
-    if module is None or package in sys.stdlib_module_names:
+@dataclass
+class Workers:
+    """The processes that are to load one submission."""
+
+    runtime_env: Any = None
+    """The submission's own, if it has one. The job's applies anyway."""
+    sent: set[str] = field(default_factory=set)
+    """The packages that travel along."""
+
+    def find(self, module: str) -> bool | None:
+        """Whether they can import `module`, or None if there is no telling."""
+        package = package_of(module)
+        return package in self.sent or is_surely_found(package) or self.ask(module)
+
+    def ask(self, module: str) -> bool | None:
+        """The same, from a worker or from a process like one. That can take a second."""
+        package = package_of(module)
+        if ray_workers.will_join_cluster() or (self.runtime_env and not ray_core.is_connected()):
+            return None
+        if ray_core.is_connected():
+            env = json.dumps(dict(self.runtime_env or {}), sort_keys=True, default=str)
+            return _worker_finds(package, env, ray_remote.current_job())
+        return None if _is_test_module(module) else _new_process_finds(package)
+
+
+def package_of(module: str) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_installed(module: str) -> bool:
+    """Whether `module` is part of Python or of an installed library, and so not the user's code."""
+    package = package_of(module)
+    if package in sys.stdlib_module_names:
+        return package != "__main__"
+    names = getattr(sys.modules.get(package), "__dict__", {})
+    place = names.get("__file__") or next(iter(names.get("__path__") or ()), "")
+    return "site-packages" in place or "dist-packages" in place or package == "closure_probe"
+
+
+def is_surely_found(module: str) -> bool:
+    """Whether workers find `module`, as far as that is known without asking."""
+    package = package_of(module)
+    if package == "__main__":
+        return False
+    if is_installed(package):
         return True
-    file = vars(module).get("__file__") or ".py"
-    if not file.endswith(".py") or "site-packages" in file:
-        return True  # libraries load parts of themselves under names that no finder knows
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return package != "__main__" and any(finder.find_spec(package, None) for finder in finders)
+    if package not in sys.modules:
+        return True  # libraries give parts of themselves names that no finder knows
+    if not (getattr(sys.modules[package], "__file__", None) or ".py").endswith(".py"):
+        return True
+    spec = importlib.machinery.PathFinder.find_spec(package, ray_workers.added_folders())
+    return spec is not None
+
+
+def goes_by_name(obj: Any) -> bool:
+    """Whether a function or the like is what its name leads to, in a module other than a script."""
+    try:
+        is_loaded = obj.__module__ != "__main__" and obj.__module__ in sys.modules
+        return is_loaded and pkgutil.resolve_name(f"{obj.__module__}:{obj.__qualname__}") is obj
+    except (AttributeError, ValueError):
+        return False
+
+
+def _is_test_module(module: str) -> bool:
+    """Whether pytest loaded `module`. Without Ray running, a test is only measuring its classes."""
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    return type(loader).__name__ == "AssertionRewritingHook"
+
+
+@functools.lru_cache(maxsize=256)
+def _worker_finds(package: str, runtime_env: str, _job: object) -> bool | None:
+    return ray_workers.worker_finds(package, json.loads(runtime_env))
+
+
+@functools.lru_cache(maxsize=256)
+def _new_process_finds(package: str) -> bool | None:
+    """A new interpreter sees `PYTHONPATH` and editable installs, as a local Ray's workers will."""
+    done = subprocess.run([sys.executable, "-c", _FIND, package], capture_output=True, text=True)
+    return None if done.returncode else done.stdout.endswith("True\n")

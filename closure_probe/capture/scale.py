@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from closure_probe.capture.counter import DryPickler, Omit, length_of
-from closure_probe.capture.importable import is_importable
+from closure_probe.capture.importable import is_surely_found
 from closure_probe.capture.reducer import NOTHING, Reducer
 from closure_probe.capture.survey import notable_classes
 from closure_probe.capture.wrappers import is_class
@@ -114,17 +114,17 @@ class _Reading:
 
     def stops_at(self, obj: Any) -> bool:
         """Whether to leave `obj` out, because it is omitted, or is notable and will be opened."""
-        if issubclass(type(obj), self._notable) or self._is_unloadable(obj):
+        if issubclass(type(obj), self._notable) or self._may_be_unloadable(obj):
             self.weight.is_notable = True
             return True
         return bool(self._omit and self._omit(obj))
 
-    def _is_unloadable(self, obj: Any) -> bool:
+    def _may_be_unloadable(self, obj: Any) -> bool:
         if not (type(obj) is types.FunctionType or is_class(obj)):
             return False
         module = str(obj.__module__)
         if module not in self._importable:
-            self._importable[module] = is_importable(module)
+            self._importable[module] = is_surely_found(module)
         return not self._importable[module] and self._reducer.override(obj) is NotImplemented
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from closure_probe.cluster import exports, gpus
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.compat import ray_actors, ray_archive, ray_core, ray_remote
+from closure_probe.compat import ray_actors, ray_archive, ray_core, ray_remote, ray_workers
 from closure_probe.compat.classes import loaded_class
 from closure_probe.submission import failures, notices
 from closure_probe.submission.decision import Offload, decide
@@ -15,7 +15,7 @@ from closure_probe.submission.session import SESSION
 CORE = EntryPoint(
     "tasks and actors",
     "ray",
-    (*ray_core.NAMES, *ray_remote.NAMES, *ray_actors.NAMES, *ray_archive.NAMES),
+    (*ray_core.NAMES, *ray_remote.NAMES, *ray_actors.NAMES, *ray_archive.NAMES, *ray_workers.NAMES),
 )
 
 _OUTLIVES = "It could be needed after this process has ended, when offloaded data is gone"

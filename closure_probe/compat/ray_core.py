@@ -108,5 +108,6 @@ def is_installed() -> bool:
 
 
 def is_rays_own(code: Any) -> bool:
-    """Whether a function or class is part of Ray, and so not for the user to shrink."""
-    return str(getattr(code, "__module__", "")).partition(".")[0] == "ray"
+    """Whether a function or class is Ray's, or one of ours, and so not for the user to shrink."""
+    module = str(getattr(code, "__module__", ""))
+    return module.partition(".")[0] == "ray" or module.startswith("closure_probe.compat.")
