@@ -6,6 +6,7 @@ Each step takes the path so far and a key. None of them calls the user's `__repr
 from __future__ import annotations
 
 import keyword
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,11 @@ def is_literal(key: Any) -> bool:
 
 def is_within(path: str, ancestor: str) -> bool:
     return path == ancestor or path.startswith((f"{ancestor}.", f"{ancestor}["))
+
+
+def matcher(pattern: str) -> Callable[[str], object]:
+    """A test for paths. In `pattern`, `*` stands for any text, and all else for itself."""
+    return re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
 
 
 def printable(text: str) -> str:

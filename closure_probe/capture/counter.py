@@ -36,7 +36,9 @@ class DryPickler:
     ) -> None:
         written: list[Any] = []
         ordinary: set[type] = set()
-        array = loaded_class("numpy.ndarray")
+        array, changes = loaded_class("numpy.ndarray"), reducer.changes
+        if array and changes.concerns(array):
+            array = None
 
         def drain() -> None:
             for piece in written:
@@ -55,13 +57,15 @@ class DryPickler:
             if omit and omit(obj):
                 return NOTHING
             reduced = reducer.override(obj)
-            if reduced is NotImplemented and is_ordinary(cls):
+            if reduced is NotImplemented and is_ordinary(cls) and not changes.concerns(cls):
                 ordinary.add(cls)
             return reduced
 
         self._drain = drain
         file = types.SimpleNamespace(write=written.append)
-        self._pickler: Any = _Pickler(file, PROTOCOL, buffer_callback=buffer_callback)
+        self._pickler: Any = changes.swapping(_Pickler)(
+            file, PROTOCOL, buffer_callback=buffer_callback
+        )
         self._pickler.dispatch_table = reducer.dispatch_table
         vars(self._pickler)["reducer_override"] = override
 

@@ -10,7 +10,7 @@ import collections
 import functools
 import itertools
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
 from closure_probe import paths
@@ -83,9 +83,15 @@ class Capture:
     """A weighed graph and its entries, which are listed parents first."""
 
     def __init__(
-        self, graph: Graph, root_path: str | None = None, workers: Workers | None = None
+        self,
+        graph: Graph,
+        root_path: str | None = None,
+        workers: Workers | None = None,
+        cut: Container[str] = (),
     ) -> None:
+        """`cut` has the paths of references that the live objects have, and the pickle lacks."""
         self.graph = graph
+        self._cut = cut
         self.workers = workers or Workers()
         self.entries: list[Entry] = []
         self._by_vertex: dict[int, Entry] = {}
@@ -109,6 +115,11 @@ class Capture:
     def owner(self, vertex: int) -> Entry:
         """The entry that is charged for `vertex`."""
         return self._owners[vertex]
+
+    def entry_of(self, obj: object) -> Entry | None:
+        """The entry that is charged for `obj`, or None if that is in a tail."""
+        vertex = self.graph.vertices.get(id(obj))
+        return None if vertex is None else self._owners[vertex]
 
     def of_kind(self, *kinds: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.description.kind in kinds]
@@ -145,6 +156,8 @@ class Capture:
             for member in self._members(holder):
                 vertex = self.graph.vertices.get(id(member.value))
                 if vertex is None or self._is_repeat(vertex, member):
+                    continue
+                if self._cut and member.step(holder.path, member.key) in self._cut:
                     continue
                 entry = self._by_vertex.get(vertex)
                 if entry is None:

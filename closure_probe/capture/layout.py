@@ -78,6 +78,7 @@ class Layout:
 def lay_out(obj: Any, reducer: Reducer, omit: Omit | None, longest: float = LONG) -> Layout:
     """The layout of anything other than an atom or a leaf. Rows above `longest` are sampled."""
     layout, cls = Layout(obj), type(obj)
+    obj = reducer.changes.twins.get(id(obj), obj)
     if cls in (tuple, frozenset):
         layout.size = 1 if cls is tuple and len(obj) <= 3 else 2
         _add_items(layout, longest, obj if cls is tuple else list(obj))

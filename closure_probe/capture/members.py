@@ -160,6 +160,16 @@ def _has_own_reducer(cls: type) -> bool:
     return _defines(cls, "__reduce__") or _defines(cls, "__reduce_ex__")
 
 
+def pickles_its_own_way(cls: type) -> bool:
+    """Whether a class has Python code for being pickled."""
+    return _has_own_reducer(cls) or _defines(cls, "__getstate__")
+
+
+def loads_its_own_way(cls: type) -> bool:
+    """Whether loading an instance runs Python code that the class chose."""
+    return _has_own_reducer(cls) or _defines(cls, "__setstate__")
+
+
 def attributes(obj: object) -> dict[str, Any]:
     """The contents of `__dict__` and `__slots__`, read without running the user's code."""
     found: dict[str, Any] = {}

@@ -20,7 +20,7 @@ class Ownership:
     """Finds the object that the user holds, from a part of it.
 
     A writer is one thing, whatever threads and locks it has. But a library's trainer holds the
-    user's model and data, and so its parts count singly.
+    user's model and data. It is looked into, down to what it has from elsewhere, such as a writer.
     """
 
     def __init__(self, capture: Capture) -> None:
@@ -33,17 +33,19 @@ class Ownership:
 
     def held_by_user(self, part: Entry) -> Entry:
         """The outermost library object around `part` that is one thing, or else `part` itself."""
-        held = part
+        around = [part]
         for holder in list(part.lineage())[1:]:
-            if holder is self._root or not is_installed(_module_of(holder)):
+            package = _package_of(holder)
+            if holder is self._root or not is_installed(package):
                 break
             if holder.kind in ("container", "function") or type(holder.value) in _BAGS:
                 continue
-            is_pythons = package_of(_module_of(holder)) in sys.stdlib_module_names
-            if holder in self._holding_work and not is_pythons:
+            if holder in self._holding_work and package not in sys.stdlib_module_names:
+                while len(around) > 1 and _package_of(around[-1]) == package:
+                    around.pop()
                 break
-            held = holder
-        return held
+            around.append(holder)
+        return around[-1]
 
     def _add_with_holders(self, start: Entry) -> None:
         for entry in start.lineage():
@@ -52,7 +54,8 @@ class Ownership:
             self._holding_work.add(entry)
 
 
-def _module_of(entry: Entry) -> str:
+def _package_of(entry: Entry) -> str:
     """Where the code of an entry's class comes from, or its own if it is a function or class."""
     is_code = entry.kind in ("function", "class")
-    return str(getattr(layers(entry.value)[-1] if is_code else type(entry.value), "__module__", ""))
+    code = layers(entry.value)[-1] if is_code else type(entry.value)
+    return package_of(getattr(code, "__module__", ""))

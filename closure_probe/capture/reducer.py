@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.capture.changes import Changes, plain_reduction
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
@@ -27,14 +28,15 @@ NOTHING: Reduction = (tuple, (), None, None, None, None)
 class Reducer:
     """Reduces objects in the order of precedence that the C pickler has."""
 
-    def __init__(self) -> None:
+    def __init__(self, changes: Changes | None = None) -> None:
+        self.changes = changes or Changes()
         self._pickler = pickler_class()(io.BytesIO(), PROTOCOL)
         self.dispatch_table = dict(self._pickler.dispatch_table)
         self._blank = memoryview(b"")
 
     def reduce(self, obj: Any) -> Reduction | str:
         """Return a reduction, or the name under which `obj` is imported. Raise as pickle would."""
-        reduced = self._ask(obj)
+        reduced = plain_reduction(obj, self.override, self.dispatch_table, PROTOCOL)
         if isinstance(reduced, str):
             pickle.dumps(obj, PROTOCOL)  # raises unless that name leads back to `obj`
             return reduced
@@ -52,17 +54,14 @@ class Reducer:
         pairs = None if pairs is None else list(itertools.chain.from_iterable(pairs))
         return function, args, state, items, pairs, setter
 
-    def _ask(self, obj: Any) -> Any:
-        cls = type(obj)
-        if (reduced := self.override(obj)) is not NotImplemented:
-            return reduced
-        if cls in self.dispatch_table:
-            return self.dispatch_table[cls](obj)
-        if cls is types.FunctionType or issubclass(cls, type):
-            return obj.__qualname__
-        return obj.__reduce_ex__(PROTOCOL)
-
     def override(self, obj: Any) -> Any:
+        """The `reducer_override` of a pickler that only measures."""
+        return self.changes.reduce(obj, self._reduce_plainly) or self._override_plainly(obj)
+
+    def _reduce_plainly(self, obj: Any) -> Any:
+        return plain_reduction(obj, self._override_plainly, self.dispatch_table, PROTOCOL)
+
+    def _override_plainly(self, obj: Any) -> Any:
         """Cloudpickle's `reducer_override`, and a reduction of the same length for large data."""
         reduced = self._pickler.reducer_override(obj)
         if reduced is not NotImplemented:

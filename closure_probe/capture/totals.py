@@ -7,6 +7,7 @@ import pickle
 import sys
 
 from closure_probe.capture import shared_tails, tails
+from closure_probe.capture.changes import Changes
 from closure_probe.capture.counter import Omit, count
 from closure_probe.capture.graph import Graph
 from closure_probe.capture.races import retried
@@ -21,14 +22,20 @@ _SURVEYED_DEPTH = 2000
 _SAFE_RECURSION_LIMIT = 10_000
 
 
-def weigh(root: object, omit: Omit | None = None, *, is_pickled_next: bool = False) -> Graph:
+def weigh(
+    root: object,
+    omit: Omit | None = None,
+    changes: Changes | None = None,
+    *,
+    is_pickled_next: bool = False,
+) -> Graph:
     """The graph of `root`'s pickle, in which what `omit` picks weighs nothing.
 
     Before Python 3.12, only the recursion limit keeps the C pickler within its stack. Where that is
     raised, everything is walked first, unless `root` `is_pickled_next` by Ray, at the same risk.
     """
     is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
-    reducer, graph = Reducer(), None
+    reducer, graph = Reducer(changes), None
     with ray_core.dry_run():
         if is_safe or is_pickled_next:
             with contextlib.suppress(RecursionError):

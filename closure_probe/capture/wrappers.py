@@ -47,6 +47,14 @@ def is_forwarder(obj: object) -> bool:
     return type(obj) is types.FunctionType and obj.__code__.co_name == "probed_trainable"
 
 
+def carrier(path: str, value: object) -> functools.partial[dict[str, Any]]:
+    """Something to measure and pack in place of `value`, so that it goes by `path` in reports.
+
+    Calling it gives `{path: value}`.
+    """
+    return functools.partial(lambda **given: given, **{path: value})
+
+
 def call_method(obj: object) -> types.FunctionType | None:
     """The `__call__` that a callable object's class defines in Python."""
     method = None if is_class(obj) else inspect.getattr_static(type(obj), "__call__", None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -47,7 +46,7 @@ def _over(name: str, size: int, allowed: int) -> str:
 
 
 def _outermost_matches(root: Node, pattern: str) -> Iterator[tuple[str, Node]]:
-    matches = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
+    matches = paths.matcher(pattern)
     pending = [root]
     for node in pending:
         if path := next(filter(matches, (node.path, *node.also_at)), None):
