@@ -109,6 +109,10 @@ class Measurement:
     """What was measured: trainable, task, actor, training loop, map function, file..."""
     wording: Wording | None = None
     """That of the route by which the code was submitted, if it was."""
+    rebuilt: tuple[str, ...] = ()
+    """The paths of what `repair` makes anew in the worker, and the modules that it sends along."""
+    left_behind: tuple[str, ...] = ()
+    """The paths at which the worker has a placeholder."""
 
     @property
     def total_bytes(self) -> int:

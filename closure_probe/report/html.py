@@ -99,6 +99,9 @@ def report_page(report: Measurement, comparison: Comparison | None = None) -> st
             for n in report.culprits
         ]
         summary = table("Culprits", ["Path", "Size", "Saved if dropped", "What it is"], rows)
+        repairs = [[f"<code>{escape(path)}</code>", "rebuilt"] for path in report.rebuilt]
+        repairs += [[f"<code>{escape(path)}</code>", "left behind"] for path in report.left_behind]
+        summary += table("In the worker", ["Path", "It is"], repairs)
     else:
         title, summary = text.diff_headline(comparison), _changes_table(comparison)
     data = json.dumps(_data(report, comparison), separators=(",", ":")).replace("<", "\\u003c")

@@ -15,6 +15,7 @@ from closure_probe.tree import Finding, Measurement, Node, Wording
 
 KIND, VERSION = "report", 1
 
+_REPAIRS = ("rebuilt", "left_behind")
 _NODE_FIELDS: dict[str, tuple[type, ...]] = {
     "path": (str,),
     "type_name": (str,),
@@ -40,6 +41,7 @@ def to_dict(report: Measurement) -> dict[str, Any]:
         "limit_bytes": report.limit_bytes,
         "subject": report.subject,
         **({"wording": dataclasses.asdict(report.wording)} if report.wording else {}),
+        **{name: [*getattr(report, name)] for name in _REPAIRS if getattr(report, name)},
         "culprits": [node.path for node in report.culprits],
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "nodes": _rows(report.root),
@@ -82,6 +84,7 @@ def _fields(data: dict[str, Any]) -> dict[str, Any]:
         "budget_bytes": _get(data, "budget_bytes", int, NoneType),
         "subject": _get(data, "subject", str),
         "wording": _wording(data["wording"]) if "wording" in data else None,
+        **{name: _texts(data, name) for name in _REPAIRS if name in data},
     }
 
 

@@ -22,6 +22,7 @@ _WHAT_WIDTH = 60
 _LAST_CLAUSE = re.compile(r", (?:(?!, )[^]])*$")
 _LONGEST_PATH = 240
 _FEWEST_LINES = 12
+_MOST_REPAIRS = 8
 
 
 def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
@@ -97,6 +98,11 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
         listed = paths.shorten(printable(", ".join(stored)), 50)
         notes.append(f"  Already in the object store, and not counted: {listed}")
 
+    for title, found in (("Rebuilt", report.rebuilt), ("Left behind", report.left_behind)):
+        if found:
+            most = len(found) if room is None else _MOST_REPAIRS
+            notes += _wrap(f"{title}: {enumerated(found, most)}", "  ")
+
     lines: list[str] = []
     rest = whole
     for node, name in zip(report.culprits, names, strict=True):
@@ -108,6 +114,12 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     if rest:
         lines.append(row(rest, "(everything else)"))
     return lines + notes
+
+
+def enumerated(found: Sequence[str], most: int) -> str:
+    """The first few of some paths, and how many follow."""
+    shown = ", ".join(paths.shorten(path, _PATH_WIDTH) for path in found[:most])
+    return shown + (f" and {len(found) - most:,} more" if len(found) > most else "")
 
 
 def what(node: Node, width: int | None = _WHAT_WIDTH) -> str:
