@@ -21,7 +21,7 @@ NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_re
 # These are read with a default, or are mere endings of names.
 OPTIONAL = {"_connect_or_shutdown_lock", "_FrameAction", "_FrameExecStrategy", "_rebuild"}
 OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
-OPTIONAL |= {"_zero_copy_tensors_deserializer"}
+OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
 
 
 def listed_in(module):
@@ -42,7 +42,15 @@ def test_rays_names_are_in_place(script):
 
 
 @pytest.mark.parametrize(
-    "module", ["pandas_blocks", "pickled_names", "torch_profiler", "torch_tensors"]
+    "module",
+    [
+        "pandas_blocks",
+        "pickled_names",
+        "python_threads",
+        "torch_code",
+        "torch_profiler",
+        "torch_tensors",
+    ],
 )
 def test_the_other_libraries_names_are_in_place(module):
     assert names.missing(listed_in(module)) == []
