@@ -11,17 +11,17 @@ from closure_probe.tree import Finding
 
 CODE = "param-space"
 
-_HEAVY_BYTES = 10**6
+HEAVY_BYTES = 10**6
 
 
 def find(space: Capture) -> Iterator[Finding]:
     pending = [space.root]
     for entry in pending:
-        if entry.bytes < _HEAVY_BYTES:
+        if entry.bytes < HEAVY_BYTES:
             continue
         if (options := _options(entry)) is not None:
             for option in options.children:
-                if option.bytes >= _HEAVY_BYTES:
+                if option.bytes >= HEAVY_BYTES:
                     yield _finding(option, "Search over names, and look the value up in a dict")
         elif entry is space.root or _is_section(entry):
             pending.extend(entry.children)
@@ -39,7 +39,7 @@ def _is_section(entry: Entry) -> bool:
     """Whether a container is part of the config's structure, and not one heavy value."""
     if entry.kind != "container":
         return False
-    heavy = [child for child in entry.children if child.bytes >= _HEAVY_BYTES]
+    heavy = [child for child in entry.children if child.bytes >= HEAVY_BYTES]
     if type(entry.value) is dict:
         return bool(heavy)
     return any(child.kind == "container" or _options(child) for child in heavy)
@@ -47,6 +47,5 @@ def _is_section(entry: Entry) -> bool:
 
 def _finding(entry: Entry, advice: str) -> Finding:
     message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
-    return Finding(
-        CODE, entry.path, message, f"{advice} given to tune.with_parameters.", entry.bytes
-    )
+    fix = f"{advice} given to tune.with_parameters. Or pass repair=True, which moves it for you."
+    return Finding(CODE, entry.path, message, fix, entry.bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.advice.leaving import leave_line
 from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.loading import Unloadable, unloadables
 from closure_probe.capture.ownership import Ownership
@@ -39,7 +40,7 @@ def _explained(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:
             fix += ", apply the cache inside the trainable, or pass repair=True"
         cause = "It is pickled by its name in __main__, and a worker's __main__ is not your script."
         return cause, f"{fix}."
-    fix = f"Pass repair=True to rebuild it, or leave=[{entry.path!r}] if trials never use it."
+    fix = f"Pass repair=True to rebuild it, or {leave_line(entry)} if trials never use it."
     if problem.cause == "getattr":
         return f"Loading it fails in {name}.__getattr__, which runs before it is filled in.", fix
     return f"Loading it calls {name}(*args), and {name}.__init__ takes other arguments.", fix

@@ -8,6 +8,7 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice.attribute_reads import Escapes, method_reads, reads_through, with_methods
+from closure_probe.advice.leaving import leave_line
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.members import attributes
@@ -34,7 +35,10 @@ def find(capture: Capture) -> Iterator[Finding]:
                 saved = capture.retained_bytes(entry)
                 if saved >= heavy:
                     message = "The trainable never reads it."
-                    fix = f"Set {entry.path} to None while tuning, or keep it on another object."
+                    fix = (
+                        f"Pass {leave_line(entry)} to guard() or probe(). Or set {entry.path} to "
+                        "None while tuning, or keep it on another object."
+                    )
                     yield Finding("unread", entry.path, message, fix, saved)
 
 
