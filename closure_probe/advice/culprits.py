@@ -37,11 +37,21 @@ def _is_explained_by(node: Node, heavy: list[Node], is_root: bool) -> bool:
         return False
     if is_root:
         return True
-    if node.kind == "container":  # a state dict, or features with their labels, is one thing
-        return not all(child.kind in ("tensor", "array") for child in node.children)
+    if node.kind == "container":
+        return not _is_one_thing(node)
     if node.kind in ("frame", "table"):
         return heavy[0].bytes >= node.bytes * 0.75
     return node.kind not in (*_UNITS, "loader", "dataset")
+
+
+def _is_one_thing(container: Node) -> bool:
+    """Whether it is a state dict, or features with their labels. A few named arrays are not."""
+    children = container.children
+    if not all(child.kind in ("tensor", "array") for child in children):
+        return False
+    if container.type_name != "dict":
+        return container.path not in ("fn_args", "fn_constructor_args")
+    return len(children) > _FEW or any(child.path.endswith("weight']") for child in children)
 
 
 def _shared_dataset(holder: Node) -> Node | None:
