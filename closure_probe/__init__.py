@@ -14,6 +14,7 @@ from closure_probe.errors import (
     FormatError,
     UnpicklableCaptureError,
 )
+from closure_probe.repair.rebuilders import register_repair
 from closure_probe.report import Diff, Report
 from closure_probe.report.changes import Change
 from closure_probe.report.explanation import explain
@@ -45,6 +46,7 @@ __all__ = [
     "predict_memory",
     "probe",
     "register_describer",
+    "register_repair",
     "trace_memory",
     "uninstall",
 ]

@@ -5,6 +5,8 @@ import time
 import numpy as np
 
 import closure_probe as cp
+from closure_probe.report.examination import examine
+from closure_probe.transport.packer import pack
 
 try:
     from ray import cloudpickle
@@ -32,6 +34,14 @@ def assert_adds_up(report):
         assert node.own_bytes >= 0
         assert node.bytes == node.own_bytes + sum(child.bytes for child in node.children)
     assert len({node.path for node in nodes}) == len(nodes)
+
+
+def arrived(obj, *, repair=True, leave=()):
+    """What a worker would get in place of `obj`, and the report on it."""
+    report, plan, named = examine(obj, repair=repair, leave=leave, is_pickled_next=True)
+    assert_adds_up(report)
+    parcel = pack(plan.with_sources(obj), cloudpickle.Pickler, None, plan, named)
+    return parcel.open(), report
 
 
 def culprits(report):

@@ -14,8 +14,9 @@ from ray.cloudpickle import Pickler
 from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
-from closure_probe.cluster import gpus, payload
+from closure_probe.cluster import envelope, gpus, payload
 from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.report.examination import examine
 from closure_probe.report.wording import TRAINABLE
 from closure_probe.step import shortages
 from closure_probe.step.ledger import Account, Event
@@ -61,9 +62,11 @@ def test_only_a_trial_that_is_known_to_have_no_gpu_is_refused():
 def test_a_worker_without_a_gpu_names_the_tensor(cluster, monkeypatch):
     parcel = pack(torch.ones(4), Pickler)
     from_a_gpu = parcel._replace(slots=[slot._replace(gpu=1) for slot in parcel.slots])
-    monkeypatch.setattr(payload, "pack", lambda *args: from_a_gpu)
+    monkeypatch.setattr(envelope, "pack", lambda *args: from_a_gpu)
     report = dataclasses.replace(cp.measure(len), findings=(ON_CUDA,))
-    stored = payload.Payload(Offload(Settings(), report, Route("task", TRAINABLE)))
+    stored = payload.Payload(
+        Offload(Settings(), examine(len)._replace(report=report), Route("task", TRAINABLE))
+    )
     stored.put(None, pins_refs=False)
     ticket = stored.ticket(copy_on_write=True)
     with pytest.raises(RuntimeError, match=r"no GPU for self\.model"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 
 from closure_probe.cluster import hooks
 from closure_probe.report import Report
@@ -37,6 +38,8 @@ def guard(
     *,
     copy_on_write: bool = True,
     trace_memory: bool = False,
+    repair: bool = False,
+    leave: Iterable[str] = (),
 ) -> Guard:
     """Measure all code that is submitted to Ray inside a `with` block, and act on large ones.
 
@@ -50,8 +53,12 @@ def guard(
             them. False gives each trial a full copy, whose tensors can also grow in place.
         trace_memory: Trace memory inside Tune's trials, so that an out-of-memory error reaches the
             driver with the line that caused it.
+        repair: Rebuild in the worker what cannot travel, such as locks and compiled functions, and
+            leave the rest behind as placeholders that raise when they are used. Heavy values in a
+            `param_space` move to the object store.
+        leave: Patterns for paths to leave behind in the same way, such as "self.*_history".
     """
-    return Guard(Settings.parse(budget, on_oversize, copy_on_write, trace_memory))
+    return Guard(Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave))
 
 
 def install(
@@ -60,9 +67,13 @@ def install(
     *,
     copy_on_write: bool = True,
     trace_memory: bool = False,
+    repair: bool = False,
+    leave: Iterable[str] = (),
 ) -> Guard:
     """Enter a `guard` that lasts until `uninstall`. Installing again replaces it."""
-    replacement = guard(budget, on_oversize, copy_on_write=copy_on_write, trace_memory=trace_memory)
+    replacement = Guard(
+        Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave)
+    )
     uninstall()
     return SESSION.installed.enter_context(replacement)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 from closure_probe.cluster import hooks
+from closure_probe.cluster.worker.forwarder import forwarder
 from closure_probe.compat import ray_remote, ray_tune
 from closure_probe.sizes import Size
 from closure_probe.submission import marks
@@ -28,6 +28,8 @@ def probe(
     on_oversize: OnOversize | None = ...,
     copy_on_write: bool = ...,
     trace_memory: bool = ...,
+    repair: bool = ...,
+    leave: Iterable[str] = ...,
 ) -> T: ...
 
 
@@ -38,6 +40,8 @@ def probe(
     on_oversize: OnOversize | None = ...,
     copy_on_write: bool = ...,
     trace_memory: bool = ...,
+    repair: bool = ...,
+    leave: Iterable[str] = ...,
 ) -> Callable[[T], T]: ...
 
 
@@ -49,6 +53,8 @@ def probe(
     on_oversize: OnOversize | None = None,
     copy_on_write: bool = True,
     trace_memory: bool = False,
+    repair: bool = False,
+    leave: Iterable[str] = (),
 ) -> Any:
     """Measure a trainable, task or actor class whenever it is submitted, and act if it is large.
 
@@ -58,7 +64,7 @@ def probe(
     A class, or the result of `@ray.remote`, is marked and returned. Anything else gets a function
     that only calls it.
     """
-    settings = Settings.parse(budget, on_oversize, copy_on_write, trace_memory)
+    settings = Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave)
     if trainable is _BARE:
         return functools.partial(_probed, settings)
     return _probed(settings, trainable)
@@ -75,54 +81,20 @@ def _probed(settings: Settings, trainable: Any) -> Any:
             ". Settings go by keyword, as in probe(budget='10MB')."
         )
     is_remote = ray_remote.is_remote(trainable)
-    marked = trainable if is_class or is_remote else _named_like(trainable, _forwarder(trainable))
+    marked = trainable if is_class or is_remote else _named_like(trainable, forwarder(trainable))
     marks.mark(marked, settings)
     if not is_off():
         hooks.acquire(probe)  # for good: there is no telling when it will be submitted
     return marked
 
 
-def _forwarder(function: Any) -> Any:
-    """A function that only calls `function`, and is a generator or coroutine if that is one.
-
-    Tune and `inspect` tell those kinds apart by their code, so each has its own. None uses a
-    global, so that a worker can load it without this package.
-    """
-    if inspect.isgeneratorfunction(function):
-
-        def probed_trainable(*args: Any, **kwargs: Any) -> Any:
-            return (yield from function(*args, **kwargs))
-
-    elif inspect.iscoroutinefunction(function):
-
-        async def probed_trainable(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-            return await function(*args, **kwargs)
-
-    elif inspect.isasyncgenfunction(function):
-
-        async def probed_trainable(*args: Any, **kwargs: Any) -> Any:
-            generator = function(*args, **kwargs)
-            try:
-                async for item in generator:
-                    yield item
-            finally:
-                await generator.aclose()
-
-    else:
-
-        def probed_trainable(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-    return probed_trainable
-
-
-def _named_like(trainable: Any, forwarder: Any) -> Any:
-    """Return `forwarder` with `trainable`'s name, which also keeps it pickled by that name."""
+def _named_like(trainable: Any, front: Any) -> Any:
+    """Return `front` with `trainable`'s name, which also keeps it pickled by that name."""
     unnamed = trainable.func if isinstance(trainable, functools.partial) else None
-    forwarder.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
+    front.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
     is_function = isinstance(trainable, types.FunctionType)
-    functools.update_wrapper(forwarder, trainable, updated=["__dict__"] if is_function else [])
+    functools.update_wrapper(front, trainable, updated=["__dict__"] if is_function else [])
     for name in ray_tune.TRAINABLE_MARKS:
         if hasattr(trainable, name):
-            setattr(forwarder, name, getattr(trainable, name))
-    return forwarder
+            setattr(front, name, getattr(trainable, name))
+    return front

@@ -75,6 +75,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--no-copy-on-write", action="store_true", help="give each trial a full copy")
     run.add_argument("--trace-memory", action="store_true", help="explain out-of-memory in trials")
     run.add_argument(
+        "--repair", action="store_true", help="rebuild, or leave behind, what cannot travel"
+    )
+    run.add_argument(
+        "--leave", action="append", default=[], metavar="PATTERN", help="leave these paths behind"
+    )
+    run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
     )
     run.add_argument(

@@ -72,6 +72,8 @@ def run(options: argparse.Namespace) -> int:
             options.on_oversize,
             copy_on_write=not options.no_copy_on_write,
             trace_memory=options.trace_memory,
+            repair=options.repair,
+            leave=options.leave,
         )
     except (UsageError, ImportError) as error:
         return complain(str(error))

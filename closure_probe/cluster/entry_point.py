@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from closure_probe.cluster.detours import Handler
 from closure_probe.compat import ray_core
@@ -13,7 +14,7 @@ from closure_probe.tree import Wording
 LARGEST_MESSAGE = 500 * 10**6
 """Ray registers and exports code in one gRPC message, which is refused from 512 MiB."""
 
-_GRPC_LIMIT = 2**29
+GRPC_LIMIT = 2**29
 _RAYS_OWN_BYTES = 100_000  # Ray adds about 34 kB of actor machinery to each copy
 _UNDER_CLIENT = "Ray Client cannot offload it: run the script on the cluster, as a Ray job"
 
@@ -38,9 +39,13 @@ class EntryPoint:
         return register
 
 
-def exported_route(subject: str, wording: Wording, copies: int = 1, obstacle: str = "") -> Route:
+def exported_route(
+    subject: str, wording: Wording, copies: int = 1, obstacle: str = "", runtime_env: Any = None
+) -> Route:
     """A route through Ray's table of functions, which sets `copies` of the code against a limit."""
-    refused = min(ray_core.function_size_limit(), _GRPC_LIMIT)
+    refused = min(ray_core.function_size_limit(), GRPC_LIMIT)
     safe = min((ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies, LARGEST_MESSAGE)
-    obstacle = _UNDER_CLIENT if ray_core.is_client() else obstacle
-    return Route(subject, wording, Limit(max(safe, 0), refused), obstacle)
+    limit = Limit(max(safe, 0), refused)
+    if ray_core.is_client():
+        return Route(subject, wording, limit, _UNDER_CLIENT, can_enclose=False)
+    return Route(subject, wording, limit, obstacle, runtime_env=runtime_env)

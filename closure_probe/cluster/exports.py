@@ -11,13 +11,14 @@ from typing import Any
 
 from closure_probe.capture.counter import pickled_size
 from closure_probe.cluster.entry_point import exported_route
+from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.keeper import Lease
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker.resize_note import make_annotator
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report.wording import remedy
-from closure_probe.submission.decision import Offload, decide
+from closure_probe.submission.decision import Enclose, Offload, Pack, decide
 from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
 from closure_probe.tree import Wording
@@ -33,7 +34,18 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
     is_actor = ray_remote.is_actor_class(remote)
     subject, what = ("actor", "an actor's class") if is_actor else ("task", "a task's function")
     wording = Wording(f"Ray's limit for {what} is {{limit}}.", remedy(subject, can_offload=True))
-    return exported_route(subject, wording, obstacle=_DETACHED * _restarts_detached(options))
+    obstacle, runtime_env = _DETACHED * _restarts_detached(options), options.get("runtime_env")
+    return exported_route(subject, wording, obstacle=obstacle, runtime_env=runtime_env)
+
+
+def enclose(remote: Any, decision: Enclose) -> None:
+    """Export `remote` with its own pickle inside. Its calls need nothing more from us."""
+    state, nested = ray_remote.exported_state(remote), _Nested()
+    nested.export(remote, state, decision, None)
+    SESSION.held_for_good += nested.payloads
+    ray_remote.adopt(remote, state)
+    for each in nested.payloads:
+        each.announce()
 
 
 def offload(remote: Any, decision: Offload) -> None:
@@ -56,11 +68,11 @@ def offload(remote: Any, decision: Offload) -> None:
 
 
 class _Nested:
-    """Exports a function or class, and copies of the oversized ones that it captures.
+    """Exports a function or class, and copies of those that it captures and Ray would refuse.
 
     A worker exports what it has captured at its own first call, as on plain Ray. One that Ray would
-    refuse there, the worker cannot offload. So it gets a copy that is exported already, under an
-    identity of its own, and the driver's original stays as it is until its own first call.
+    refuse there, the worker can neither offload nor repair. So it gets a copy that is exported
+    already, under an identity of its own. The driver's original waits for its own first call.
     """
 
     def __init__(self) -> None:
@@ -69,13 +81,19 @@ class _Nested:
         self.met: set[int] = set()
         self._states: dict[int, State | None] = {}
 
-    def export(self, remote: Any, state: State, decision: Offload, payload: Payload) -> None:
-        is_accepted = decision.route.accepts(decision.report.total_bytes)
+    def export(self, remote: Any, state: State, decision: Pack, payload: Payload | None) -> None:
+        """Without a `payload`, the pickle is enclosed."""
         self._states[id(remote)] = state
-        payload.put(ray_remote.body(remote), None if is_accepted else self._reduce, pins_refs=True)
+        is_plain = not decision.examination.plan.changes_anything
+        is_accepted = is_plain and decision.route.accepts(decision.report.total_bytes)
+        code, substitute = ray_remote.body(remote), None if is_accepted else self._reduce
         # A worker keeps a task's function for good, and a mapping would keep it stored.
         shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
-        ticket = payload.ticket(copy_on_write=shares)
+        if payload is None:
+            ticket, shares = envelope(code, decision, substitute), False
+        else:
+            payload.put(code, substitute, pins_refs=True)
+            ticket = payload.ticket(copy_on_write=shares)
         ray_remote.export(remote, state, ticket, make_annotator(copy_on_write=shares))
 
     def _reduce(self, held: Any) -> tuple[Any, ...] | None:
@@ -90,10 +108,11 @@ class _Nested:
 
     def _export_copy(self, held: Any) -> None:
         code, route = ray_remote.body(held), route_of(held, {})
-        if code is None or route.accepts(pickled_size(code) or 0):
+        if code is None or ((size := pickled_size(code)) is not None and route.accepts(size)):
             return
-        if isinstance(decision := decide(code, route, owner=held), Offload):
-            self.payloads.append(payload := Payload(decision))
+        if isinstance(decision := decide(code, route, owner=held), Pack):
+            payload = Payload(decision) if isinstance(decision, Offload) else None
+            self.payloads += filter(None, [payload])
             self.export(held, ray_remote.exported_state(held, new_identity=True), decision, payload)
 
 

@@ -1,91 +1,93 @@
-"""Ray Train, Data and Serve. Their code is measured, and never moved.
-
-Each entry point is one function here, which picks the user's code from the arguments of Ray's.
-"""
+"""Ray Train, Data and Serve. Their code is measured with the data beside it, and never moved."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
 from typing import Any
 
 from closure_probe.cluster.entry_point import EntryPoint
+from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.worker import proxies
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.report.wording import remedy
-from closure_probe.submission.decision import decide
+from closure_probe.submission import failures
+from closure_probe.submission.decision import Enclose, decide
 from closure_probe.submission.route import Route
 from closure_probe.tree import Wording
 
-Picker = Callable[..., Any]
-
-LIBRARIES: list[EntryPoint] = []
-
-
-def _measured(
-    title: str, module: str, functions: Sequence[str], route: Route, needs: Sequence[str] = ()
-) -> Callable[[Picker], Picker]:
-    """A decorator that has each call of `functions` decide on the code that a picker finds."""
-
-    def register(pick: Picker) -> Picker:
-        LIBRARIES.append(entry_point := EntryPoint(title, module, needs))
-
-        @entry_point.intercepts(*functions)
-        def handler(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            code = pick(*args, **kwargs)
-            if callable(code) and not ray_core.is_rays_own(code):
-                decide(code, route)
-            return original(*args, **kwargs)
-
-        return pick
-
-    return register
+TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
+TRAIN_V1 = EntryPoint("Train V1", "ray.train.data_parallel_trainer", ray_libraries.TRAIN_V1_NAMES)
+DATA = EntryPoint("Data", "ray.data")
+SERVE = EntryPoint("Serve", "ray.serve", ray_libraries.SERVE_NAMES)
+LIBRARIES = TRAIN_V1, TRAIN, DATA, SERVE
 
 
 def _route(subject: str, context: str, obstacle: str = "") -> Route:
     """A route without a limit. Unless there is an obstacle, Ray stores the code itself."""
-    return Route(subject, Wording(context, remedy(subject)), None, obstacle, not obstacle)
+    wording = Wording(context, remedy(subject))
+    return Route(subject, wording, None, obstacle, not obstacle, can_enclose=not obstacle)
 
 
 _TRAINING_LOOP = _route("training loop", "Ray Train sets no limit, and each worker loads a copy.")
-
-
-@_measured(
-    "Train",
-    "ray.train.v2.api.data_parallel_trainer",
-    [ray_libraries.TRAIN_FIT],
-    _TRAINING_LOOP,
-    ray_libraries.TRAIN_NAMES,
+_MAP_FUNCTION = _route("map function", "Ray Data sets no limit, and each worker loads a copy.")
+_DEPLOYMENT = _route(
+    "deployment",
+    "Ray Serve sets no limit, and its controller and each replica hold a copy.",
+    obstacle="A deployment outlives this process, and so would lose offloaded data",
 )
-@_measured(
-    "Train V1",
-    "ray.train.data_parallel_trainer",
-    [ray_libraries.TRAIN_V1_FIT],
-    _TRAINING_LOOP,
-    ray_libraries.TRAIN_V1_NAMES,
+_MAP_ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
+
+
+@TRAIN.intercepts(ray_libraries.TRAIN_FIT)
+@TRAIN_V1.intercepts(ray_libraries.TRAIN_V1_FIT)
+def _fit(fit: Any, trainer: Any, /) -> Any:
+    loop, config = ray_libraries.training_loop(trainer)
+    beside = {"train_loop_config": config} if config else {}
+    if pickled := _enclosed(loop, beside, _TRAINING_LOOP):
+        # Train's own records and callbacks keep the settings, and the loop brings all of it.
+        shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
+        proxy = proxies.training_loop(loop, pickled, [*beside])
+        trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
+    return fit(trainer)
+
+
+@DATA.intercepts(
+    *(f"ray.data.dataset:Dataset.{name}" for name in ("map_batches", "map", "flat_map", "filter")),
+    "ray.data.grouped_data:GroupedData.map_groups",
 )
-def _train(self: Any) -> Any:
-    return ray_libraries.training_loop(self)
+def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any) -> Any:
+    beside = {name: options[name] for name in _MAP_ARGUMENTS if options.get(name) is not None}
+    route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
+    if pickled := _enclosed(fn, beside, route):
+        fn = proxies.map_function(fn, pickled, [*beside])
+        options = {name: value for name, value in options.items() if name not in beside}
+    return apply(dataset, fn, *args, **options)
 
 
-@_measured(
-    "Data",
-    "ray.data",
-    [f"ray.data.dataset:Dataset.{name}" for name in ("map_batches", "map", "flat_map", "filter")],
-    _route("map function", "Ray Data sets no limit, and each worker loads a copy."),
-)
-def _data(self: Any, fn: Any = None, *args: Any, **options: Any) -> Any:
-    return fn
+@DATA.intercepts("ray.data.dataset:Dataset.add_column")
+def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **options: Any) -> Any:
+    route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
+    if pickled := _enclosed(fn, {}, route):
+        fn = proxies.function(fn, pickled)
+    return add(dataset, col, fn, *args, **options)
 
 
-@_measured(
-    "Serve",
-    "ray.serve",
-    [ray_libraries.SERVE_DEPLOY],
-    _route(
-        "deployment",
-        "Ray Serve sets no limit, and its controller and each replica hold a copy.",
-        obstacle="A deployment outlives this process, and so would lose offloaded data",
-    ),
-    ray_libraries.SERVE_NAMES,
-)
-def _serve(name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
-    return ray_libraries.deployed_code(replica_config)
+@SERVE.intercepts(ray_libraries.SERVE_DEPLOY)
+def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
+    _enclosed(ray_libraries.deployed_code(replica_config), {}, _DEPLOYMENT)
+    return deploy(name, replica_config, *args, **options)
+
+
+def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> bytes | None:
+    """Decide on `code` with the data `beside` it. Return our pickle of both, if Ray needs one."""
+    if not callable(code) or ray_core.is_rays_own(code):
+        return None
+    both = functools.partial(code, **beside) if beside else code
+    if not isinstance(decision := decide(both, route, owner=code), Enclose):
+        return None
+    try:
+        return envelope(both, decision)
+    except Exception as error:
+        failures.pass_unmoved(error, decision.report, route)
+        return None

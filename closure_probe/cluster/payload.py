@@ -7,21 +7,18 @@ import io
 import pickle
 import threading
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.cluster.gpus import no_gpu_message
-from closure_probe.cluster.worker import ticket
+from closure_probe.cluster.envelope import if_no_gpu, packed, with_worker_code
+from closure_probe.cluster.worker.ticket import Ticket
 from closure_probe.compat import ray_archive, ray_core
-from closure_probe.compat.picklers import pickler_class
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report import Report
 from closure_probe.sizes import format_size
 from closure_probe.submission import notices
 from closure_probe.submission.decision import Offload
-from closure_probe.submission.session import SESSION
-from closure_probe.transport.packer import Substitute, pack
-from closure_probe.transport.worker import BY_VALUE
+from closure_probe.transport.packer import Substitute
+from closure_probe.transport.worker.parcel import Parcel
 
 
 class Payload:
@@ -50,7 +47,7 @@ class Payload:
             ray_archive.write(self._address, b"")  # or each worker would fetch the old one
         refs: Any = contextlib.nullcontext([]) if pins_refs else ray_core.unpinned_refs()
         with refs as inner_refs:
-            parcel = pack(obj, pickler_class(), substitute)
+            parcel = packed(obj, self._decision, substitute)
         try:
             self._ref = ray.put((parcel.to_plain(), inner_refs))
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
@@ -70,12 +67,10 @@ class Payload:
             f"closure_probe offloaded this {report.subject}, and its data is no longer in the "
             f"object store. Submit the {report.subject} itself again."
         )
-        if_no_gpu = no_gpu_message(report) or "No GPU is here for its CUDA tensors."
         with ray_core.unpinned_refs():
             ref = ray.cloudpickle.dumps(self._ref)
-        fields = ref, self._address, self._serial, copy_on_write, if_gone, if_no_gpu
-        with _sent_by_value():
-            return bytes(ray.cloudpickle.dumps(ticket.Ticket(*fields)))
+        fields = ref, self._address, self._serial, copy_on_write, if_gone, if_no_gpu(report)
+        return with_worker_code(Ticket(*fields))
 
     def archive(self) -> bool:
         """Have tickets work for the rest of the job, if Ray accepts this size. Say if they will."""
@@ -84,8 +79,7 @@ class Payload:
         route, report = self._decision.route, self._decision.report
         with self._lock:
             if not self.is_archived and self._ref and route.accepts(report.total_bytes):
-                (skeleton, slots, blobs), _ = ray.get(self._ref)
-                plain = pickle.PickleBuffer(skeleton), slots, [*map(pickle.PickleBuffer, blobs)]
+                plain = Parcel.from_plain(ray.get(self._ref)[0]).to_plain()
                 data = io.BytesIO()
                 data.write(self._serial.encode())
                 pickle.dump(plain, data, protocol=5)
@@ -96,18 +90,6 @@ class Payload:
     def close(self) -> None:
         """Free the stored object, even though a traceback may still hold this one."""
         self._ref = None
-
-
-@contextlib.contextmanager
-def _sent_by_value() -> Iterator[None]:
-    """Have the code that redeems a ticket pickled with it, for workers that lack this package."""
-    from ray import cloudpickle
-
-    with SESSION.lock, contextlib.ExitStack() as stack:
-        for module in (*BY_VALUE, ticket, ray_archive, ray_core):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
 
 
 def _does_not_fit(size: int, report: Report) -> ClosureTooLargeError:

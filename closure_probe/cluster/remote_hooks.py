@@ -8,8 +8,8 @@ from closure_probe.cluster import exports, gpus
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_actors, ray_archive, ray_core, ray_remote, ray_workers
 from closure_probe.compat.classes import loaded_class
-from closure_probe.submission import failures, notices
-from closure_probe.submission.decision import Offload, decide
+from closure_probe.submission import arguments, failures, notices
+from closure_probe.submission.decision import Enclose, Offload, Submit, decide, in_place
 from closure_probe.submission.session import SESSION
 
 CORE = EntryPoint(
@@ -24,6 +24,7 @@ _OUTLIVES = "It could be needed after this process has ended, when offloaded dat
 @CORE.intercepts(ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR)
 def _submit(submit: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
     """Decide at the first call. Other threads that call meanwhile wait, and then find it done."""
+    arguments.check(remote, *(args[:2] or (options.get("args"), options.get("kwargs"))))
     if ray_remote.is_exported(remote):
         submitted = submit(remote, *args, **options)
     else:
@@ -38,23 +39,27 @@ def _submit(submit: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _prepare(remote: Any, options: dict[str, Any]) -> None:
-    """Offload `remote` if that is the decision, and if it does no harm."""
+    """Pack `remote` if that is the decision. It is offloaded only where that does no harm."""
     code = ray_remote.body(remote)
     # With `get_if_exists` Ray exports nothing, unless it calls again without that option.
     if code is None or not _is_the_users(code) or options.get("get_if_exists"):
         return
     decision = decide(code, exports.route_of(remote, options), owner=remote)
-    if not isinstance(decision, Offload):
+    if isinstance(decision, Submit):
         return
     gpus.check_gpus(options.get("num_gpus") or 0, decision.report)
+    report, route, must_stay = decision.report, decision.route, False
     try:
-        if not _is_safer_with_ray(decision, options):
+        if isinstance(decision, Offload) and (must_stay := _is_safer_with_ray(decision, options)):
+            decision = in_place(decision.settings, decision.examination, route)
+        if isinstance(decision, Offload):
             exports.offload(remote, decision)
-            return
+        elif isinstance(decision, Enclose):
+            exports.enclose(remote, decision)
     except Exception as error:
-        failures.pass_unmoved(error, decision.report, decision.route)
-    else:
-        notices.warn_of_stepping_aside(decision.route.subject, _OUTLIVES, decision.report)
+        failures.pass_unmoved(error, report, route)
+    if must_stay:
+        notices.warn_of_stepping_aside(route.subject, _OUTLIVES, report)
 
 
 def _is_safer_with_ray(decision: Offload, options: dict[str, Any]) -> bool:

@@ -3,64 +3,87 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from closure_probe.capture import repeats
 from closure_probe.cluster import gpus
+from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker.stand_in import make_stand_in
 from closure_probe.cluster.worker.traced_class import traced_class
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.submission import failures
-from closure_probe.submission.decision import Decision, Offload
-from closure_probe.submission.settings import Settings
+from closure_probe.submission.decision import Decision, Offload, Pack, Submit
+
+Refinement = Callable[[type], type]
 
 
 @contextlib.contextmanager
 def prepared(
-    trainable: Any, decision: Decision, resources_per_trial: Any = None, *, keeps_name: bool = False
+    trainable: Any,
+    decision: Decision,
+    resources_per_trial: Any = None,
+    *,
+    keeps_name: bool = False,
+    configured: Refinement | None = None,
 ) -> Iterator[Any]:
-    """Yield `trainable` itself, a traced class, or a stand-in whose payload lasts for the block.
+    """Yield `trainable` itself, a subclass, or a stand-in whose payload lasts for the block.
 
-    With `keeps_name`, Tune leaves the result in its registry, from where it can be run again.
+    Args:
+        keeps_name: Tune leaves the result in its registry, from where it can be run again.
+        configured: Makes the subclass that fetches what was moved out of the config.
     """
-    if not isinstance(decision, Offload):
-        yield _traced(trainable) if decision.settings.trace_memory else trainable
+    refinements = [
+        *filter(None, (traced_class if decision.settings.trace_memory else None, configured))
+    ]
+    if isinstance(decision, Submit) and not refinements:
+        yield trainable
         return
-    real = _as_class(trainable, decision.settings)
+    real = functools.reduce(lambda cls, refine: refine(cls), refinements, _as_class(trainable))
+    unpacked = ray_tune.named_like(real, trainable) if refinements else trainable
+    if isinstance(decision, Submit):
+        yield unpacked
+        return
     gpus.check_gpus(gpus.per_trial(real, resources_per_trial), decision.report)
-    ray_tune.auto_init()
-    label = ray_tune.name_of(trainable) if keeps_name else None
-    with contextlib.closing(Payload(decision, label)) as payload:
+    payload = None
+    if isinstance(decision, Offload) or repeats.parameters(trainable):
+        ray_tune.auto_init()  # that is also when `with_parameters` stores its values
+    if isinstance(decision, Offload):
+        payload = Payload(decision, ray_tune.name_of(trainable) if keeps_name else None)
+    with contextlib.ExitStack() as stored:
+        if payload:
+            stored.callback(payload.close)
         try:
-            submitted = ray_tune.named_like(_stand_in(real, decision.settings, payload), trainable)
+            submitted = ray_tune.named_like(_stand_in(real, decision, payload), trainable)
         except Exception as error:
-            payload.close()
+            stored.close()
             failures.pass_unmoved(error, decision.report, decision.route)
-            submitted = _traced(trainable) if decision.settings.trace_memory else trainable
-        try:
-            yield submitted
-        finally:
-            if keeps_name and ray_core.is_connected():
-                with contextlib.suppress(Exception):  # the run's own outcome matters more
-                    payload.archive()
+            submitted = unpacked
+        if payload and keeps_name:
+            stored.callback(_archive, payload)
+        yield submitted
 
 
-def _stand_in(real: type, settings: Settings, payload: Payload) -> type:
+def _stand_in(real: type, decision: Pack, payload: Payload | None) -> type:
+    if payload is None:
+        return make_stand_in(real, envelope(real, decision), copy_on_write=False)
+    shares = decision.settings.copy_on_write
     payload.put(real, pins_refs=False)
-    ticket = payload.ticket(copy_on_write=settings.copy_on_write)
-    stand_in = make_stand_in(real, ticket, copy_on_write=settings.copy_on_write)
+    stand_in = make_stand_in(real, payload.ticket(copy_on_write=shares), copy_on_write=shares)
     payload.announce()
     return stand_in
 
 
-def _traced(trainable: Any) -> Any:
-    return ray_tune.named_like(_as_class(trainable, Settings(trace_memory=True)), trainable)
+def _archive(payload: Payload) -> None:
+    if ray_core.is_connected():
+        with contextlib.suppress(Exception):  # the run's own outcome matters more
+            payload.archive()
 
 
-def _as_class(trainable: Any, settings: Settings) -> type:
-    """The class that Tune would make of `trainable`, traced if the settings ask for that."""
+def _as_class(trainable: Any) -> type:
+    """The class that Tune would make of `trainable`."""
     from ray.tune.trainable import wrap_function
 
-    cls: type = trainable if isinstance(trainable, type) else wrap_function(trainable)
-    return traced_class(cls) if settings.trace_memory else cls
+    return trainable if isinstance(trainable, type) else wrap_function(trainable)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,7 +12,11 @@ TRAIN_NAMES = (f"{TRAIN_FIT.removesuffix('fit')}__init__@train_loop_per_worker",
 TRAIN_V1_FIT = "ray.train.base_trainer:BaseTrainer.fit"
 TRAIN_V1_NAMES = (
     "ray.train.data_parallel_trainer:DataParallelTrainer.__init__@_train_loop_per_worker",
+    "ray.train.data_parallel_trainer:DataParallelTrainer.__init__@_train_loop_config",
+    "ray.train.base_trainer:BaseTrainer.__new__@_param_dict",
 )
+
+_LOOP_AND_CONFIG = ("train_loop_per_worker", "train_loop_config")
 
 SERVE_DEPLOY = "ray.serve._private.deploy_utils:get_deploy_args"
 """Every way to deploy ends here, once for each deployment of an application."""
@@ -23,9 +28,27 @@ SERVE_NAMES = tuple(
 NAMES = (TRAIN_FIT, *TRAIN_NAMES, TRAIN_V1_FIT, *TRAIN_V1_NAMES, SERVE_DEPLOY, *SERVE_NAMES)
 
 
-def training_loop(trainer: Any) -> Any:
-    """The `train_loop_per_worker` of a trainer of either version, or None if it has none."""
-    return vars(trainer).get("train_loop_per_worker", vars(trainer).get("_train_loop_per_worker"))
+def training_loop(trainer: Any) -> tuple[Any, Any]:
+    """The loop and its config, of a trainer of either version. Each is None if it has none."""
+    own = vars(trainer)
+    loop, config = (own.get(name, own.get(f"_{name}")) for name in _LOOP_AND_CONFIG)
+    return loop, config
+
+
+def with_training_loop(trainer: Any, loop: Any, config: Any) -> Any:
+    """A copy of `trainer` with another loop and config, in all the places where it keeps them."""
+    twin = object.__new__(type(trainer))
+    own = vars(twin)
+    own.update(vars(trainer))
+    given = dict(zip(_LOOP_AND_CONFIG, (loop, config), strict=True))
+    own.update({key: v for name, v in given.items() for key in (name, f"_{name}") if key in own})
+    if "train_run_context" in own:
+        twin.train_run_context = dataclasses.replace(
+            own["train_run_context"], train_loop_config=config
+        )
+    if "_param_dict" in own:
+        twin._param_dict = {name: given.get(name, v) for name, v in own["_param_dict"].items()}
+    return twin
 
 
 def deployed_code(replica_config: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from closure_probe.compat.classes import is_a
@@ -58,13 +58,28 @@ def wrapped(wrapper: Any) -> Any:
 
 def stored_parameters(wrapper: Any) -> dict[str, Any]:
     """The keywords given to `with_parameters`: values before `ray.init()`, refs after it."""
+    registry, keys = _parameter_registry(wrapper)
+    held = {**registry.get("references", {}), **registry.get("to_flush", {})}
+    return {name: held[key] for name, key in keys.items() if key in held}
+
+
+def replace_unflushed(wrapper: Any, replace: Callable[[str, Any], Any]) -> None:
+    """Pass through `replace` each keyword of `with_parameters` that waits for `ray.init()`."""
+    registry, keys = _parameter_registry(wrapper)
+    waiting = registry.get("to_flush", {})
+    waiting.update(
+        {key: replace(name, waiting[key]) for name, key in keys.items() if key in waiting}
+    )
+
+
+def _parameter_registry(wrapper: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The attributes of a wrapper's registry, and the key there for each keyword."""
     function = wrapper if type(wrapper) is types.FunctionType else vars(wrapper).get("setup")
     variables = _free_variables(function) if function else {}
     if "parameter_registry" not in variables:
-        return {}
-    registry, prefix = vars(variables["parameter_registry"]), variables.get("prefix", "")
-    held = {**registry.get("references", {}), **registry.get("to_flush", {})}
-    return {key: held[prefix + key] for key in sorted(variables["keys"]) if prefix + key in held}
+        return {}, {}
+    keys = {name: variables.get("prefix", "") + name for name in sorted(variables["keys"])}
+    return vars(variables["parameter_registry"]), keys
 
 
 def reduce_unflushed_registry(obj: Any) -> tuple[Any, ...] | None:

@@ -6,15 +6,12 @@ import dataclasses
 from typing import Any
 
 from closure_probe.advice import param_space as heavy_config
-from closure_probe.errors import (
-    ClosureTooLargeError,
-    UnpicklableCaptureError,
-)
+from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.report import Report
-from closure_probe.report.measurement import report_on
+from closure_probe.report.examination import Examination, examine
 from closure_probe.submission import failures, notices
 from closure_probe.submission.route import Route
-from closure_probe.submission.session import SESSION
+from closure_probe.submission.session import SESSION, Terms
 from closure_probe.submission.settings import Settings
 
 
@@ -26,15 +23,27 @@ class Submit:
 
 
 @dataclasses.dataclass(frozen=True)
-class Offload:
-    """Move the code to the object store, and hand Ray something small in its place."""
+class Pack:
+    """Pickle the code ourselves, and hand Ray something that loads as it."""
 
     settings: Settings
-    report: Report
+    examination: Examination
     route: Route
 
+    @property
+    def report(self) -> Report:
+        return self.examination.report
 
-Decision = Submit | Offload
+
+class Offload(Pack):
+    """The pickle goes to the object store, and what Ray gets is small."""
+
+
+class Enclose(Pack):
+    """The pickle is inside what Ray gets, and so lasts as long as plain Ray's would."""
+
+
+Decision = Submit | Offload | Enclose
 
 
 def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = None) -> Decision:
@@ -54,34 +63,66 @@ def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = Non
     if terms is None:
         return Submit()
     try:
-        report = _measure(code, param_space, route, terms.settings)
+        examination = examine_under(terms.settings, code, route, param_space)
     except Exception as error:
         failures.pass_unmeasured(error, code, param_space, route, terms.settings)
         return Submit()
-    for listener in terms.listeners:
-        listener(report)
-    if found := report.paths_with("unpicklable"):
-        refusal = UnpicklableCaptureError(f"Ray cannot pickle {notices.listed(found)}.", report)
-        failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
+    notices.warn_of_unmatched(_newly_unmatched(terms, examination), examination.report)
+    if not publish(examination.report, terms, code, route, param_space) or not terms.settings:
         return Submit()
-    return _apply(terms.settings, report, route) if terms.settings else Submit()
+    return _apply(terms.settings, examination, route)
 
 
-def _measure(code: Any, param_space: Any, route: Route, settings: Settings | None) -> Report:
+def examine_under(
+    settings: Settings | None, code: Any, route: Route, param_space: Any = None
+) -> Examination:
+    """What `code` comes to with these settings, on this route."""
     budget = settings.budget_bytes if settings else None
     if budget is not None and route.limit:
         budget = min(budget, route.limit.safe_bytes)
-    return dataclasses.replace(
-        report_on(code, param_space, is_pickled_next=True),
-        budget_bytes=budget,
-        subject=route.subject,
-        wording=route.wording,
+    in_force = settings if settings and route.can_enclose else Settings()
+    examination = examine(
+        code,
+        param_space,
+        repair=in_force.repair,
+        leave=in_force.leave,
+        runtime_env=route.runtime_env,
+        is_pickled_next=True,
     )
+    report = dataclasses.replace(
+        examination.report, budget_bytes=budget, subject=route.subject, wording=route.wording
+    )
+    return examination._replace(report=report)
 
 
-def _apply(settings: Settings, report: Report, route: Route) -> Decision:
+def publish(report: Report, terms: Terms, code: Any, route: Route, param_space: Any = None) -> bool:
+    """Give `report` to the listeners, and return whether to act on it. Raise if nothing can."""
+    for listener in terms.listeners:
+        listener(report)
+    if found := report.paths_with("unpicklable"):
+        headline = f"Ray cannot pickle {notices.listed(found)}."
+        if route.can_enclose and not (terms.settings and terms.settings.repair):
+            headline += " Pass repair=True to have such things rebuilt or left behind."
+        refusal = UnpicklableCaptureError(headline, report)
+        failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
+        return False
+    if terms.settings:
+        notices.log_repairs(report)
+        notices.log_unloadable(report)
+    return True
+
+
+def _newly_unmatched(terms: Terms, examination: Examination) -> list[str]:
+    """The patterns that have matched nothing in this guard so far, each the first time only."""
+    patterns = terms.settings.leave if terms.settings else ()
+    unmatched = [p for p in patterns if p not in terms.tried | examination.plan.matched]
+    terms.tried.update(patterns)
+    return unmatched
+
+
+def _apply(settings: Settings, examination: Examination, route: Route) -> Decision:
     """Raise or warn about what is too large and will not be moved, then choose for the rest."""
-    notices.log_unloadable(report)
+    report = examination.report
     is_over = report.total_bytes > (report.budget_bytes or 0)
     wants_move = is_over and settings.on_oversize == "offload"
     is_stuck = wants_move and bool(route.obstacle)
@@ -99,9 +140,19 @@ def _apply(settings: Settings, report: Report, route: Route) -> Decision:
             raise ClosureTooLargeError(" ".join(problems), report)
         notices.warn_of_size(" ".join(problems), report)
 
-    if not wants_move or is_stuck:
-        return Submit(settings)
-    if route.is_stored:
+    if wants_move and not is_stuck:
+        if not route.is_stored:
+            return Offload(settings, examination, route)
         notices.log_left_to_ray(report)
-        return Submit(settings)
-    return Offload(settings, report, route)
+    return in_place(settings, examination, route)
+
+
+def in_place(settings: Settings, examination: Examination, route: Route) -> Submit | Enclose:
+    """The decision on what is not moved. Only a pickle of ours can name what fails to load."""
+    unloadable = examination.report.paths_with("unloadable")
+    may_fail = any(not path.startswith("param_space") for path in unloadable) or (
+        settings.repair and examination.runs_users_code_to_load
+    )
+    if route.can_enclose and (examination.plan.changes_anything or may_fail):
+        return Enclose(settings, examination, route)
+    return Submit(settings)

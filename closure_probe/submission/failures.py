@@ -31,7 +31,10 @@ def pass_unmeasured(
 
 
 def pass_unmoved(error: Exception, report: Report, route: Route) -> None:
-    """Return if code whose offloading ended in `error` is to go to Ray. Otherwise raise."""
+    """Return if code whose packing ended in `error` is to go to Ray. Otherwise raise."""
+    if report.rebuilt or report.left_behind:
+        headline = f"The repaired {route.subject} could not be sent: {_said(error)}"
+        raise ClosureProbeError(headline, report) from error
     reason = f"Offloading it failed: {_said(error)}"
     _warn_or_refuse(reason, error, report.total_bytes, route, report)
 

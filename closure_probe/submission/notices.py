@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import logging
 import sys
 import types
@@ -10,9 +12,10 @@ import warnings
 from closure_probe import paths
 from closure_probe.errors import ClosureSizeWarning
 from closure_probe.report import Report
+from closure_probe.report.text import enumerated
 from closure_probe.sizes import format_size
 
-_NAMED_CULPRITS = 6
+_NAMED_CULPRITS, _NAMED_REPAIRS = 6, 12
 
 logger = logging.getLogger("closure_probe")
 
@@ -26,19 +29,42 @@ def warn_of_stepping_aside(subject: str, reason: str, report: Report | None = No
     warn_of_size(paths.printable(headline), report)
 
 
+def warn_of_unmatched(patterns: list[str], report: Report) -> None:
+    for pattern in patterns:
+        nodes = [node.path for node in itertools.islice(report.root.walk(), 2000)]
+        close = difflib.get_close_matches(pattern, [*nodes, *report.left_behind], n=1)
+        hint = f"Did you mean {close[0]}?" if close else "Numbers and None have no path."
+        headline = f"The pattern {pattern} in leave= matches nothing in {report.name}. {hint}"
+        warn_of_size(paths.printable(headline), None)
+
+
+def log_repairs(report: Report) -> None:
+    done = (("rebuilds", report.rebuilt), ("leaves behind", report.left_behind))
+    if said := [f"{verb} {enumerated(found, _NAMED_REPAIRS)}" for verb, found in done if found]:
+        _log(f"For {report.name}, closure_probe {'; and '.join(said)}.")
+
+
+def log_finding(report: Report) -> None:
+    finding = report.findings[0]
+    _log(f"closure_probe, on {finding.path} in {report.name}: {finding.message} {finding.fix}")
+
+
 def log_unloadable(report: Report) -> None:
     if found := report.paths_with("unloadable"):
-        logger.warning("closure_probe expects workers to fail at loading %s.", listed(found))
+        first = next(finding for finding in report.findings if finding.code == "unloadable")
+        _log(f"closure_probe expects workers to fail at loading {listed(found)}. {first.fix}")
 
 
 def log_moved(report: Report, stored_bytes: int) -> None:
     parts = (node for node in report.culprits if node is not report.root)
-    moved = [node for node in parts if not paths.is_within(node.path, "param_space")]
+    in_space = report.param_space is not None
+    moved = [node for node in parts if not (in_space and paths.is_within(node.path, "param_space"))]
     names = [f"{paths.shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
     if len(names) > _NAMED_CULPRITS:
         names[_NAMED_CULPRITS:] = ["..."]
+    what = f"a value in {report.name}'s config" if report.subject == "config value" else report.name
     _log(
-        f"closure_probe moved {report.name} to the object store, where it takes "
+        f"closure_probe moved {what} to the object store, where it takes "
         f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}"
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from closure_probe.tree import Wording
 
@@ -29,6 +30,10 @@ class Route:
     """Why nothing can be offloaded here, as a sentence without its full stop."""
     is_stored: bool = False
     """Whether Ray puts the code in the object store itself, which leaves nothing to move."""
+    can_enclose: bool = True
+    """Whether Ray can be handed a pickle of ours here, which `repair` and `leave` need."""
+    runtime_env: Any = None
+    """That of this one submission, on top of the job's."""
 
     def accepts(self, size: int) -> bool:
         """Whether plain Ray may take a pickle of `size` bytes."""

@@ -23,6 +23,7 @@ class Watch:
     settings: Settings | None
     listener: Listener
     thread: int = field(default_factory=threading.get_ident)
+    tried: set[str] = field(default_factory=set)
 
 
 class Terms(NamedTuple):
@@ -31,6 +32,8 @@ class Terms(NamedTuple):
     settings: Settings | None
     """None leaves the code alone, whatever its size."""
     listeners: list[Listener]
+    tried: set[str]
+    """The patterns of `leave` that have matched in this guard, or have been warned about."""
 
 
 class Session:
@@ -56,6 +59,8 @@ class Session:
         self.leases: list[Any] = []
         """The payloads of tasks and actors. A thread looks after them while there are any."""
         self._first_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.arguments: dict[tuple[Any, ...], object] = {}
+        """What is known of the objects that tasks were called with. None is kept alive."""
         self.held_for_good: list[Any] = []
         """What has to outlast any reference to it that this process can see."""
 
@@ -67,6 +72,7 @@ class Session:
             yield
         finally:
             self.watches.remove(watch)
+            self.arguments.clear()
 
     def release_hooks(self, user: object) -> None:
         """Strike `user` off, and restore Ray if nobody else needs it hooked."""
@@ -83,10 +89,13 @@ class Session:
         """
         everyones = self.watches.copy()
         watches = [w for w in everyones if w.thread == threading.get_ident()] or everyones
-        guards = (watch.settings for watch in reversed(watches) if watch.settings)
-        settings = None if is_off() else marks.settings_of(code) or next(guards, None)
+        guard = next((watch for watch in reversed(watches) if watch.settings), None)
+        settings, tried = marks.settings_of(code), set[str]()
+        if guard and not settings:
+            settings, tried = guard.settings, guard.tried
+        settings = None if is_off() else settings
         listeners = [watch.listener for watch in watches if settings or not watch.settings]
-        return Terms(settings, listeners) if settings or listeners else None
+        return Terms(settings, listeners, tried) if settings or listeners else None
 
     @contextlib.contextmanager
     def run_of(self, trainable: Any) -> Iterator[None]:

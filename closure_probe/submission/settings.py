@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, cast, get_args
 
@@ -21,6 +22,8 @@ class Settings:
     given_outcome: OnOversize | None = None
     copy_on_write: bool = True
     trace_memory: bool = False
+    repair: bool = False
+    leave: tuple[str, ...] = ()
 
     @classmethod
     def parse(
@@ -29,18 +32,26 @@ class Settings:
         on_oversize: OnOversize | None,
         copy_on_write: bool,
         trace_memory: bool,
+        repair: bool,
+        leave: Iterable[str],
     ) -> Settings:
         if on_oversize is not None and on_oversize not in get_args(OnOversize):
             raise ValueError(
                 f"on_oversize must be 'offload', 'raise' or 'warn', not {on_oversize!r}."
             )
-        for name, switch in (("copy_on_write", copy_on_write), ("trace_memory", trace_memory)):
+        switches = {"copy_on_write": copy_on_write, "trace_memory": trace_memory, "repair": repair}
+        for name, switch in switches.items():
             if not isinstance(switch, bool):
                 raise TypeError(f"{name} must be True or False, not {switch!r}.")
         if not is_off():
             budget_from_environment()  # a bad value fails now, and not hours into a job
         given = None if budget is None else parse_size(budget)
-        return cls(given, on_oversize, copy_on_write, trace_memory)
+        return cls(given, on_oversize, copy_on_write, trace_memory, repair, _patterns(leave))
+
+    @property
+    def mends(self) -> bool:
+        """Whether the pickle may differ from the plain one."""
+        return self.repair or bool(self.leave)
 
     @property
     def budget_bytes(self) -> int:
@@ -50,6 +61,14 @@ class Settings:
     @property
     def on_oversize(self) -> OnOversize:
         return self.given_outcome or cast(OnOversize, _mode()) or "offload"
+
+
+def _patterns(leave: Iterable[str]) -> tuple[str, ...]:
+    is_list = isinstance(leave, Iterable) and not isinstance(leave, str | bytes)
+    patterns = tuple(leave) if is_list else (None,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError("leave must be a list of path patterns, as in leave=['self.*_history'].")
+    return cast(tuple[str, ...], patterns)
 
 
 def is_off() -> bool:

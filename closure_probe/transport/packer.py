@@ -6,15 +6,18 @@ import collections
 import functools
 import io
 import operator
+import pickletools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
+from closure_probe.capture.changes import Changes, plain_reduction
 from closure_probe.capture.reducer import PROTOCOL, is_copied_array
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.transport.views import View, number_copies
+from closure_probe.transport.worker.loader import Landmarks
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
 
@@ -25,22 +28,57 @@ _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 _FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
 
 
-def pack(obj: object, pickler_class: Any, substitute: Substitute | None = None) -> Parcel:
+def pack(
+    obj: object,
+    pickler_class: Any,
+    substitute: Substitute | None = None,
+    changes: Changes | None = None,
+    named: Mapping[int, tuple[object, str]] | None = None,
+) -> Parcel:
     """Pickle `obj` as `pickler_class` would, into a skeleton and the blobs that it refers to.
 
-    The blobs are the object's own memory, so store the parcel before that changes. `substitute`
-    is asked first about each object other than built-in data.
+    The blobs are the object's own memory, so store the parcel before that changes.
+
+    Args:
+        substitute: Is asked first about each object other than built-in data.
+        changes: How else the pickle is to differ from the plain one.
+        named: By `id`, the objects that an error in loading can name, each with its path.
     """
-    skeleton = io.BytesIO()
+    skeleton, changes, named = io.BytesIO(), changes or Changes(), named or {}
     gaps = _Gaps(set(pickler_class.dispatch_table))
+    met: dict[int, tuple[object, str]] = {}
+
+    def plainly(held: Any) -> Any:
+        override = functools.partial(pickler_class.reducer_override, pickler)
+        return plain_reduction(held, override, pickler_class.dispatch_table, PROTOCOL)
 
     def reduce(held: Any) -> tuple[Any, ...] | None:
-        return (substitute and substitute(held)) or gaps.reduce(held)
+        if id(held) in named:
+            met[id(held)] = named[id(held)]
+        own = substitute and substitute(held)
+        return own or changes.reduce(held, plainly) or gaps.reduce(held)
 
-    pickler = _asking(pickler_class)(skeleton, PROTOCOL, gaps.is_in_band)
+    pickler = changes.swapping(_asking(pickler_class))(skeleton, PROTOCOL, gaps.is_in_band)
     pickler.reduce = reduce
-    pickler.dump(obj)
-    return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs)
+    try:
+        pickler.dump(obj)
+        landmarks = _landmarks(pickler, skeleton, list(met.values()))
+    finally:
+        del pickler.reduce  # the cycle would keep all that was pickled alive
+    return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs, landmarks)
+
+
+def _landmarks(pickler: Any, file: io.BytesIO, named: list[tuple[object, str]]) -> Landmarks:
+    """The path for each of some objects' slots in the memo of a pickler that has written them.
+
+    Copying the memo could take gigabytes. But a second pickle of the objects is just their slots.
+    """
+    end = file.tell()
+    pickler.dump([obj for obj, _ in named])
+    file.seek(end)
+    slots = [arg for code, arg, _ in pickletools.genops(file) if code.name.endswith("BINGET")]
+    file.truncate(end)
+    return {slot: path for slot, (_, path) in zip(slots, named, strict=True) if slot is not None}
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Ray Train, Data, Serve and Client."""
 
+import functools
 import logging
+import threading
 
 import pytest
 from helpers import numbers
@@ -138,3 +140,79 @@ def test_under_ray_client_the_check_comes_before_the_upload(script):
             ray.shutdown()
             cluster.shutdown()
     """)
+
+
+def beside_code(data):
+    """Each way to hand over `data` beside the code, by the path that it then has."""
+    import ray.data
+    from ray.train.torch import TorchTrainer
+
+    rows, function, cls = ray.data.range(3), lambda *args, **kwargs: 0, type("Model", (), {})
+    return {
+        "fn_args[1]": lambda: rows.map(function, fn_args=(1, data)),
+        "fn_kwargs['table']": lambda: rows.map_batches(function, fn_kwargs={"table": data}),
+        "fn_constructor_args[0]": lambda: rows.flat_map(cls, fn_constructor_args=[data]),
+        "fn_constructor_kwargs['x']": lambda: rows.map(cls, fn_constructor_kwargs={"x": data}),
+        "fn_args[0]": lambda: rows.groupby("id").map_groups(function, fn_args=[data]),
+        "data": lambda: rows.add_column("x", lambda batch: data),
+        "train_loop_config['table']": lambda: TorchTrainer(
+            lambda config: 0, train_loop_config={"rate": 0.1, "table": data}
+        ).fit(),
+    }
+
+
+def test_data_beside_the_code_is_named_as_it_was_written(cluster):
+    for path, submit in beside_code(numbers(2)).items():
+        with cp.guard("1MB", "raise"), pytest.raises(cp.ClosureTooLargeError) as caught:
+            submit()
+        assert caught.value.report.culprits[0].path == path
+
+
+def test_datas_functions_are_repaired_with_their_arguments(cluster):
+    import ray.data
+
+    lock = threading.Lock()
+
+    def twice(row, same, *, gain):
+        assert same is lock
+        yield from [{"id": row["id"] * gain}] * 2
+
+    class Adder:
+        def __init__(self, stream, *, amount):
+            self.amount = amount
+
+        async def __call__(self, batch, guard):
+            with guard:
+                yield {"id": batch["id"] + self.amount}
+
+    with cp.guard(repair=True):
+        rows = ray.data.range(3, override_num_blocks=1)
+        rows = rows.flat_map(functools.partial(twice, gain=10), fn_args=[lock])
+        rows = rows.add_column("free", lambda batch: batch["id"] * 0 + int(not lock.locked()))
+        assert rows.sum("free") == 6
+        rows = rows.map_batches(
+            Adder,
+            fn_kwargs={"guard": lock},
+            fn_constructor_args=[(n for n in ())],
+            fn_constructor_kwargs={"amount": 1},
+            concurrency=1,
+        )
+        assert sorted(row["id"] for row in rows.take_all()) == [1, 1, 11, 11, 21, 21]
+
+
+def test_a_training_loop_is_repaired_with_its_config(cluster, tmp_path):
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    lock = threading.Lock()
+
+    def loop(config):
+        assert config["lock"] is lock
+        (tmp_path / "seen").write_text(f"{config['rate']} {config['rows']!r}")
+
+    config = {"lock": lock, "rate": 0.5, "rows": (n for n in ())}
+    scaling = ray.train.ScalingConfig(num_workers=1)
+    with cp.guard(repair=True):
+        TorchTrainer(loop, train_loop_config=config, scaling_config=scaling).fit()
+    seen = (tmp_path / "seen").read_text()
+    assert seen == "0.5 <left behind: train_loop_config['rows'] (generator)>"

@@ -10,8 +10,8 @@ from ray import tune
 
 import closure_probe as cp
 from closure_probe.capture import reducer
-from closure_probe.cluster import payload
-from closure_probe.report import measurement
+from closure_probe.cluster import envelope, payload
+from closure_probe.report import examination
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -39,9 +39,9 @@ def fail(*args, **kwargs):
 
 
 FAULTS = {
-    "measuring": (measurement, "freeze"),
+    "measuring": (examination, "freeze"),
     "reducing": (reducer.Reducer, "override"),
-    "packing": (payload, "pack"),
+    "packing": (envelope, "pack"),
     "exporting": (payload.Payload, "ticket"),
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from closure_probe.compat.ray_archive import Address, read
@@ -38,10 +39,15 @@ def redeem(*fields: Any) -> Any:
         except ray.exceptions.ObjectLostError as error:
             if (plain := _archived(ticket)) is None:  # it may have moved there just now
                 raise RuntimeError(ticket.if_gone) from error
+    return unpack(plain, ticket.if_no_gpu, store_holders() if ticket.copy_on_write else ())
+
+
+def unpack(plain: Any, if_no_gpu: str, share_with: Sequence[int] = ()) -> Any:
+    """Rebuild the object in a parcel's plain form."""
     parcel = Parcel.from_plain(plain)
     if parcel.gpus and not sys.modules["torch"].cuda.device_count():
-        raise RuntimeError(ticket.if_no_gpu)
-    return parcel.open(store_holders() if ticket.copy_on_write else ())
+        raise RuntimeError(if_no_gpu)
+    return parcel.open(share_with)
 
 
 def _archived(ticket: Ticket) -> Any:

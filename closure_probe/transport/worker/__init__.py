@@ -5,7 +5,7 @@ The module of each such function must be in `BY_VALUE`.
 """
 
 from closure_probe.compat import torch_tensors
-from closure_probe.transport.worker import mapper, parcel
+from closure_probe.transport.worker import loader, mapper, parcel
 
-BY_VALUE = (mapper, parcel, torch_tensors)
+BY_VALUE = (loader, mapper, parcel, torch_tensors)
 """The modules that have to be pickled by value."""

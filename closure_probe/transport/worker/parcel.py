@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe.compat.torch_tensors import host_memory, typed
+from closure_probe.transport.worker.loader import Landmarks, load
 from closure_probe.transport.worker.mapper import PrivateMapper
 
 SMALL_BYTES = 2**16
@@ -31,15 +32,17 @@ class Parcel(NamedTuple):
     """A pickle with one out-of-band buffer for each slot."""
     slots: list[Slot]
     blobs: list[Any]
+    landmarks: Landmarks
 
     def to_plain(self) -> tuple[Any, ...]:
         """The parcel as values that can be unpickled without this code."""
-        return self.skeleton, [*map(tuple, self.slots)], self.blobs
+        skeleton, *blobs = map(pickle.PickleBuffer, (self.skeleton, *self.blobs))
+        return skeleton, [*map(tuple, self.slots)], blobs, self.landmarks
 
     @classmethod
     def from_plain(cls, plain: tuple[Any, ...]) -> Parcel:
-        skeleton, slots, blobs = plain
-        return cls(skeleton, [Slot(*slot) for slot in slots], blobs)
+        skeleton, slots, blobs, landmarks = plain
+        return cls(skeleton, [Slot(*slot) for slot in slots], blobs, landmarks)
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +60,7 @@ class Parcel(NamedTuple):
                 large blobs are mapped copy-on-write. All others are copied.
         """
         with PrivateMapper(share_with) as mapper:
-            return pickle.loads(self.skeleton, buffers=self._fill(mapper))
+            return load(self.skeleton, self._fill(mapper), self.landmarks)
 
     def _fill(self, mapper: PrivateMapper) -> Iterator[Any]:
         """Yield the memory for each slot.

@@ -1,0 +1,40 @@
+"""Pack an object as a decision says, into a pickle that any worker can load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from closure_probe.cluster.gpus import no_gpu_message
+from closure_probe.cluster.worker import ticket
+from closure_probe.compat import ray_archive, ray_core
+from closure_probe.compat.picklers import by_value, pickler_class
+from closure_probe.repair.deferred import Deferred
+from closure_probe.report import Report
+from closure_probe.submission.decision import Pack
+from closure_probe.transport.packer import Substitute, pack
+from closure_probe.transport.worker import BY_VALUE
+from closure_probe.transport.worker.parcel import Parcel
+
+
+def envelope(obj: object, decision: Pack, substitute: Substitute | None = None) -> bytes:
+    """A pickle that loads as `obj`, and has all of it inside."""
+    plain = packed(obj, decision, substitute).to_plain()
+    return with_worker_code(Deferred(ticket.unpack, plain, if_no_gpu(decision.report)))
+
+
+def packed(obj: object, decision: Pack, substitute: Substitute | None = None) -> Parcel:
+    _, plan, named = decision.examination
+    changes = plan if plan.changes_anything else None
+    return pack(plan.with_sources(obj), pickler_class(), substitute, changes, named)
+
+
+def with_worker_code(obj: Any) -> bytes:
+    """Pickle `obj` along with the code that it needs, for workers that lack this package."""
+    from ray import cloudpickle
+
+    with by_value(*BY_VALUE, ticket, ray_archive, ray_core):
+        return bytes(cloudpickle.dumps(obj))
+
+
+def if_no_gpu(report: Report) -> str:
+    return no_gpu_message(report) or "No GPU is here for its CUDA tensors."

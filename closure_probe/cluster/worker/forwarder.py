@@ -1,0 +1,41 @@
+"""A function that stands in front of another."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+
+def forwarder(function: Any, like: Any = None) -> Any:
+    """A function that only calls `function`, and is of its kind, or of the kind of `like`.
+
+    Ray and `inspect` tell generators and coroutines by their code, so each kind has its own. None
+    uses a global, so that a worker can load it without this package.
+    """
+    like = function if like is None else like
+    if inspect.isgeneratorfunction(like):
+
+        def probed_trainable(*args: Any, **kwargs: Any) -> Any:
+            return (yield from function(*args, **kwargs))
+
+    elif inspect.iscoroutinefunction(like):
+
+        async def probed_trainable(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+            return await function(*args, **kwargs)
+
+    elif inspect.isasyncgenfunction(like):
+
+        async def probed_trainable(*args: Any, **kwargs: Any) -> Any:
+            generator = function(*args, **kwargs)
+            try:
+                async for item in generator:
+                    yield item
+            finally:
+                await generator.aclose()
+
+    else:
+
+        def probed_trainable(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+    return probed_trainable

@@ -1,0 +1,122 @@
+"""The label that stands for a value in a config, and the trainable class that exchanges the two."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+
+def label_class() -> type:
+    """Tune saves labels in its files, and they are read back where this package is not."""
+
+    class MovedByClosureProbe:
+        def __init__(self, path: str, what: str) -> None:
+            self.closure_probe_path, self.what = path, what
+
+        def __repr__(self) -> str:
+            return f"<{self.closure_probe_path}: {self.what}>"
+
+        def __eq__(self, other: object) -> bool:
+            return type(other).__name__ == type(self).__name__ and repr(other) == repr(self)
+
+        def __bool__(self) -> bool:
+            """Restarting a trial, Tune takes any true object here for a placeholder of its own."""
+            return False
+
+        def __hash__(self) -> int:
+            return hash(self.closure_probe_path)
+
+    return MovedByClosureProbe
+
+
+def path_of(value: Any) -> str:
+    """The path that `value` is the label for. It is empty for anything else."""
+    return str(value.closure_probe_path) if type(value).__module__ == __name__ else ""
+
+
+def swapper() -> Callable[[Any, Callable[[Any], Any]], Any]:
+    """A function that replaces things inside a config, which it copies only as far as needed."""
+
+    def swap(config: Any, replace: Callable[[Any], Any]) -> Any:
+        if (new := replace(config)) is not config:
+            return new
+        if isinstance(config, dict):
+            pairs = [(key, old, swap(old, replace)) for key, old in dict.items(config)]
+            if all(old is new for _, old, new in pairs):
+                return config
+            is_tunes = type(config).__module__.startswith("ray.")
+            copy = type(config)(config) if is_tunes else config.copy()
+            copy.update({key: new for key, _, new in pairs})
+            return copy
+        if type(config) in (list, tuple):
+            items = [swap(item, replace) for item in config]
+            is_same = all(new is old for new, old in zip(items, config, strict=True))
+            return config if is_same else type(config)(items)
+        return config
+
+    return swap
+
+
+def configured_class(real: Any, tickets: dict[str, bytes], *, asks_for_resources: bool) -> type:
+    """A subclass of `real` whose config has the values, and whose results have the labels.
+
+    The pickle at `tickets[path]` loads as the carrier of that path's value.
+    """
+    from ray.tune.trainable import FunctionTrainable, Trainable
+
+    swap, labels_module = swapper(), __name__
+    is_function = issubclass(real, FunctionTrainable)  # its `setup` ignores the config
+    is_early = real.__init__ is not Trainable.__init__  # the user's own may read it
+
+    def with_values(config: Any, labels: dict[int, Any]) -> Any:
+        """`labels` gains each value's label, by `id` and with the value to keep that valid."""
+        values: dict[str, Any] = {}
+
+        def fetch(label: Any) -> Any:
+            if type(label).__module__ != labels_module:
+                return label
+            path = label.closure_probe_path
+            if path not in tickets:
+                raise RuntimeError(
+                    f"closure_probe moved {path} out of this experiment's files. To restore the "
+                    "experiment, give it the same param_space again."
+                )
+            if path not in values:
+                values[path] = pickle.loads(tickets[path])()[path]
+                labels[id(values[path])] = label, values[path]
+            return values[path]
+
+        return swap(config, fetch)
+
+    def __init__(self: Any, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._closure_probe_labels = labels = {}  # type: ignore[var-annotated]
+        real.__init__(self, with_values(config, labels) if is_early else config, *args, **kwargs)
+
+    def setup(self: Any, config: Any) -> Any:
+        """Tune gives this a deep copy, which costs nothing while the labels are still in it."""
+        self.config = with_values(self.config, self._closure_probe_labels)
+        return real.setup(self, config if is_function else with_values(config, {}))
+
+    def reset(self: Any, new_config: Any, *args: Any, **kwargs: Any) -> Any:
+        self._closure_probe_labels = labels = {}  # type: ignore[var-annotated]
+        return real.reset(self, with_values(new_config, labels), *args, **kwargs)
+
+    def get_auto_filled_metrics(self: Any, *args: Any, **kwargs: Any) -> Any:
+        metrics, labels = (
+            real.get_auto_filled_metrics(self, *args, **kwargs),
+            self._closure_probe_labels,
+        )
+        if "config" in metrics:
+            metrics["config"] = swap(metrics["config"], lambda v: labels.get(id(v), (v,))[0])
+        return metrics
+
+    def default_resource_request(cls: type, config: Any) -> Any:
+        return real.default_resource_request(with_values(config, {}))
+
+    methods = __init__, setup, reset, get_auto_filled_metrics
+    members: dict[str, Any] = {method.__name__: method for method in methods}
+    if asks_for_resources:
+        members["default_resource_request"] = classmethod(default_resource_request)
+    members["__module__"] = real.__module__
+    return type(real)(real.__name__, (real,), members)  # type: ignore[no-any-return]

@@ -1,0 +1,80 @@
+"""What Ray's libraries get in place of repaired code.
+
+They pickle code again on its way, which a rebuilt lock would not survive. So a proxy holds our
+pickle, and loads it where it is first called. That pickle is of the code alone, or of a `partial`
+with the data beside it under the names that the user gave.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from closure_probe.capture.wrappers import layers, name_of
+from closure_probe.cluster.worker.forwarder import forwarder
+
+
+def function(code: Any, pickled: bytes) -> Any:
+    """A function that does what `code` does."""
+    load = _loader(pickled, ())
+    return _named_like(code, forwarder(lambda *args, **kwargs: load()[0](*args, **kwargs), code))
+
+
+def training_loop(loop: Any, pickled: bytes, beside: Sequence[str]) -> Any:
+    """A loop that brings its own config, where the pickle has one."""
+    load = _loader(pickled, beside)
+    parameters = inspect.signature(loop).parameters.values()
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    takes_config = any(p.default is p.empty and p.kind not in variadic for p in parameters)
+
+    def run(config: Any) -> Any:
+        real, data = load()
+        return real(data.get("train_loop_config", config)) if takes_config else real()
+
+    return _named_like(loop, run)
+
+
+def map_function(fn: Any, pickled: bytes, beside: Sequence[str]) -> Any:
+    """A function or class for Ray Data that brings its own arguments."""
+    load = _loader(pickled, beside)
+
+    def call(real: Any, item: Any) -> Any:
+        _, data = load()
+        return real(item, *data.get("fn_args", ()), **data.get("fn_kwargs", {}))
+
+    if not isinstance(fn, type):
+        return _named_like(fn, forwarder(lambda item: call(load()[0], item), fn))
+
+    def __init__(self: Any) -> None:
+        cls, data = load()
+        args, kwargs = data.get("fn_constructor_args", ()), data.get("fn_constructor_kwargs", {})
+        self.real = cls(*args, **kwargs)
+
+    method = forwarder(lambda self, item: call(self.real, item), fn.__call__)
+    return type(fn.__name__, (), {"__init__": __init__, "__call__": method})
+
+
+def _loader(pickled: bytes, beside: Sequence[str]) -> Callable[[], tuple[Any, dict[str, Any]]]:
+    """A function that returns the code and the data beside it, which it loads once."""
+    loaded: list[tuple[Any, dict[str, Any]]] = []
+
+    def load() -> tuple[Any, dict[str, Any]]:
+        if not loaded:
+            code, data = pickle.loads(pickled), {}
+            if beside:  # a `partial` of the user's has merged with ours
+                own = code.keywords.copy()
+                data = {name: own.pop(name) for name in beside}
+                is_bare = not code.args and not own
+                code = code.func if is_bare else functools.partial(code.func, *code.args, **own)
+            loaded.append((code, data))
+        return loaded[0]
+
+    return load
+
+
+def _named_like(code: Any, proxy: Any) -> Any:
+    proxy.__name__ = getattr(code, "__name__", None) or name_of(layers(code)[-1])
+    return proxy

@@ -1,0 +1,109 @@
+"""Measure something that is on its way to workers, and keep what packing it will need."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from closure_probe import paths
+from closure_probe.advice import advise
+from closure_probe.advice.culprits import find_culprits
+from closure_probe.capture import collector, repeats
+from closure_probe.capture.entries import Capture
+from closure_probe.capture.importable import Workers, is_installed
+from closure_probe.capture.members import loads_its_own_way
+from closure_probe.capture.memory import memory_sizes
+from closure_probe.capture.nodes import freeze
+from closure_probe.capture.totals import weigh
+from closure_probe.capture.wrappers import layers, name_of
+from closure_probe.compat import ray_core, ray_tune, torch_tensors
+from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.paths import printable
+from closure_probe.repair.plan import Plan
+from closure_probe.report import Report
+from closure_probe.tree import STORED, Node
+
+
+class Examination(NamedTuple):
+    """Unlike a report, this holds live objects."""
+
+    report: Report
+    plan: Plan
+    named: dict[int, tuple[object, str]]
+    """By `id`, the objects that could fail to load, each with its path."""
+
+    @property
+    def runs_users_code_to_load(self) -> bool:
+        classes = {type(obj) for obj, _ in self.named.values()}
+        return any(not is_installed(c.__module__) and loads_its_own_way(c) for c in classes)
+
+
+def examine(
+    obj: object,
+    param_space: Any = None,
+    *,
+    repair: bool = False,
+    leave: Sequence[str] = (),
+    runtime_env: Any = None,
+    memory: bool = False,
+    is_pickled_next: bool = False,
+) -> Examination:
+    """`measure`, and more. `weigh` says why it matters whether `obj` `is_pickled_next`."""
+    workers = Workers(runtime_env, is_pickled_next)
+    plan = Plan(workers, repairs=repair)
+    with collector.paused(), contextlib.ExitStack() as captures:
+
+        def look() -> Capture:
+            changes = plan if repair or plan.cut else None
+            graph = weigh(obj, None, changes, is_pickled_next=is_pickled_next)
+            return captures.enter_context(
+                contextlib.closing(Capture(graph, None, workers, plan.cut))
+            )
+
+        code, space = plan.settle(look, leave), None
+        if param_space:
+            graph = weigh(param_space, ray_tune.stays_on_driver, is_pickled_next=is_pickled_next)
+            space = Capture(graph, "param_space", Workers(runtime_env, is_pickled_next))
+            captures.callback(space.close)
+        report = _report(code, space, plan, memory)
+        return Examination(report, plan, _named(code) if is_pickled_next else {})
+
+
+def _report(trainable: Capture, space: Capture | None, plan: Plan, memory: bool) -> Report:
+    obj = trainable.root.value
+    root = freeze(trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj))
+    space_root = freeze(space, memory_sizes(space) if memory else None) if space else None
+    report = Report(
+        name=name_of(layers(obj)[-1]),
+        root=root,
+        culprits=find_culprits([root, space_root] if space_root else [root]),
+        findings=advise(trainable, space),
+        param_space=space_root,
+        limit_bytes=ray_core.function_size_limit(),
+        rebuilt=tuple(plan.rebuilt),
+        left_behind=tuple(plan.left_behind),
+    )
+    for capture in filter(None, (trainable, space)):
+        if capture.graph.too_deep is not None:
+            path = paths.shorten(printable(capture.owner(capture.graph.too_deep).path), 160)
+            raise UnpicklableCaptureError(f"The nesting is too deep to pickle at {path}.", report)
+    return report
+
+
+def _stored_nodes(trainable: object) -> list[Node]:
+    summary = "given to tune.with_parameters"
+    names = repeats.parameters(trainable)
+    return [Node(name, "ObjectRef", STORED, 0, 0, 0, summary) for name in names]
+
+
+def _named(capture: Capture) -> dict[int, tuple[object, str]]:
+    graph = capture.graph
+    vertices = [*graph.imported, *map(graph.vertices.__getitem__, graph.reductions)]
+    objects = ((graph.objects[vertex], capture.owner(vertex)) for vertex in vertices)
+    return {
+        id(obj): (obj, owner.path)
+        for obj, owner in objects
+        if type(obj) not in (types.CellType, types.CodeType) and not torch_tensors.is_storage(obj)
+    }

@@ -1,0 +1,49 @@
+"""Decide on data that goes to workers apart from any code: a parameter, or a value in a config."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from closure_probe.capture.wrappers import carrier, layers, name_of
+from closure_probe.submission import failures
+from closure_probe.submission.decision import (
+    Decision,
+    Offload,
+    Submit,
+    examine_under,
+    in_place,
+    publish,
+)
+from closure_probe.submission.route import Route
+from closure_probe.submission.session import SESSION
+
+
+def decide_on_value(
+    path: str, value: object, route: Route, owner: Any, *, moves_from: float
+) -> tuple[Decision, Callable[[], dict[str, Any]]]:
+    """The decision on a value that `owner` will be given, and the carrier that it is about.
+
+    No budget applies, and the listeners hear only of a value that needs something done. It is
+    offloaded if it takes `moves_from` bytes or more.
+    """
+    carried, terms = carrier(path, value), SESSION.terms_for(owner)
+    if terms is None or terms.settings is None:
+        return Submit(), carried
+    try:
+        examination = examine_under(terms.settings, carried, route)
+    except Exception as error:
+        failures.pass_unmeasured(error, carried, None, route, terms.settings)
+        return Submit(), carried
+    terms.tried.update(examination.plan.matched)
+    name = name_of(layers(owner)[-1])
+    report = dataclasses.replace(examination.report, name=name, budget_bytes=None)
+    examination = examination._replace(report=report)
+    decision: Decision = in_place(terms.settings, examination, route)
+    if report.total_bytes >= moves_from:
+        decision = Offload(terms.settings, examination, route)
+    is_notable = not isinstance(decision, Submit) or report.paths_with("unpicklable")
+    if is_notable and not publish(report, terms, carried, route):
+        return Submit(), carried
+    return decision, carried
