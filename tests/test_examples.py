@@ -20,6 +20,7 @@ def run(example):
 def test_the_demo():
     shown = run("continual_learning")
     assert all(f"self.{part}" in shown for part in ("_network", "fisher", "mean", "train_loader"))
+    assert "Left behind: self.writer" in shown
     assert "Task 2: rate" in shown
 
 

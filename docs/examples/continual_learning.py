@@ -1,11 +1,13 @@
-"""A continual learner tunes its own method once per task, and is too large for Ray.
+"""A continual learner tunes its own method once per task, and Ray refuses it.
 
-`Learner` knows nothing of closure_probe. `main` shows the report, then tunes it inside `guard()`.
+It is too large, and it holds a TensorBoard writer and a progress bar. `Learner` knows nothing of
+closure_probe. `main` shows the report, then tunes it inside `guard(repair=True)`.
 """
 
 import copy
 import itertools
 import logging
+import tempfile
 import time
 
 import ray
@@ -14,8 +16,10 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.hyperopt import HyperOptSearch
 from resnet import resnet18
+from tensorboardX import SummaryWriter
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 import closure_probe as cp
 
@@ -44,7 +48,9 @@ class Progress(tune.Callback):
 class Learner:
     """Learns two new classes per task, with elastic weight consolidation and a little replay."""
 
-    def __init__(self):
+    def __init__(self, logs):
+        self.writer = SummaryWriter(logs)
+        self.bar = tqdm(total=TASKS + 1, desc="Tasks learned", bar_format="{l_bar}{bar:20}|\n")
         self._network = resnet18(len(PATTERNS))
         for module in self._network.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
@@ -88,6 +94,8 @@ class Learner:
         *_, accuracy = self.epochs(config)
         for name, weight in self._network.named_parameters():
             self.mean[name], self.fisher[name] = weight.detach().clone(), weight.grad**2
+        self.writer.add_scalar("accuracy", accuracy, self.bar.n)
+        self.bar.update()
         return accuracy
 
     def update_representation(self, config):
@@ -113,9 +121,9 @@ class Learner:
         return analysis.best_config
 
 
-def main():
+def main(logs):
     torch.manual_seed(0)
-    learner = Learner()
+    learner = Learner(logs)
     say("Task 0: training a ResNet-18 on two classes.")
     learner.begin(0)
     learner.learn({"rate": 0.01, "strength": 0})
@@ -123,15 +131,15 @@ def main():
     print("\n=== What Ray would refuse ===\n", flush=True)
     learner.begin(1)
     try:
-        with cp.guard(on_oversize="raise"):
+        with cp.guard(on_oversize="raise", repair=True):
             learner.search()
     except cp.ClosureTooLargeError as error:
         print(error)
 
-    print("\n=== The same class, inside guard() ===\n", flush=True)
+    print("\n=== The same class, inside guard(repair=True) ===\n", flush=True)
     say("Starting Ray.")
     ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
-    with cp.guard():
+    with cp.guard(repair=True):
         for task in range(1, TASKS + 1):
             say(f"Task {task}: searching.")
             learner.begin(task)
@@ -141,8 +149,10 @@ def main():
                 f"Task {task}: rate {best['rate']:.3f} and strength {best['strength']:.1f} give "
                 f"{accuracy:.0%} on {2 * task + 2} classes."
             )
+    learner.writer.close()
     ray.shutdown()
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)
