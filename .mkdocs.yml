@@ -14,6 +14,7 @@ nav:
   - reports.md
   - findings.md
   - offloading.md
+  - repair.md
   - entry-points.md
   - budgets.md
   - command-line.md

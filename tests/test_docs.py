@@ -59,6 +59,7 @@ def test_every_public_name_is_in_the_api_page():
 
 def test_every_finding_has_its_entry():
     sources = [*ROOT.glob("closure_probe/advice/*.py"), ROOT / "closure_probe/step/diagnosis.py"]
+    sources.append(ROOT / "closure_probe/submission/arguments.py")
     code = "".join(path.read_text() for path in sources)
     codes = set(re.findall(r'(?:Finding\(\s*|CODE = )"([a-z-]+)"', code))
     assert codes == set(re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "findings.md").read_text()))
