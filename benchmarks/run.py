@@ -10,7 +10,7 @@ import sys
 from harness import ROOT
 from local_ray import loopback_only
 
-BENCHMARKS = ["measuring", "shapes", "offloading", "tasks", "explaining", "steps"]
+BENCHMARKS = ["measuring", "shapes", "offloading", "configs", "tasks", "explaining", "steps"]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 

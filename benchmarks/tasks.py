@@ -16,15 +16,15 @@ CALLS, ROUNDS = 500, 60
 def ratios():
     """Short rounds, in turn and in changing order, because the machine's speed drifts."""
     ray.init(num_cpus=1, include_dashboard=False)
-    data = np.ones(2**21)
-    small, large = ray.remote(lambda: 1), ray.remote(lambda: data is not None)
+    data, options = np.ones(2**21), {"rate": 0.1}
+    small, large = ray.remote(lambda *args: 1), ray.remote(lambda *args: data is not None)
     with cp.guard():
         ray.get([small.remote(), large.remote()])
 
     def seconds(task, guard):
         with guard():
             start = time.perf_counter()
-            ray.get([task.remote() for _ in range(CALLS)])
+            ray.get([task.remote(n, options) for n in range(CALLS)])
             return time.perf_counter() - start
 
     ways = [(small, contextlib.nullcontext), (small, cp.guard), (large, cp.guard)]
