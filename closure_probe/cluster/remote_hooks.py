@@ -24,7 +24,9 @@ _OUTLIVES = "It could be needed after this process has ended, when offloaded dat
 @CORE.intercepts(ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR)
 def _submit(submit: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
     """Decide at the first call. Other threads that call meanwhile wait, and then find it done."""
-    arguments.check(remote, *(args[:2] or (options.get("args"), options.get("kwargs"))))
+    arguments.check(
+        remote, _is_the_users, *(args[:2] or (options.get("args"), options.get("kwargs")))
+    )
     if ray_remote.is_exported(remote):
         submitted = submit(remote, *args, **options)
     else:
@@ -42,7 +44,7 @@ def _prepare(remote: Any, options: dict[str, Any]) -> None:
     """Pack `remote` if that is the decision. It is offloaded only where that does no harm."""
     code = ray_remote.body(remote)
     # With `get_if_exists` Ray exports nothing, unless it calls again without that option.
-    if code is None or not _is_the_users(code) or options.get("get_if_exists"):
+    if code is None or not _is_the_users(remote) or options.get("get_if_exists"):
         return
     decision = decide(code, exports.route_of(remote, options), owner=remote)
     if isinstance(decision, Submit):
@@ -69,8 +71,9 @@ def _is_safer_with_ray(decision: Offload, options: dict[str, Any]) -> bool:
     )
 
 
-def _is_the_users(code: Any) -> bool:
-    """Whether the user made `code`. A run's actors were decided on already, as trainables."""
+def _is_the_users(remote: Any) -> bool:
+    """Whether the user made `remote`. A run's actors were decided on already, as trainables."""
+    code = ray_remote.body(remote)
     trainable = loaded_class("ray.tune.Trainable")
     is_trial = trainable and isinstance(code, type) and issubclass(code, trainable)
     return not ray_core.is_rays_own(code) and not (is_trial and SESSION.running)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import types
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from closure_probe import paths
@@ -26,7 +26,8 @@ from closure_probe.sizes import format_size
 from closure_probe.submission import notices
 from closure_probe.submission.decision import examine_under
 from closure_probe.submission.route import Route
-from closure_probe.submission.session import SESSION, Terms
+from closure_probe.submission.session import SESSION, Listener
+from closure_probe.submission.settings import Settings
 from closure_probe.tree import Finding, Wording
 
 CODE = "repeated-argument"
@@ -41,14 +42,22 @@ _ROUTE = Route(
 _SEEN, _DISMISSED = object(), object()
 
 
-def check(remote: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None = None) -> None:
-    """Note the arguments of one call, and report any that is now seen for the third time."""
+def check(
+    remote: Any,
+    applies: Callable[[Any], bool],
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Note the arguments of one call, and report any that is now seen for the third time.
+
+    `applies` says whether `remote` is the user's. It is slow, and so is asked last.
+    """
     for value in (*(args or ()), *kwargs.values()) if kwargs else args or ():
-        if type(value) not in _LIGHT and _is_third_time(value):
+        if type(value) not in _LIGHT and _is_third_time(value, remote, applies):
             _report(remote, next(_names_of(value, remote, args or (), kwargs or {})), value)
 
 
-def _is_third_time(value: Any) -> bool:
+def _is_third_time(value: Any, remote: Any, applies: Callable[[Any], bool]) -> bool:
     cls = type(value)
     if cls is str or cls is bytes:
         if (size := len(value)) < _LARGE_BYTES:
@@ -66,7 +75,8 @@ def _is_third_time(value: Any) -> bool:
             seen.clear()
         seen[key] = _SEEN
     elif earlier is not _DISMISSED:
-        digest = _digest(value)
+        terms = SESSION.terms_for(remote)
+        digest = _digest(value) if terms and terms.settings and applies(remote) else None
         seen[key] = digest if earlier is _SEEN and digest is not None else _DISMISSED
         return bool(digest == earlier)
     return False
@@ -101,7 +111,7 @@ def _names_of(
 
 def _report(remote: Any, name: str, value: object) -> None:
     terms, code = SESSION.terms_for(remote), layers(remote)[-1]
-    if terms is None or ray_core.is_rays_own(code):
+    if terms is None or terms.settings is None:
         return
     report = examine_under(terms.settings, carrier(name, value), _ROUTE).report
     finding = Finding(
@@ -113,20 +123,22 @@ def _report(remote: Any, name: str, value: object) -> None:
         f"{'constructor' if is_class(code) else 'task'} gets the value, with no ray.get.",
         report.total_bytes,
     )
-    _act(dataclasses.replace(report, name=name_of(code), findings=(finding,)), terms)
+    _act(
+        dataclasses.replace(report, name=name_of(code), findings=(finding,)),
+        terms.listeners,
+        terms.settings,
+    )
 
 
-def _act(report: Report, terms: Terms) -> None:
-    for listener in terms.listeners:
+def _act(report: Report, listeners: list[Listener], settings: Settings) -> None:
+    for listener in listeners:
         listener(report)
-    if terms.settings is None:
-        return
     headline = paths.printable(
         f"{report.name} gets the same {report.findings[0].path} in each call."
     )
-    if report.total_bytes <= terms.settings.budget_bytes or terms.settings.on_oversize == "offload":
+    if report.total_bytes <= settings.budget_bytes or settings.on_oversize == "offload":
         notices.log_finding(report)
-    elif terms.settings.on_oversize == "raise":
+    elif settings.on_oversize == "raise":
         raise ClosureTooLargeError(headline, report)
     else:
         notices.warn_of_size(headline, report)

@@ -6,14 +6,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from closure_probe.advice import FATAL_CODES
 from closure_probe.capture.wrappers import carrier, layers, name_of
 from closure_probe.submission import failures
 from closure_probe.submission.decision import (
     Decision,
+    Enclose,
     Offload,
     Submit,
     examine_under,
-    in_place,
     publish,
 )
 from closure_probe.submission.route import Route
@@ -40,10 +41,12 @@ def decide_on_value(
     name = name_of(layers(owner)[-1])
     report = dataclasses.replace(examination.report, name=name, budget_bytes=None)
     examination = examination._replace(report=report)
-    decision: Decision = in_place(terms.settings, examination, route)
+    decision: Decision = Submit()
+    if examination.plan.changes_anything:
+        decision = Enclose(terms.settings, examination, route)
     if report.total_bytes >= moves_from:
         decision = Offload(terms.settings, examination, route)
-    is_notable = not isinstance(decision, Submit) or report.paths_with("unpicklable")
+    is_notable = not isinstance(decision, Submit) or any(map(report.paths_with, FATAL_CODES))
     if is_notable and not publish(report, terms, carried, route):
         return Submit(), carried
     return decision, carried
