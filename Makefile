@@ -15,10 +15,12 @@ demo: $(VENV)/.demo
 	$(LOCAL) docs/examples/continual_learning.py
 
 test: $(VENV)/.test
-	$(LOCAL) -m pytest -m "not slow" -n 2 --dist loadfile
+	$(LOCAL) -m pytest -m "not slow and not cuda" -n 2 --dist loadfile
+	$(LOCAL) -m pytest -m "not slow and cuda" -n 2 --dist loadfile --simulated-cuda
 
 test-all: $(VENV)/.test
-	$(LOCAL) -m pytest -m "not integration"
+	$(LOCAL) -m pytest -m "not integration and not cuda"
+	$(LOCAL) -m pytest -m "not integration and cuda" --simulated-cuda
 
 # The tests run without a network, so the model is fetched first.
 integrations: $(VENV)/.integrations

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import inspect
 import os
 import subprocess
@@ -7,6 +8,7 @@ import textwrap
 
 import local_ray
 import pytest
+import simulated_cuda
 from hypothesis import HealthCheck, settings
 
 import closure_probe as cp
@@ -24,17 +26,56 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+NO_GPU = pytest.StashKey[str]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated-cuda", action="store_true", help="add two simulated CUDA devices")
+
+
 def pytest_configure(config):
     isolation = contextlib.ExitStack()
     isolation.enter_context(local_ray.loopback_only())
     config.add_cleanup(isolation.close)
+    config.stash[NO_GPU] = "torch sees none; `make test` runs these on a simulated one"
+    if config.getoption("--simulated-cuda") and (obstacle := simulated_cuda.activate()):
+        config.stash[NO_GPU] = obstacle
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU, and torch sees none")
+        pytest.skip(f"needs a GPU: {item.config.stash[NO_GPU]}")
+    if item.get_closest_marker("hardware") and is_simulated():
+        pytest.skip("needs a real GPU")
     if item.get_closest_marker("recent_tune"):
         pytest.importorskip("ray", minversion="2.43")
+
+
+def is_simulated():
+    return "simulation" in sys.modules
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Runs a test on both devices, each in its turn being the one for new tensors."""
+    import torch
+
+    with torch.device(request.param) if request.param != "cpu" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture
+def simulated():
+    """The controls of the simulated devices, which start with nothing cached."""
+    if not is_simulated():
+        pytest.skip("needs the simulated device")
+    import simulation
+
+    gc.collect()
+    simulation.native().empty_cache()
+    yield simulation.native()
+    simulation.native().set_capacity(simulation.CAPACITY)
+    simulation.native().set_silent(False)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +102,8 @@ def cluster():
     import ray
     from ray import tune
 
-    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=2**30, log_to_driver=False)
+    options = {"include_dashboard": False, "object_store_memory": 2**30, "log_to_driver": False}
+    ray.init(num_cpus=2, num_gpus=2 if is_simulated() else None, **options)
     with pytest.MonkeyPatch.context() as patch:
         if not hasattr(tune, "RunConfig"):  # Ray 2.10 has it only in Train
             patch.setattr(tune, "RunConfig", ray.train.RunConfig, raising=False)
