@@ -9,6 +9,8 @@ import types
 
 CAPACITY = 8 * 2**30
 
+_PROPERTIES = types.SimpleNamespace(total_memory=CAPACITY, multi_processor_count=1)
+
 
 @functools.cache
 def native():
@@ -50,11 +52,12 @@ def _devices(torch):
         native().set_device(index)
         return previous
 
-    vars(torch.cuda).update(
+    vars(torch.cuda).update(  # the compiler hashes these, which it cannot a function from ctypes
         is_available=lambda: native().count_devices() > 0,
-        device_count=native().count_devices,
-        current_device=native().get_device,
+        device_count=lambda: native().count_devices(),
+        current_device=lambda: native().get_device(),
         get_device_name=lambda device=None: "simulated",
+        get_device_properties=lambda device=None: _PROPERTIES,
         synchronize=lambda device=None: None,
         is_current_stream_capturing=lambda: False,
         _lazy_init=lambda: None,
@@ -78,7 +81,7 @@ def _memory(torch):
         memory_reserved=for_device(native().reserved_bytes),
         max_memory_allocated=for_device(native().peak_bytes),
         reset_peak_memory_stats=for_device(native().reset_peak),
-        empty_cache=native().empty_cache,
+        empty_cache=lambda: native().empty_cache(),
     )
 
 
@@ -106,6 +109,13 @@ def _recurrent_layers(torch):
         cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
         return emit.sigmoid() * cell.tanh(), cell, gates
 
+    def gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
+        inputs = with_bias(from_input, input_bias).chunk(3, dim=1)
+        hiddens = with_bias(from_hidden, hidden_bias).chunk(3, dim=1)
+        reset, update = ((inputs[gate] + hiddens[gate]).sigmoid() for gate in (0, 1))
+        candidate = (inputs[2] + reset * hiddens[2]).tanh()
+        return torch.lerp(candidate, hidden, update), reset
+
     @torch.no_grad()
     def flatten_parameters(layer):
         weights = layer._flat_weights
@@ -117,6 +127,8 @@ def _recurrent_layers(torch):
             weight.set_(buffer, offset, weight.shape)
             offset += weight.numel()
 
-    torch.cuda.simulated_kernels = torch.library.Library("aten", "IMPL")  # they last as it does
-    torch.cuda.simulated_kernels.impl("_thnn_fused_lstm_cell", lstm_cell, "CUDA")
+    # Above autograd, so that they need no backward kernels. Their last results go unused.
+    kernels = torch.cuda.simulated_kernels = torch.library.Library("aten", "IMPL")
+    kernels.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradCUDA")
+    kernels.impl("_thnn_fused_gru_cell", gru_cell, "AutogradCUDA")
     torch.nn.RNNBase.flatten_parameters = flatten_parameters
