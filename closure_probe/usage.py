@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from closure_probe.tree import Finding
@@ -39,6 +40,18 @@ class DeviceUse:
     """Seconds and bytes, thinned out in a way that keeps the peak."""
     baseline_bytes: int | None = None
     """What torch held there at the start, where its allocator tells."""
+    unused_bytes: int | None = None
+    """Where a GPU ran out, what its allocator had reserved and not handed out."""
+
+
+def _set_state(use: DeviceUse, values: list[object]) -> None:
+    """An earlier release's pickle has fewer values, and the other fields take their defaults."""
+    for position, field in enumerate(dataclasses.fields(use)):
+        value = values[position] if position < len(values) else field.default
+        object.__setattr__(use, field.name, value)
+
+
+DeviceUse.__setstate__ = _set_state  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True)

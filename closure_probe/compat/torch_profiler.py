@@ -7,10 +7,13 @@ take several times as long to build as the step takes to run.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
+import tempfile
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 NAMES = (
@@ -36,6 +39,9 @@ PLAIN_CALLERS = ("nn/", "optim/", "amp/", "utils/_contextlib.py")
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _KINETO_LEVEL = "KINETO_LOG_LEVEL"
 _NO_SEQUENCE = -1
+_WHOLE = "closure_probe segment"
+_FAILURE = "[OutOfMemory]"
+_MAKING = ("aten::empty", "aten::empty_strided")
 
 
 class Operator(NamedTuple):
@@ -45,6 +51,8 @@ class Operator(NamedTuple):
     time_ns: int
     sequence: int | None
     """For a backward node, the number it got in forward, or -1 if it has none."""
+    thread: int | None = None
+    """The thread that gave that number, if it is not the recording's own."""
 
 
 class Allocation(NamedTuple):
@@ -58,6 +66,20 @@ class Allocation(NamedTuple):
     operator: Operator | None
     operators: tuple[str, ...]
     """The names of all operators around it, from the outside in."""
+    reserved: int = 0
+    """For one that failed on a GPU, what the allocator had taken from the device."""
+
+
+class Segment(NamedTuple):
+    """What was recorded between one start and stop. Each list is in order of time."""
+
+    operators: list[Operator]
+    """The markers and backward nodes."""
+    allocations: list[Allocation]
+    makers: list[Operator]
+    """The operators that made autograd nodes on a GPU's own thread, as `create_graph` has them."""
+    has_unreported: bool
+    """Whether a tensor was made with no allocation, because it is empty or none was reported."""
 
 
 def _torch() -> Any:
@@ -69,9 +91,10 @@ def is_profiling() -> bool:
     return bool(torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
 
 
-def start() -> None:
-    """Start recording this thread's operators and allocations.
+def start() -> Any:
+    """Start recording this thread's operators and allocations. `stop` takes what this returns.
 
+    The event tree drops a GPU's free that is outside any range, so all of it is put inside one.
     `record_function` ranges are left out: one that is open across a restart would corrupt memory.
     """
     low, autograd = _torch()._C._profiler, _torch().autograd
@@ -81,6 +104,9 @@ def start() -> None:
         autograd._prepare_profiler(config, activities)
     scopes = {low.RecordScope.FUNCTION, low.RecordScope.BACKWARD_FUNCTION}
     autograd._enable_profiler(config, activities, scopes)
+    whole = low._RecordFunctionFast(_WHOLE)
+    whole.__enter__()
+    return whole
 
 
 @contextlib.contextmanager
@@ -105,41 +131,96 @@ def sequence_counter() -> Any:
     return _torch()._C._autograd._get_sequence_nr
 
 
-def stop() -> tuple[list[Operator], list[Allocation]]:
-    """The markers and backward nodes, and all allocations, each in order of time."""
+def stop(whole: Any, *, knows_other_threads: bool = False) -> Segment:
+    """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
+    whole.__exit__(None, None, None)
     result = _torch().autograd._disable_profiler()
-    operators: list[Operator] = []
-    allocations = list(_allocations(result.experimental_event_tree(), operators))
-    allocations.sort(key=lambda allocation: allocation.time_ns)
-    return sorted(operators, key=lambda operator: operator.time_ns), allocations
+    reader = _Reader(result.experimental_event_tree())
+    if reader.makers or knows_other_threads:
+        # Only the flat list of events has this, and making that list is slow.
+        threads = {event.correlation_id(): event.fwd_thread_id() for event in result.events()}
+        reader = _Reader(result.experimental_event_tree(), threads)
+    found = reader.operators, reader.allocations, reader.makers
+    for each in found:
+        each.sort(key=lambda event: event.time_ns)
+    _describe_last_failure(reader.allocations, result)
+    return Segment(*found, reader.has_unreported)
 
 
-def _allocations(roots: list[Any], operators: list[Operator]) -> Iterator[Allocation]:
-    kinds = _torch()._C._profiler._EventType
-    pending: list[tuple[Any, Operator | None, tuple[str, ...]]]
-    pending = [(event, None, ()) for event in reversed(roots)]
-    while pending:
-        event, operator, names = pending.pop()
-        if (kind := event.tag) == kinds.TorchOp:
-            name = event.name
-            if name.startswith(_BACKWARD_PREFIX):
-                number = event.extra_fields.sequence_number
-                if operator is None or operator.sequence is None:  # not inside a checkpoint's
-                    operator = Operator(name, event.start_time_ns, max(number, _NO_SEQUENCE))
-                    operators.append(operator)
-            elif name == MARKER:
-                operators.append(Operator(name, event.start_time_ns, None))
-            elif operator is None and name.startswith("aten::"):
-                operator = Operator(name, (event.start_time_ns + event.end_time_ns) // 2, None)
-            if children := event.children:
-                names += (name,)
-                pending += [(child, operator, names) for child in reversed(children)]
-        elif kind == kinds.Allocation:
-            fields = event.extra_fields
-            what = str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated
-            yield Allocation(event.start_time_ns, *what, operator, names)
-        elif event.name == "[OutOfMemory]":  # torch exposes neither its kind nor its fields
-            yield Allocation(event.start_time_ns, "", None, 0, 0, operator, names)
+class _Reader:
+    """Goes through one event tree."""
+
+    def __init__(self, roots: list[Any], forward_threads: dict[int, int] | None = None) -> None:
+        self.operators: list[Operator] = []
+        self.allocations: list[Allocation] = []
+        self.makers: list[Operator] = []
+        self.has_unreported = False
+        self._forward_threads = forward_threads or {}
+        self._own_thread = next((root.start_tid for root in roots if root.name == _WHOLE), None)
+
+        kinds = _torch()._C._profiler._EventType
+        pending: list[tuple[Any, Operator | None, tuple[str, ...]]]
+        pending = [(event, None, ()) for event in reversed(roots)]
+        while pending:
+            event, operator, names = pending.pop()
+            if (kind := event.tag) == kinds.TorchOp:
+                name, children = event.name, event.children
+                operator = self._operator(event, name, operator, names)
+                if children:
+                    names += () if name == _WHOLE else (name,)
+                    pending += [(child, operator, names) for child in reversed(children)]
+                elif name in _MAKING:
+                    self.has_unreported = True
+            elif kind == kinds.Allocation:
+                fields = event.extra_fields
+                what = str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated
+                self.allocations.append(Allocation(event.start_time_ns, *what, operator, names))
+            elif event.name == _FAILURE:
+                failure = Allocation(event.start_time_ns, "", None, 0, 0, operator, names)
+                self.allocations.append(failure)
+
+    def _operator(
+        self, event: Any, name: str, around: Operator | None, names: tuple[str, ...]
+    ) -> Operator | None:
+        """The operator that is to answer for what `event` allocates."""
+        is_in_backward = around is not None and around.sequence is not None
+        if name.startswith(_BACKWARD_PREFIX) and not is_in_backward:  # not inside a checkpoint's
+            number = max(event.extra_fields.sequence_number, _NO_SEQUENCE)
+            thread = self._forward_threads.get(event.correlation_id)
+            thread = thread if thread and thread != self._own_thread else None
+            self.operators.append(node := Operator(name, event.start_time_ns, number, thread))
+            return node
+        if name == MARKER:
+            self.operators.append(Operator(name, event.start_time_ns, None))
+        elif around is None and name.startswith("aten::"):
+            return Operator(name, (event.start_time_ns + event.end_time_ns) // 2, None)
+        elif len(names) == 2 and is_in_backward and event.start_tid != self._own_thread:
+            number = event.extra_fields.sequence_number  # of a call from a node's own code
+            if number >= 0:
+                self.makers.append(Operator(name, event.start_time_ns, number, event.start_tid))
+        return around
+
+
+def _describe_last_failure(allocations: list[Allocation], result: Any) -> None:
+    """Fill in the device and the sizes. Torch gives a failure's sizes only in a saved trace."""
+    failed = [position for position, each in enumerate(allocations) if each.address is None]
+    if not failed:
+        return
+    event = max((e for e in result.events() if e.name() == _FAILURE), key=lambda e: e.start_ns())
+    kind, failure = event.device_type().name.lower(), allocations[failed[-1]]
+    if kind == "cpu":
+        allocations[failed[-1]] = failure._replace(device=kind)  # its error has the exact size
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        result.save(path := os.path.join(folder, "trace.json"))
+        saved = json.loads(Path(path).read_bytes())["traceEvents"]
+    sizes = max((e for e in saved if e.get("name") == _FAILURE), key=lambda e: e["ts"])["args"]
+    allocations[failed[-1]] = failure._replace(
+        device=f"{kind}:{event.device_index()}",
+        size=sizes["Bytes"],
+        total=sizes["Total Allocated"],
+        reserved=sizes["Total Reserved"],
+    )
 
 
 def has_storage(value: object) -> bool:

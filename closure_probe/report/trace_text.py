@@ -60,6 +60,8 @@ def headline(usage: Usage) -> list[str]:
         phase = "in the backward pass of" if failure.backward_bytes else "at"
         source = paths.shorten(failure.source, 94)
         sentences[:0] = f"Memory ran out {phase} {where(failure)}{asked}:", f"    {source}"
+    if main.unused_bytes is not None:
+        sentences.append(f"Another {format_size(main.unused_bytes)} was reserved and unused.")
     if others:
         sentences.append(
             " ".join(f"On {o.device} it was {format_size(o.peak_bytes)}." for o in others)

@@ -74,6 +74,17 @@ def mask_finding(path: str, size: int) -> Finding:
     )
 
 
+def fragmentation_finding(path: str, asked: int, unused: int) -> Finding:
+    return Finding(
+        "fragmentation",
+        path,
+        f"The device had room for {format_size(asked)}, but {format_size(unused)} of that room "
+        "was reserved in pieces that are too small.",
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the process starts.",
+        unused,
+    )
+
+
 def _retained_graphs(moment: Moment) -> Iterator[Finding]:
     """Find repeated calls whose graphs are alive, and not waiting for one backward pass."""
     held: collections.Counter[Call] = collections.Counter()

@@ -7,6 +7,7 @@ A torch function mode could label operators too, but torch takes other code path
 from __future__ import annotations
 
 import array
+import bisect
 import os
 import sys
 import time
@@ -28,6 +29,9 @@ class Trail:
     def __init__(self) -> None:
         self.times, self.sequences = array.array("q"), array.array("q")
         self.places: list[Place] = []
+
+    def step_at(self, time_ns: int) -> int:
+        return max(bisect.bisect_right(self.times, time_ns) - 1, 0)
 
 
 class Follower:

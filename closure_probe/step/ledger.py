@@ -51,6 +51,8 @@ class Account:
         self.live: dict[int | None, Block] = {}
         self.level = self.peak = self.peak_ns = 0
         self.at_peak: list[Block] = []
+        self.unheard = self.most_unheard = 0
+        """How far a GPU's own total is above what was reported to us, now and at most."""
         self.timeline: list[tuple[int, int]] = []
         self.history: list[tuple[Block, bool]] | None = [] if keeps_history else None
         """Each block as it comes (True) and as it goes."""
@@ -64,12 +66,15 @@ class Account:
         peak_event = None
         for event, _ in events:
             address, size = event.allocation.address, event.allocation.size
+            expected = self.level + size
             self.level -= sizes.pop(address, 0)
             if size > 0:
                 sizes[address] = size
                 self.level += size
             if self.baseline is not None:
                 self.level = event.allocation.total - self.baseline
+                self.unheard += self.level - expected
+                self.most_unheard = max(self.most_unheard, self.unheard)
             if self.level > self.peak:
                 self.peak, self.peak_ns, peak_event = self.level, event.time_ns, event
             self.timeline.append((event.time_ns, self.level))
@@ -107,6 +112,8 @@ class Shortage(NamedTuple):
 
     event: Event
     live: dict[str, list[Block]]
+    running: tuple[str, int]
+    """The line that was running, which in a backward pass is not the event's."""
 
 
 class Ledger:
@@ -117,6 +124,7 @@ class Ledger:
         self.explanation: Usage | None = None
         """The summary that went into an out-of-memory error, if one did."""
         self.gaps: set[str] = set()
+        self.has_unreported = False
         self.module_findings: dict[tuple[str, str], Finding] = {}
         self._keeps_history = keeps_history
         self._visits = itertools.count()
@@ -132,7 +140,7 @@ class Ledger:
                 by_device[event.allocation.device].append(entry)
             if failed:
                 live = {name: list(each.live.values()) for name, each in self.accounts.items()}
-                self.shortage = Shortage(event, live)
+                self.shortage = Shortage(event, live, trail.places[event.step].line)
                 continue
             for device, entries in by_device.items():
                 if device not in self.accounts:

@@ -14,11 +14,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from closure_probe.capture import collector
 from closure_probe.compat import torch_profiler
 from closure_probe.compat.torch_profiler import Allocation, Operator
 from closure_probe.step.follower import Follower, Trail
 from closure_probe.step.ledger import Event, Ledger
 from closure_probe.step.places import Place
+from closure_probe.step.silence import Counters
 
 _SEGMENT_NS = 2 * 10**9
 _REMEMBERED_NODES = 20_000
@@ -62,24 +64,32 @@ class _Recording:
         self._ledgers: list[Ledger] = []
         self._origins = _Origins()
         self._marks: list[int] = []
-        self._is_on = False
+        self._segment: object = None
 
     @contextlib.contextmanager
     def feeding(self, ledger: Ledger) -> Iterator[None]:
-        if self._ledgers:
-            self.follower.stop()
-        self._end_segment()
-        self._ledgers.append(ledger)
+        """Between two segments the collector is paused, since what it freed would go unseen."""
+        counters = Counters()
         try:
-            self._resume()
+            with collector.paused():
+                if self._ledgers:
+                    self.follower.stop()
+                self._end_segment()
+                self._ledgers.append(ledger)
+                self._resume()
             yield
         finally:
-            self.follower.stop()
-            self._end_segment()
-            self._ledgers.remove(ledger)
-            ledger.module_findings.update(self.follower.modules.findings)
-            if self._ledgers:
-                self._resume()
+            with collector.paused():
+                self.follower.stop()
+                self._end_segment()
+                self._ledgers.remove(ledger)
+                ledger.module_findings.update(self.follower.modules.findings)
+                if not ledger.gaps:
+                    ledger.gaps.update(
+                        counters.gaps(ledger.accounts, is_suspicious=ledger.has_unreported)
+                    )
+                if self._ledgers:
+                    self._resume()
 
     def _resume(self) -> None:
         self._begin_segment()
@@ -89,8 +99,7 @@ class _Recording:
         if torch_profiler.is_profiling():
             self._step_aside()
             return
-        torch_profiler.start()
-        self._is_on = True
+        self._segment = torch_profiler.start()
         self._mark()
 
     def _step_aside(self) -> None:
@@ -99,11 +108,12 @@ class _Recording:
             ledger.gaps.add(_OTHER_PROFILER)
 
     def _pulse(self, may_restart: Callable[[], bool]) -> None:
-        if not self._is_on:
+        if self._segment is None:
             self.follower.take_trail()
         elif time.perf_counter_ns() - self._marks[0] > _SEGMENT_NS and may_restart():
-            self._end_segment()
-            self._begin_segment()
+            with collector.paused():
+                self._end_segment()
+                self._begin_segment()
         else:
             self._mark()
 
@@ -116,19 +126,22 @@ class _Recording:
                 pass
 
     def _end_segment(self) -> None:
-        if not self._is_on:
+        if self._segment is None:
             return
         self._mark()
-        self._is_on = False
-        operators, allocations = torch_profiler.stop()
+        started, self._segment = self._segment, None
+        segment = torch_profiler.stop(started, knows_other_threads=self._origins.has_other_threads)
         marks, self._marks = self._marks, []
-        clock = _Clock(marks, [op.time_ns for op in operators if op.sequence is None])
+        clock = _Clock(marks, [op.time_ns for op in segment.operators if op.sequence is None])
         trail = self.follower.take_trail()
         self._origins.extend(trail)
-        events = list(self._events(operators, allocations, clock, trail))
+        for maker in segment.makers:
+            self._origins.add_maker(maker, trail.places[trail.step_at(clock(maker.time_ns))])
+        events = list(self._events(segment.operators, segment.allocations, clock, trail))
         self._origins.trim()
         for ledger in self._ledgers:
             ledger.enter(events, trail)
+            ledger.has_unreported |= segment.has_unreported
 
     def _events(
         self, operators: list[Operator], allocations: list[Allocation], clock: _Clock, trail: Trail
@@ -139,7 +152,7 @@ class _Recording:
             if node.sequence is None:
                 continue
             # A node that only accumulates a gradient goes with the one before it.
-            place = self._origins.of(node.sequence) if node.sequence >= 0 else place
+            place = self._origins.of(node.sequence, node.thread) if node.sequence >= 0 else place
             if place:
                 forward_places[node] = place
                 if (call := place.call and (place.call.outermost or place.call)) is not None:
@@ -148,7 +161,7 @@ class _Recording:
             operator = allocation.operator
             is_backward = operator is not None and operator.sequence is not None
             moment = clock((allocation if is_backward else operator or allocation).time_ns)
-            step = max(bisect.bisect_right(trail.times, moment) - 1, 0)
+            step = trail.step_at(moment)
             where = forward_places.get(operator) or trail.places[step]
             yield Event(clock(allocation.time_ns), allocation, where, is_backward, step)
 
@@ -175,10 +188,24 @@ class _Clock:
 
 
 class _Origins:
-    """Where recent autograd nodes were made."""
+    """Where recent autograd nodes were made.
+
+    Each thread numbers its own. A GPU's thread makes some in a backward pass with `create_graph`,
+    and those go to the line that asked for that pass, as they do on the CPU.
+    """
 
     def __init__(self) -> None:
         self._spans: list[tuple[int, int, Place]] = []
+        self._by_thread: dict[int | None, list[tuple[int, Place]]] = {}
+
+    @property
+    def has_other_threads(self) -> bool:
+        return bool(self._by_thread)
+
+    def add_maker(self, maker: Operator, place: Place) -> None:
+        starts = self._by_thread.setdefault(maker.thread, [])
+        if not starts or starts[-1][1] is not place:
+            starts.append((maker.sequence or 0, place))
 
     def extend(self, trail: Trail) -> None:
         spans = zip(trail.sequences, trail.sequences[1:], trail.places, strict=False)
@@ -186,8 +213,14 @@ class _Origins:
 
     def trim(self) -> None:
         del self._spans[:-_REMEMBERED_NODES]
+        for starts in self._by_thread.values():
+            del starts[:-_REMEMBERED_NODES]
 
-    def of(self, sequence: int) -> Place | None:
+    def of(self, sequence: int, thread: int | None) -> Place | None:
+        if thread is not None:
+            starts = self._by_thread.get(thread, [])
+            position = bisect.bisect(starts, sequence, key=lambda start: start[0]) - 1
+            return starts[position][1] if position >= 0 else None
         position = bisect.bisect(self._spans, sequence, key=lambda span: span[0]) - 1
         is_known = position >= 0 and sequence < self._spans[position][1]
         return self._spans[position][2] if is_known else None

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from closure_probe.sizes import format_size
 from closure_probe.step import diagnosis, shortages
 from closure_probe.step.diagnosis import Moment
 from closure_probe.step.ledger import Account, Ledger
 from closure_probe.step.places import source_at
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
+
+_NEGLIGIBLE_BYTES = 2**20
 
 
 def summarise(ledger: Ledger, error: BaseException | None = None) -> Usage:
@@ -18,33 +24,61 @@ def summarise(ledger: Ledger, error: BaseException | None = None) -> Usage:
     `error` is the out-of-memory error that ended the trace, if one did.
     """
     moments = {n: Moment(a.at_peak, a.peak_ns, False) for n, a in ledger.accounts.items()}
-    failure, main = None, main_device(ledger)
+    failure, main, unused = None, main_device(ledger), None
     findings: list[Finding] = []
     if error is not None:
-        main, asked = shortages.device_of(error), shortages.asked_bytes(error)
-        line, is_backward = shortages.users_line(error), False
-        live = list(ledger.accounts[main].live.values()) if main in ledger.accounts else []
-        moments[main] = Moment(live, ledger.end_ns, True)
-        if ledger.shortage and isinstance(error, RuntimeError):
-            event = ledger.shortage.event
-            line, is_backward = event.place.line, event.is_backward
-            moments[main] = Moment(ledger.shortage.live.get(main, []), event.time_ns, True)
-            if diagnosis.is_mask_index(event.allocation.operators):
-                findings.append(diagnosis.mask_finding("{}:{}".format(*line), asked))
-        failure = Line(*line, asked, asked * is_backward, source_at(*line))
+        main, moment, failure, unused, findings = _ran_out(ledger, error)
+        moments[main] = moment
 
     moment = moments.setdefault(main, Moment([], 0, False))
-    known = {finding.path for finding in findings}
+    known = {finding.path for finding in findings if finding.code == "mask-indexing"}
     findings += (finding for finding in diagnosis.diagnose(moment) if finding.path not in known)
     order = sorted(moments, key=lambda name: (name != main, name))
+    first, *others = (_use(n, ledger.accounts.get(n), moments[n], ledger.start_ns) for n in order)
     return Usage(
-        tuple(
-            _use(name, ledger.accounts.get(name), moments[name], ledger.start_ns) for name in order
-        ),
+        (dataclasses.replace(first, unused_bytes=unused), *others),
         (*findings, *ledger.module_findings.values()),
         failure,
-        tuple(sorted(ledger.gaps)),
+        tuple(sorted({*ledger.gaps, *_unheard(ledger)})),
     )
+
+
+class _RanOut(NamedTuple):
+    device: str
+    moment: Moment
+    failure: Line
+    unused_bytes: int | None
+    findings: list[Finding]
+
+
+def _ran_out(ledger: Ledger, error: BaseException) -> _RanOut:
+    """What the failed allocation says, where the profiler saw it, and else what the error does."""
+    asked, accounts = shortages.asked_bytes(error), ledger.accounts
+    if not (ledger.shortage and shortages.is_caused_by(error, ledger.shortage)):
+        latest_first = sorted(accounts, key=lambda name: -accounts[name].timeline[-1][0])
+        device, line = shortages.device_of(error, latest_first), shortages.users_line(error)
+        live = list(accounts[device].live.values()) if device in accounts else []
+        failure = Line(*line, asked, 0, source_at(*line))
+        return _RanOut(device, Moment(live, ledger.end_ns, True), failure, None, [])
+
+    event, live_by_device, _ = ledger.shortage
+    failed, line = event.allocation, event.place.line
+    asked, path, findings = failed.size or asked, "{}:{}".format(*line), []
+    unused = None if failed.device == "cpu" else failed.reserved - failed.total
+    if shortages.is_fragmentation(error, failed):
+        findings.append(diagnosis.fragmentation_finding(path, asked, unused or 0))
+    if diagnosis.is_mask_index(failed.operators):
+        findings.append(diagnosis.mask_finding(path, asked))
+    moment = Moment(live_by_device.get(failed.device, []), event.time_ns, True)
+    failure = Line(*line, asked, asked * event.is_backward, source_at(*line))
+    return _RanOut(failed.device, moment, failure, unused, findings)
+
+
+def _unheard(ledger: Ledger) -> Iterator[str]:
+    for device, account in ledger.accounts.items():
+        if account.most_unheard > max(_NEGLIGIBLE_BYTES, account.peak // 100):
+            size = format_size(account.most_unheard)
+            yield f"{size} on {device} were allocated unseen, most likely by another thread."
 
 
 def main_device(ledger: Ledger) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import itertools
 import json
@@ -23,13 +24,23 @@ from closure_probe.step import recorder
 from closure_probe.step.ledger import Ledger
 
 
+def gpus_peak(step):
+    gc.collect()
+    start = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated() - start
+
+
 def traced(step):
     with cp.trace_memory() as trace:
         step()
     return trace
 
 
-def allocators_peak(step):
+def allocators_peak(step, device="cpu"):
+    if device == "cuda":
+        return gpus_peak(step)
     with torch.profiler.profile(profile_memory=True) as profiler:
         step()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -60,7 +71,7 @@ def mlp():
 
 
 def autocast(model, inputs):
-    with torch.autocast("cpu"):
+    with torch.autocast(inputs.device.type):
         return model(inputs)
 
 
@@ -113,7 +124,10 @@ HEALTHY = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("make", HEALTHY.values(), ids=HEALTHY)
-def test_the_peak_is_the_allocators_and_nothing_changes(make):
+def test_the_peak_is_the_allocators_and_nothing_changes(make, device):
+    if device == "cuda":
+        make()()  # a GPU's libraries take their workspaces at the first call
+
     def outcome(context):
         torch.manual_seed(0)
         step = make()
@@ -124,7 +138,9 @@ def test_the_peak_is_the_allocators_and_nothing_changes(make):
     trace, results = outcome(cp.trace_memory())
     assert all(map(torch.equal, results, outcome(contextlib.nullcontext())[1]))
     step = make()
-    assert trace.peak_bytes == pytest.approx(allocators_peak(lambda: (step(), step())), rel=0.01)
+    assert trace.peak_bytes == pytest.approx(
+        allocators_peak(lambda: (step(), step()), device), rel=0.1 if device == "cuda" else 0.01
+    )
     assert sum(line.bytes for line in trace.lines) == trace.peak_bytes
     assert all("site-packages" not in line.filename for line in trace.lines)
     assert found(trace) == []
@@ -138,7 +154,7 @@ def test_the_peak_is_the_allocators_and_nothing_changes(make):
         (step_faults.retained_graph, "retained-graph", "state = rnn(chunk)[1]"),
     ],
 )
-def test_each_fault_is_named_and_its_fix_works(make, code, source):
+def test_each_fault_is_named_and_its_fix_works(make, code, source, device):
     def run(repaired):
         torch.manual_seed(0)
         step = cp.trace_memory(make(4, repaired=repaired))
@@ -167,7 +183,7 @@ def test_a_state_that_is_carried_across_steps_with_its_graph():
     assert traced(lambda: steps(True)).findings == ()
 
 
-def test_lines_and_modules_with_backward_on_its_forward_line():
+def test_lines_and_modules_with_backward_on_its_forward_line(device):
     model = nn.Sequential(nn.Identity(), nn.Embedding(4096, 256))
     with cp.trace_memory() as trace:
         first = inspect.currentframe().f_lineno
@@ -208,7 +224,7 @@ def test_faults_in_the_modules_that_ran():
     ]
 
 
-def test_traces_nest_and_the_trace_function_is_put_back():
+def test_traces_nest_and_the_trace_function_is_put_back(device):
     before = sys.gettrace()
     with cp.trace_memory() as outer:
         kept = torch.ones(MIB)
