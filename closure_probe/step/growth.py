@@ -18,17 +18,21 @@ from closure_probe.step.ledger import Block
 
 _HIGHEST_DEGREE = 2
 _NOISE = Fraction(1, 50)
+_ROUNDING, _LARGEST_SMALL_BLOCK = 512, 2**20
 
 Polynomial = tuple[Fraction, ...]
 """Coefficients, from the constant up."""
 
+Curve = list[float]
 Points = tuple[tuple[int, int], ...]
 
 
 class Run:
     """One run's allocations, grouped by the place and operator that made them."""
 
-    def __init__(self, history: Sequence[tuple[Block, bool]]) -> None:
+    def __init__(self, history: Sequence[tuple[Block, bool]], *, is_rounded: bool) -> None:
+        self.is_rounded = is_rounded
+        """Whether the sizes are those of a GPU's blocks, and so above what was asked for."""
         self.sizes: dict[Hashable, list[int]] = collections.defaultdict(list)
         self.most_live: collections.Counter[Hashable] = collections.Counter()
         self.changes: list[tuple[Hashable, int, int]] = []
@@ -55,31 +59,69 @@ class Growth:
     def __init__(self, runs: Mapping[int, Run]) -> None:
         largest = runs[max(runs)]
         curves = {kind: _curves(kind, runs) for kind in largest.sizes}
-        totals = [0.0] * (_HIGHEST_DEGREE + 1)
-        self._levels = {tuple(totals)}
-        for kind, position, sign in largest.changes:
-            for degree, coefficient in enumerate(curves[kind][position]):
-                totals[degree] += sign * coefficient
-            if sign > 0:
-                self._levels.add(tuple(totals))
+        self._levels, self._highest_levels = (_replayed(largest, curves, end) for end in (0, -1))
 
     def peak_at(self, size: int) -> int:
-        return round(max(a + (b + c * size) * size for a, b, c in self._levels))
+        return _highest(self._levels, size)
+
+    def most_at(self, size: int) -> int:
+        """The peak if each block that could grow in several ways grows in the fastest."""
+        return _highest(self._highest_levels, size)
 
 
-def _curves(kind: Hashable, runs: Mapping[int, Run]) -> list[list[float]]:
-    """A polynomial for each block of one kind in the largest run."""
-    having = {size: run for size, run in runs.items() if kind in run.sizes}
-    blocks = runs[max(runs)].sizes[kind]
+def _highest(levels: set[tuple[float, ...]], size: int) -> int:
+    return round(max(a + (b + c * size) * size for a, b, c in levels))
+
+
+def _replayed(
+    run: Run, curves: Mapping[Hashable, list[list[Curve]]], choice: int
+) -> set[tuple[float, ...]]:
+    """The polynomial of each level that `run` reaches, with one `choice` of a block's curves."""
+    totals = [0.0] * (_HIGHEST_DEGREE + 1)
+    levels = {tuple(totals)}
+    for kind, position, sign in run.changes:
+        for degree, coefficient in enumerate(curves[kind][position][choice]):
+            totals[degree] += sign * coefficient
+        if sign > 0:
+            levels.add(tuple(totals))
+    return levels
+
+
+def _curves(kind: Hashable, runs: Mapping[int, Run]) -> list[list[Curve]]:
+    """For each block of one kind in the largest run, the ways in which it may grow."""
+    having, largest = {s: run for s, run in runs.items() if kind in run.sizes}, runs[max(runs)]
+    blocks = largest.sizes[kind]
     if len(having) > 1 and all(len(run.sizes[kind]) == len(blocks) for run in having.values()):
         series = (
             tuple((s, run.sizes[kind][n]) for s, run in having.items()) for n in range(len(blocks))
         )
-        return [list(map(float, fit(points))) for points in series]
+        fits = (fits_of_rounded(each) if largest.is_rounded else [fit(each)] for each in series)
+        return [[list(map(float, polynomial)) for polynomial in each] for each in fits]
     # A loop whose length depends on the size: its blocks grow as the most that it holds at once.
     whole = fit(tuple((size, run.most_live[kind]) for size, run in having.items()))
-    held = runs[max(runs)].most_live[kind]
-    return [[float(coefficient) * block / held for coefficient in whole] for block in blocks]
+    held = largest.most_live[kind]
+    return [[[float(coefficient) * block / held for coefficient in whole]] for block in blocks]
+
+
+@functools.lru_cache(maxsize=4096)
+def fits_of_rounded(points: Points) -> list[Polynomial]:
+    """The ways to grow that a GPU's allocator could have rounded up to `points`, slowest first.
+
+    A small block is less than 512 bytes above its tensor. A large one may also keep a remainder of
+    up to 1 MiB. Most tensors grow as a plain power of the size, so those are tried first.
+    """
+    slack = [_ROUNDING + _LARGEST_SMALL_BLOCK * (y > _LARGEST_SMALL_BLOCK) for _, y in points]
+
+    def explains(polynomial: Polynomial, *, either_way: bool = False) -> bool:
+        errors = (y - _value(polynomial, x) for x, y in points)
+        return all((abs(e) if either_way else e) < s for e, s in zip(errors, slack, strict=True))
+
+    degrees = range(min(_HIGHEST_DEGREE, len(points) - 1) + 1)
+    powers = [(*[Fraction(0)] * d, min(Fraction(y, x**d) for x, y in points)) for d in degrees]
+    if found := list(filter(explains, powers)):
+        return found
+    mixed = (_least_squares(points, degree) for degree in degrees[1 : len(points) - 1])
+    return [each for each in mixed if explains(each, either_way=True)][:1] or [fit(points)]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from closure_probe.capture.wrappers import file_of
@@ -92,9 +93,12 @@ def predict_memory(
         )
     require_torch("predict_memory")
 
-    with sys.modules["torch"].random.fork_rng(devices=[]):
+    with _random_state_kept():
         run = functools.cache(functools.partial(_run, make_step))
-        chosen = chosen or _affordable_sizes(run, size)
+        first = run((chosen or _sizes_of(_small_unit(size), size))[0])
+        if main_device(first) != "cpu":
+            run.cache_clear()  # that run also made the libraries' workspaces, which stay
+        chosen = chosen or _affordable_sizes(first, size)
         ledgers = {each: run(each) for each in chosen}
     device = main_device(ledgers[chosen[-1]])
     runs = {each: _as_run(ledger, device) for each, ledger in ledgers.items()}
@@ -104,21 +108,53 @@ def predict_memory(
     return Prediction(size, growth.peak_at(size), not doubt, doubt, device, measured, growth)
 
 
-def _affordable_sizes(run: Callable[[int], Ledger], size: int) -> list[int]:
-    """The sizes to run.
-
-    They are multiples of a power of two, and lower if a first run says that the last would be
-    heavy.
-    """
-    unit = 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
-    smallest = [each for each in range(1, _FEWEST_RUNS + 1) if each < size]
+def _affordable_sizes(first: Ledger, size: int) -> list[int]:
+    """The sizes to run, given a first run. They are lower where the last would be heavy."""
+    device, unit = main_device(first), _small_unit(size)
     if size < 64:
-        return smallest
-    first = run(2 * unit)
-    expected = 4 * _as_run(first, main_device(first)).peak
+        return _sizes_of(unit, size)
+    expected = 4 * _as_run(first, device).peak
     while expected > _COMFORTABLE_BYTES and unit:
         expected, unit = expected // 2, unit // 2
+    # A GPU rounds small blocks up so far that their growth does not show. It may be quadratic.
+    while device != "cpu" and 0 < unit <= size // 128 and expected * 16 <= _COMFORTABLE_BYTES:
+        expected, unit = expected * 4, unit * 2
+    return _sizes_of(unit, size)
+
+
+def _small_unit(size: int) -> int:
+    """A power of two, whose multiples suit most models."""
+    return 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
+
+
+def _sizes_of(unit: int, size: int) -> list[int]:
+    if size < 64:
+        return [each for each in range(1, _FEWEST_RUNS + 1) if each < size]
     return [unit * each for each in (2, 3, 4, 6, 8)] if unit else [2, 3, 4, 5, 6]
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    torch = sys.modules["torch"]
+    if torch.cuda.is_available():
+        torch.cuda.init()  # its generators exist only from then on
+    states = [(g, g.get_state()) for g in (torch.default_generator, *torch.cuda.default_generators)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def _without_cudnn_search() -> Iterator[None]:
+    """With `benchmark`, each new shape tries plans in a workspace as large as the GPU allows."""
+    cudnn = sys.modules["torch"].backends.cudnn
+    before, cudnn.benchmark = cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
 
 
 def _run(make_step: MakeStep, size: int) -> Ledger:
@@ -126,7 +162,7 @@ def _run(make_step: MakeStep, size: int) -> Ledger:
     if not callable(step):
         raise TypeError(f"make_step must return the step to run, not a {type(step).__name__}.")
     ledger = Ledger(keeps_history=True)
-    with recorded(ledger, file_of(step)):
+    with _without_cudnn_search(), recorded(ledger, file_of(step)):
         step()
     if ledger.gaps:
         raise ClosureProbeError(f"predict_memory cannot measure here. {' '.join(ledger.gaps)}")
@@ -135,7 +171,7 @@ def _run(make_step: MakeStep, size: int) -> Ledger:
 
 def _as_run(ledger: Ledger, device: str) -> Run:
     account = ledger.accounts.get(device)
-    return Run((account and account.history) or [])
+    return Run((account and account.history) or [], is_rounded=device != "cpu")
 
 
 def _doubt(runs: Mapping[int, Run], growth: Growth, size: int) -> str:
@@ -148,8 +184,15 @@ def _doubt(runs: Mapping[int, Run], growth: Growth, size: int) -> str:
     last = max(runs)
     if not runs[last].peak:
         return "torch allocated nothing in this thread"
+    if (most := growth.most_at(size)) > growth.peak_at(size) * (1 + _TOLERANCE):
+        return (
+            "the sizes that were run are so small that the allocator's rounding could hide growth "
+            f"up to {format_size(most)}"
+        )
+    # On a GPU a run's peak also has what its blocks were rounded up by, which is no growth.
+    at_last = growth.peak_at(last) if runs[last].is_rounded else runs[last].peak
     earlier = Growth({each: run for each, run in runs.items() if each != last})
-    for at, expected in ((last, runs[last].peak), (size, growth.peak_at(size))):
+    for at, expected in ((last, at_last), (size, growth.peak_at(size))):
         if abs(earlier.peak_at(at) - expected) > abs(expected) * _TOLERANCE:
             return (
                 f"the smaller runs give {format_size(earlier.peak_at(at))} for size {at:,}, and "

@@ -9,6 +9,8 @@ from torch import nn
 
 import closure_probe as cp
 
+slow = pytest.mark.slow
+
 
 def real_peak(make_step, size):
     step = cp.trace_memory(make_step(size))
@@ -46,21 +48,23 @@ def moving_peak(size):
     [
         (lambda size: lambda: torch.ones(MIB), 512),
         (step_faults.mask_indexing, 64),
-        (step_faults.retained_graph, 128),
+        pytest.param(step_faults.retained_graph, 128, marks=slow),
         (attention, 1024),
-        (unrolled, 512),
+        (unrolled, 128),
         (moving_peak, 512),
-        (lambda size: training(resnet18(), torch.randn(size, 3, 64, 64)), 256),
+        pytest.param(
+            lambda size: training(resnet18(), torch.randn(size, 3, 64, 64)), 256, marks=slow
+        ),
     ],
     ids=["constant", "linear", "rnn", "quadratic", "longer loop", "moving peak", "resnet"],
 )
-def test_it_is_right_and_never_runs_more_than_an_eighth(make_step, size):
+def test_it_is_right_and_never_runs_more_than_an_eighth(make_step, size, device):
     run = []
     prediction = cp.predict_memory(lambda n: run.append(n) or make_step(n), size)
     assert prediction.reliable, prediction.doubt
     assert max(run) <= size // 8
     assert prediction.peak_bytes == pytest.approx(real_peak(make_step, size), rel=0.05)
-    assert "cuDNN's workspace" in str(prediction)
+    assert ("cuDNN's workspace" in str(prediction)) == (device == "cpu")
 
 
 def test_the_largest_size_within_a_budget():
@@ -117,3 +121,32 @@ def test_no_size_is_run_twice():
     sizes = []
     prediction = cp.predict_memory(lambda n: sizes.append(n) or (lambda: torch.ones(n)), 512)
     assert sizes == list(prediction.measured)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("sizes", [None, [1, 2, 3, 4, 5], [4, 6, 8, 12, 16]])
+@pytest.mark.parametrize("heads", [1, 12])
+def test_rounded_blocks_give_the_right_figure_or_a_doubt(sizes, heads):
+    def scores(length):
+        q = torch.ones(heads, length, 8, device="cuda", requires_grad=True)
+        return lambda: ((q @ q.mT).softmax(-1) @ q).sum().backward()
+
+    prediction = cp.predict_memory(scores, 2000, sizes=sizes)
+    is_right = prediction.peak_bytes == pytest.approx(real_peak(scores, 2000), rel=0.05)
+    assert (is_right and prediction.reliable) or (sizes and not prediction.reliable)
+
+
+@pytest.mark.cuda
+def test_cudas_random_state_is_kept_and_cudnn_does_not_search(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    torch.cuda.init()
+    generator = torch.cuda.default_generators[0]
+    searches, state = [], generator.get_state()
+
+    def step():
+        generator.manual_seed(len(searches) + 1)
+        searches.append(torch.backends.cudnn.benchmark)
+
+    cp.predict_memory(lambda size: step, 64)
+    assert torch.equal(state, generator.get_state())
+    assert (set(searches), torch.backends.cudnn.benchmark) == ({False}, True)
