@@ -55,6 +55,11 @@ def found(report, code=None):
     return [(finding.code, finding.path) for finding in report.findings]
 
 
+def found_anywhere(report):
+    """The findings that do not come from the device."""
+    return [each for each in found(report) if each[0] != "cuda-tensor"]
+
+
 def scores(trainable, **options):
     from ray import tune
 

@@ -1,12 +1,9 @@
-"""CUDA. What needs a GPU is marked, and the device logic around it runs anywhere."""
+"""Offloading CUDA tensors. What needs a GPU is marked, and the logic around it runs anywhere."""
 
-import dataclasses
-import pickle
 import warnings
 
 import pytest
 import ray
-import step_faults
 import torch
 from helpers import MIB, found, measured, scores
 from ray import tune
@@ -14,18 +11,9 @@ from ray.cloudpickle import Pickler
 from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
-from closure_probe.cluster import envelope, gpus, payload
-from closure_probe.compat.torch_profiler import Allocation
-from closure_probe.report.examination import examine
-from closure_probe.report.wording import TRAINABLE
-from closure_probe.step import shortages
-from closure_probe.step.ledger import Account, Event
-from closure_probe.submission.decision import Offload
-from closure_probe.submission.route import Route
-from closure_probe.submission.settings import Settings
+from closure_probe.cluster import gpus
+from closure_probe.compat import ray_core
 from closure_probe.transport.packer import pack
-
-ON_CUDA = cp.Finding("cuda-tensor", "self.model", "It is on cuda:0.", "Move it to the CPU.")
 
 
 def with_resources(resources):
@@ -47,45 +35,6 @@ def with_resources(resources):
 )
 def test_the_gpus_of_a_trial_where_they_are_known(cls, per_trial, expected):
     assert gpus.per_trial(cls, per_trial) == expected
-
-
-def test_only_a_trial_that_is_known_to_have_no_gpu_is_refused():
-    report = dataclasses.replace(cp.measure(print), findings=(ON_CUDA,))
-    gpus.check_gpus(None, report)
-    gpus.check_gpus(0.5, report)
-    gpus.check_gpus(0, cp.measure(print))
-    with pytest.raises(cp.ClosureProbeError, match=r"no GPU for self\.model\. Move it"):
-        gpus.check_gpus(0, report)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_worker_without_a_gpu_names_the_tensor(cluster, monkeypatch):
-    parcel = pack(torch.ones(4), Pickler)
-    from_a_gpu = parcel._replace(slots=[slot._replace(gpu=1) for slot in parcel.slots])
-    monkeypatch.setattr(envelope, "pack", lambda *args: from_a_gpu)
-    report = dataclasses.replace(cp.measure(len), findings=(ON_CUDA,))
-    stored = payload.Payload(
-        Offload(Settings(), examine(len)._replace(report=report), Route("task", TRAINABLE))
-    )
-    stored.put(None, pins_refs=False)
-    ticket = stored.ticket(copy_on_write=True)
-    with pytest.raises(RuntimeError, match=r"no GPU for self\.model"):
-        ray.get(ray.remote(lambda: pickle.loads(ticket)).remote())
-
-
-def test_a_gpus_peak_counts_frees_of_older_blocks():
-    changes = [(1, 100, 1100), (9, -600, 500), (2, 800, 1300), (1, -100, 1200)]
-    allocations = [Allocation(0, "cuda:0", *change, None, ()) for change in changes]
-    account = Account(allocations[0], keeps_history=False)
-    account.enter([(Event(0, allocation, None, False, 0), 0) for allocation in allocations])
-    assert (account.baseline, account.peak) == (1000, 300)
-    assert [block.size for block in account.at_peak] == [100, 800]
-
-
-def test_cudas_out_of_memory_message_is_understood():
-    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 5.62 GiB. GPU 1 has ...")
-    assert shortages.is_shortage(error)
-    assert (shortages.asked_bytes(error), shortages.device_of(error)) == (6034429050, "cuda:1")
 
 
 @pytest.mark.cuda
@@ -119,33 +68,57 @@ def test_tensors_and_a_flat_rnn_arrive_on_the_trials_own_gpu(cluster):
     assert score == ("cuda:0", pytest.approx(rnn(x)[0].sum().item(), rel=1e-3))
 
 
+HIDING = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}}
+
+
 @pytest.mark.cuda
-def test_a_run_without_gpus_is_refused_before_it_starts(cluster):
+def test_a_task_without_gpus_is_refused_only_where_ray_hides_them(cluster):
+    weights = torch.ones(4).cuda()
+    with cp.guard(0):
+        with pytest.raises(cp.ClosureProbeError, match=r"no GPU for weights.*num_gpus=1") as caught:
+            ray.remote(runtime_env=HIDING)(lambda: weights).remote()
+        assert "with_resources" not in str(caught.value)
+        if not ray_core.hides_unassigned_gpus():
+            assert ray.get(ray.remote(lambda: str(weights.device)).remote()) == "cuda:0"
+
+
+@pytest.mark.cuda
+def test_a_run_without_gpus_is_refused_before_it_starts(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "1")
     weights = torch.ones(4).cuda()
     with cp.guard(0), pytest.raises(cp.ClosureProbeError, match="no GPU for weights"):
         tune.run(lambda config: weights)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "make", [step_faults.temporaries, step_faults.mask_indexing, step_faults.retained_graph]
-)
-def test_the_traced_peak_is_max_memory_allocated(make):
-    with torch.device("cuda"):
-        step = make(32)
-    step()
-    start = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    with cp.trace_memory() as trace:
-        step()
-    assert trace.peak_bytes == pytest.approx(torch.cuda.max_memory_allocated() - start, rel=0.01)
-    assert trace.lines[0].filename == step_faults.__file__
+def test_a_worker_that_turns_out_to_have_no_gpu_names_the_tensor(cluster):
+    weights = torch.ones(4).cuda()
+    task = ray.remote(runtime_env={"env_vars": {"CUDA_VISIBLE_DEVICES": ""}})(lambda: len(weights))
+    with cp.guard(0), pytest.raises(Exception, match="no GPU for weights"):
+        ray.get(task.remote())
 
 
 @pytest.mark.cuda
-def test_running_out_on_a_gpu():
-    with pytest.raises(torch.OutOfMemoryError) as caught, cp.trace_memory():  # noqa: PT012
-        kept = torch.ones(MIB, device="cuda")
-        torch.empty(2**40, device=kept.device)
-    assert "torch.empty(2**40" in caught.value.report.failure.source
-    assert caught.value.report.lines[0].bytes == 4 * MIB
+def test_the_log_says_what_is_staged_and_what_a_workers_gpu_needs(cluster, caplog):
+    net = torch.nn.Linear(1024, 1024, bias=False).cuda()
+    both = net, net.state_dict()
+
+    def allocated():
+        return both and torch.cuda.memory_allocated()
+
+    with cp.guard(0):
+        assert ray.get(ray.remote(num_gpus=1)(allocated).remote()) == 8 * MIB
+    assert "4.0 MiB came from GPUs" in caplog.text
+    assert "takes 8.0 MiB on each worker's GPU" in caplog.text
+
+
+@pytest.mark.cuda
+def test_two_trials_with_half_a_gpu_each(cluster):
+    weights = torch.ones(MIB).cuda()
+
+    def train(config):
+        return {"score": weights.add_(config["step"]).mean().item()}
+
+    with cp.guard(0):
+        space = {"step": tune.grid_search([1, 2])}
+        assert scores(tune.with_resources(train, {"gpu": 0.5}), config=space) == [2, 3]

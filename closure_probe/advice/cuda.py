@@ -8,10 +8,19 @@ from collections.abc import Iterator
 
 from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture, Entry
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.tree import Finding
 
+_PARALLEL = "torch.nn.DataParallel"
 _LATER_DEVICE = re.compile(r"cuda:[1-9][0-9]*")
+_REQUESTS = {
+    "trainable": "give the trials a GPU with tune.with_resources(trainable, {'gpu': 1})",
+    "task": "give the task a GPU with @ray.remote(num_gpus=1)",
+    "actor": "give the actor a GPU with @ray.remote(num_gpus=1)",
+    "training loop": "give the workers a GPU with ScalingConfig(use_gpu=True)",
+    "map function": "pass num_gpus=1 along with the function",
+    "deployment": "give it a GPU with ray_actor_options={'num_gpus': 1}",
+}
 
 
 def find(capture: Capture) -> Iterator[Finding]:
@@ -24,14 +33,14 @@ def _tensors(capture: Capture) -> Iterator[Finding]:
     for entry in capture.of_kind("tensor"):
         if entry.value.is_cuda:
             groups[_movable(entry)].append(entry)
+    request = _REQUESTS.get(capture.workers.subject, _REQUESTS["trainable"])
     for entry, tensors in groups.items():
         what = "It is" if entry is tensors[0] else f"It holds {counted(len(tensors), 'tensor')}"
         yield Finding(
             "cuda-tensor",
             entry.path,
-            f"{what} on {tensors[0].value.device}, which a trial without a GPU cannot load.",
-            f"Move {entry.path} to the CPU before submitting, or give the trials a GPU with "
-            "tune.with_resources(trainable, {'gpu': 1}).",
+            f"{what} on {tensors[0].value.device}, which a worker that sees no GPU cannot load.",
+            f"Move {entry.path} to the CPU before submitting, or {request}.",
         )
 
 
@@ -45,7 +54,17 @@ def _movable(entry: Entry) -> Entry:
 def _indices(capture: Capture) -> Iterator[Finding]:
     device_type = loaded_class("torch.device")
     for entry in capture.entries:
-        if type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
+        if entry.parent and is_a(entry.parent.value, _PARALLEL) and entry.kind != "module":
+            ids = entry.value if entry.member.key == ".device_ids" else ()
+            if any(index > 0 for index in ids):
+                yield Finding(
+                    "cuda-device-index",
+                    entry.path,
+                    f"It names the GPUs {ids}, but Ray numbers each trial's GPUs from 0.",
+                    f"Keep {entry.parent.path}.module, and wrap it in DataParallel inside the "
+                    f"trainable, unless each trial has {counted(max(ids) + 1, 'GPU')}.",
+                )
+        elif type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
             yield Finding(
                 "cuda-device-index",
                 entry.path,

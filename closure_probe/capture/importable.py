@@ -28,6 +28,8 @@ class Workers:
     """The submission's own, if it has one. The job's applies anyway."""
     are_real: bool = False
     """Whether anything is being submitted, and not only measured."""
+    subject: str = "trainable"
+    """What they are to run, in the user's word for it."""
     sent: set[str] = field(default_factory=set)
     """The packages that travel along."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from closure_probe.compat import ray_tune
+from closure_probe.compat import ray_core, ray_tune
 from closure_probe.errors import ClosureProbeError
 from closure_probe.paths import printable
 from closure_probe.report import Report
@@ -18,8 +18,10 @@ def no_gpu_message(report: Report) -> str:
     return ""
 
 
-def check_gpus(granted: float | None, report: Report) -> None:
-    if granted == 0 and (message := no_gpu_message(report)):
+def check_gpus(granted: float | None, report: Report, runtime_env: Any = None) -> None:
+    """Raise only where workers are certain to see no GPU. Elsewhere one that has none says so."""
+    message = no_gpu_message(report) if granted == 0 else ""
+    if message and ray_core.hides_unassigned_gpus(runtime_env):
         raise ClosureProbeError(message, report)
 
 

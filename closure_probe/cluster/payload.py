@@ -34,7 +34,7 @@ class Payload:
         self._decision, self._serial = decision, uuid.uuid4().hex
         self._address = ray_archive.address_for(label or self._serial)
         self._ref: Any = None
-        self._stored_bytes = 0
+        self._stored_bytes, self._gpu_bytes = 0, (0, 0)
         self._has_label = bool(label)
         self._lock = threading.Lock()
         self.is_archived = False
@@ -52,11 +52,11 @@ class Payload:
             self._ref = ray.put((parcel.to_plain(), inner_refs))
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
             raise _does_not_fit(parcel.nbytes, self._decision.report) from error
-        self._stored_bytes = parcel.nbytes
+        self._stored_bytes, self._gpu_bytes = parcel.nbytes, parcel.gpu_bytes()
 
     def announce(self) -> None:
         """Log what moved, once nothing more can go wrong."""
-        notices.log_moved(self._decision.report, self._stored_bytes)
+        notices.log_moved(self._decision.report, self._stored_bytes, *self._gpu_bytes)
 
     def ticket(self, *, copy_on_write: bool) -> bytes:
         """A pickle that loads as the object. It does not keep the object stored."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import importlib.util
@@ -101,6 +102,25 @@ def is_client() -> bool:
     """Whether this process reaches its cluster through Ray Client."""
     client = sys.modules.get("ray.util.client")
     return client is not None and bool(client.ray.is_connected())
+
+
+def hides_unassigned_gpus(runtime_env: Any = None) -> bool:
+    """Whether a worker that asks for no GPU will see none, going by the variables that we can see.
+
+    Ray hid them by default up to 2.55.
+    """
+    import ray
+
+    jobs = ray.get_runtime_context().runtime_env if is_connected() else {}
+    given = (each.get("env_vars") or {} for each in (runtime_env or {}, jobs))
+    variables = collections.ChainMap(*given, os.environ)
+
+    def is_set(name: str, default: bool = False) -> bool:
+        return str(variables.get(name, default)).lower() in ("1", "true")
+
+    release = tuple(map(int, ray.__version__.split(".")[:2]))
+    hides = release < (2, 50) or is_set("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", release < (2, 56))
+    return hides and not is_set("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
 
 
 def is_installed() -> bool:

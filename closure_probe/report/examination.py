@@ -47,11 +47,12 @@ def examine(
     repair: bool = False,
     leave: Sequence[str] = (),
     runtime_env: Any = None,
+    subject: str = "trainable",
     memory: bool = False,
     is_pickled_next: bool = False,
 ) -> Examination:
     """`measure`, and more. `weigh` says why it matters whether `obj` `is_pickled_next`."""
-    workers = Workers(runtime_env, is_pickled_next)
+    workers = Workers(runtime_env, is_pickled_next, subject)
     plan = Plan(workers, repairs=repair)
     with collector.paused(), contextlib.ExitStack() as captures:
 
@@ -65,7 +66,7 @@ def examine(
         code, space = plan.settle(look, leave), None
         if param_space:
             graph = weigh(param_space, ray_tune.stays_on_driver, is_pickled_next=is_pickled_next)
-            space = Capture(graph, "param_space", Workers(runtime_env, is_pickled_next))
+            space = Capture(graph, "param_space", Workers(runtime_env, is_pickled_next, subject))
             captures.callback(space.close)
         report = _report(code, space, plan, memory)
         return Examination(report, plan, _named(code) if is_pickled_next else {})

@@ -87,6 +87,7 @@ def examine_under(
         repair=in_force.repair,
         leave=in_force.leave,
         runtime_env=route.runtime_env,
+        subject=route.subject,
         is_pickled_next=True,
     )
     report = dataclasses.replace(

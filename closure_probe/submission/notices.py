@@ -55,7 +55,7 @@ def log_unloadable(report: Report) -> None:
         _log(f"closure_probe expects workers to fail at loading {listed(found)}. {first.fix}")
 
 
-def log_moved(report: Report, stored_bytes: int) -> None:
+def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) -> None:
     parts = (node for node in report.culprits if node is not report.root)
     in_space = report.param_space is not None
     moved = [node for node in parts if not (in_space and paths.is_within(node.path, "param_space"))]
@@ -63,9 +63,12 @@ def log_moved(report: Report, stored_bytes: int) -> None:
     if len(names) > _NAMED_CULPRITS:
         names[_NAMED_CULPRITS:] = ["..."]
     what = f"a value in {report.name}'s config" if report.subject == "config value" else report.name
+    staged = f". {format_size(from_gpus)} came from GPUs, through a copy in this process's memory"
+    grown = f", and takes {format_size(on_gpu)} on each worker's GPU" * (on_gpu > from_gpus)
     _log(
         f"closure_probe moved {what} to the object store, where it takes "
         f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}"
+        f"{staged + grown + '.' if from_gpus else ''}"
     )
 
 

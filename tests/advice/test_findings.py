@@ -2,12 +2,13 @@
 
 import queue
 import threading
+import types
 
 import numpy as np
 import pytest
 import ray
 import torch
-from helpers import MIB, assert_adds_up, culprits, found, measured, numbers
+from helpers import MIB, assert_adds_up, culprits, found, found_anywhere, measured, numbers
 from ray import tune
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -124,13 +125,13 @@ def test_other_data_of_the_same_shape_is_not_already_passed(cluster):
     assert found(measured(train)) == []
 
 
-def test_oversized_view():
+def test_oversized_view(device):
     held = {"window": torch.zeros(MIB)[:100]}
     fix = lambda: held.update(window=held["window"].clone())  # noqa: E731
     assert_fixed_by(fix, lambda config: held, "oversized-view", "held['window']")
 
 
-def test_many_oversized_views_are_one_finding():
+def test_many_oversized_views_are_one_finding(device):
     rows = list(torch.zeros(50, 2000))
 
     def fix():
@@ -139,26 +140,26 @@ def test_many_oversized_views_are_one_finding():
     assert_fixed_by(fix, lambda config: rows, "oversized-view", "rows")
 
 
-def test_duplicate_storage():
+def test_duplicate_storage(device):
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
     held = {"best": model.state_dict()}
     train = lambda config: (held, model)  # noqa: E731
     assert_fixed_by(lambda: held.update(best=None), train, "duplicate-storage", "held['best']")
 
 
-def test_tied_weights_and_numpy_slices_are_fine():
+def test_tied_weights_and_numpy_slices_are_fine(device):
     model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
     model[1].weight = model[0].weight
     part = numbers(8)[:100]
-    assert found(measured(lambda config: (model, part))) == []
+    assert found_anywhere(measured(lambda config: (model, part))) == []
 
 
-def test_rnn_flat_weights():
+def test_rnn_flat_weights(device):
     rnn = nn.LSTM(64, 64, num_layers=2, bidirectional=True)
     flat = nn.utils.parameters_to_vector(rnn.parameters()).detach()
     nn.utils.vector_to_parameters(flat, rnn.parameters())
     train = lambda config: rnn  # noqa: E731
-    assert found(measured(train)) == [("rnn-flat-weights", "rnn")]
+    assert found_anywhere(measured(train)) == [("rnn-flat-weights", "rnn")]
     assert "rnn.flatten_parameters()" in cp.measure(train).findings[0].fix
 
     def fix():
@@ -178,6 +179,27 @@ def test_unregistered_module(plain, registered):
     model.layers = registered(model.layers)
     model.shortcut, model.activations = [*model.layers.children()], [nn.ReLU()]
     assert found(measured(lambda config: model)) == []
+
+
+@pytest.mark.cuda
+def test_cuda_tensor():
+    held = types.SimpleNamespace(net=nn.Linear(2, 2).cuda(), scale=torch.ones(1).cuda())
+    train = lambda config: held  # noqa: E731
+    assert sorted(found(measured(train), "cuda-tensor")) == ["held.net", "held.scale"]
+    held.net, held.scale = held.net.cpu(), held.scale.cpu()
+    assert found(measured(train)) == []
+
+
+@pytest.mark.cuda
+def test_the_device_ids_of_data_parallel():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    net = nn.DataParallel(nn.Linear(2, 2), device_ids=[1])
+    train = lambda config: net  # noqa: E731
+    assert found(measured(train), "cuda-device-index") == ["net.device_ids"]
+    assert "Keep net.module" in str(cp.measure(train))
+    net = net.module
+    assert found(measured(train), "cuda-device-index") == []
 
 
 @pytest.mark.parametrize("device", ["cuda:1", torch.device("cuda:1")])

@@ -52,6 +52,15 @@ class Parcel(NamedTuple):
     def gpus(self) -> set[int]:
         return {slot.gpu for slot in self.slots if slot.gpu is not None}
 
+    def gpu_bytes(self) -> tuple[int, int]:
+        """What came from GPUs, and what that takes there once each view has its own copy."""
+        on_gpus = [slot for slot in self.slots if slot.gpu is not None]
+        blobs = {slot.blob: memoryview(self.blobs[slot.blob]).nbytes for slot in on_gpus}
+        copies = {
+            (s.blob, s.copy): len(range(blobs[s.blob])[s.part or slice(None)]) for s in on_gpus
+        }
+        return sum(blobs.values()), sum(copies.values())
+
     def open(self, share_with: Sequence[int] = ()) -> Any:
         """Rebuild the object. Nothing that is done to it can reach the blobs.
 
