@@ -253,7 +253,7 @@ def test_a_table_is_divided_by_column(make):
     assert culprits(measured(lambda config: frame)) == ["frame['comment']", "frame['price']"]
 
 
-def test_an_optimizer_does_not_take_the_models_weights():
+def test_an_optimizer_does_not_take_the_models_weights(device):
     model = nn.Linear(512, 512)
     an_optimizer = torch.optim.SGD(model.parameters())
     assert culprits(measured(lambda config: (an_optimizer, model))) == ["model"]
@@ -273,7 +273,7 @@ def test_a_registered_describer_names_kind_and_members():
     assert report["shelf.get('top')"].bytes > MIB
 
 
-def test_memory_counts_each_storage_once_and_only_on_request():
+def test_memory_counts_each_storage_once_and_only_on_request(device):
     signal = torch.zeros(MIB)
     views, words = [signal[:10], signal[-10:]], [f"word {n}" for n in range(10_000)]
 

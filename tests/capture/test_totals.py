@@ -68,7 +68,7 @@ def graphs(draw, closures=True):
 
 @given(graphs())
 @settings(max_examples=300)
-def test_total_is_exact_and_the_tree_adds_up(graph):
+def test_total_is_exact_and_the_tree_adds_up(device, graph):
     measured(graph)
 
 

@@ -44,7 +44,7 @@ def test_what_is_left_weighs_nothing_whatever_its_type(value):
     assert original.loss_history is value
 
 
-def test_only_the_named_reference_goes():
+def test_only_the_named_reference_goes(device):
     net = nn.Linear(2, 2)
     copy, report = left(SimpleNamespace(best=net, net=net, mode="net"), "self.best", "self.mode")
     assert (is_left(copy.best), is_left(copy.mode)) == (True, True)
@@ -215,7 +215,7 @@ def outline(obj, seen, cut=None):
 
 @settings(max_examples=200)
 @given(SHAPES, st.booleans())
-def test_the_rest_is_the_plain_round_trip_and_the_original_is_untouched(shape, leaves):
+def test_the_rest_is_the_plain_round_trip_and_the_original_is_untouched(device, shape, leaves):
     messy, clean = (Node(top=build(shape, [], is_clean=each)) for each in (False, True))
     before = outline(messy, {})
     copy, _ = arrived(messy, leave=["*.drop", "*['drop']"] * leaves)

@@ -147,7 +147,7 @@ def test_a_scripted_function():
 @pytest.mark.parametrize(
     "script", [torch.jit.script, lambda net: torch.jit.trace(net.eval(), torch.ones(2, 3))]
 )
-def test_a_scripted_module_trains_with_its_optimizer(script):
+def test_a_scripted_module_trains_with_its_optimizer(script, device):
     net = script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)))
     original = SimpleNamespace(net=net, optimizer=torch.optim.SGD(net.parameters(), 0.1))
     copy, x = rebuilt(**vars(original)), torch.randn(4, 3)

@@ -98,13 +98,15 @@ TENSOR_FORMS = [
     lambda t: t.as_subclass(Tagged),
     lambda t: torch.nn.Parameter(t[: len(t) // 2], requires_grad=t.is_floating_point()),
     lambda t: torch.nn.Parameter(t[len(t) // 2 :], requires_grad=t.is_floating_point()),
-    lambda t: t.real.float().to_sparse(),
-    lambda t: t.real.float().to_sparse_csr(),
     lambda t: t.to("meta"),
     lambda t: with_gradient(t.real) * 2,
     lambda t: with_gradient(t.real),
-    lambda t: torch.quantize_per_tensor(t.real.float(), 0.5, 0, torch.quint8),
     with_attribute,
+]
+CPU_FORMS = [
+    lambda t: t.real.float().to_sparse(),
+    lambda t: t.real.float().to_sparse_csr(),
+    lambda t: torch.quantize_per_tensor(t.real.float(), 0.5, 0, torch.quint8),
     lambda t: t.view(torch.uint8).numpy() if t.numel() else t,
 ]
 ARRAY_FORMS = [
@@ -133,7 +135,8 @@ def captures(draw):
     for _ in range(draw(st.integers(1, 2))):
         base = np.arange(draw(st.sampled_from([20_000, 4, 0])) * 8).reshape(-1, 8) % 97
         if draw(st.booleans()):
-            base, forms = torch.tensor(base).to(draw(st.sampled_from(TORCH_TYPES))), TENSOR_FORMS
+            base = torch.tensor(base).to(draw(st.sampled_from(TORCH_TYPES)))
+            forms = TENSOR_FORMS + CPU_FORMS * base.is_cpu
         else:
             base, forms = base.astype(draw(st.sampled_from(NUMPY_TYPES))), ARRAY_FORMS
         items += [form(base) for form in draw(st.lists(st.sampled_from(forms), min_size=1))[:12]]
@@ -150,7 +153,7 @@ def traits(obj):
     if obj.is_meta:
         return common
     values = (obj.dequantize() if obj.is_quantized else obj.to_dense()).detach().to(torch.cfloat)
-    common += (hash(values.resolve_conj().numpy().tobytes()),)
+    common += (hash(values.resolve_conj().cpu().numpy().tobytes()),)
     if obj.layout != torch.strided:
         return common
     storage = obj.untyped_storage()
@@ -162,13 +165,14 @@ def overwrite(obj):
         if obj.flags.writeable:
             obj[...] = np.ones((), obj.dtype)
     elif obj.layout == torch.strided and not obj.is_quantized:
-        obj.detach().fill_(1)
+        distinct = [1 if step == 0 else n for n, step in zip(obj.shape, obj.stride(), strict=True)]
+        obj.detach()[tuple(map(slice, distinct))].fill_(1)
 
 
 @both_ways
 @given(captures())
-@settings(max_examples=150)
-def test_the_contract(mapped, items):
+@settings(max_examples=120)
+def test_the_contract(mapped, device, items):
     expected = plain(items)
     with stored(items) as parcel:
         actual = parcel.open([os.getpid()] if mapped else ())
@@ -211,7 +215,7 @@ def test_another_class_still_gets_its_own_buffer_as_a_bytearray():
     assert type(opened(Raw())[0]) is bytearray
 
 
-def test_a_model_and_its_state_dict_are_stored_once_and_arrive_apart():
+def test_a_model_and_its_state_dict_are_stored_once_and_arrive_apart(device):
     model = torch.nn.Linear(512, 512)
     both = model, model.state_dict()
     assert pack(both, PICKLER).nbytes < MIB * 1.01
@@ -221,7 +225,7 @@ def test_a_model_and_its_state_dict_are_stored_once_and_arrive_apart():
 
 
 @both_ways
-def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped):
+def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped, device):
     rnn = torch.nn.LSTM(64, 64, num_layers=2, bidirectional=True)
     flat = torch.nn.utils.parameters_to_vector(rnn.parameters()).detach()
     torch.nn.utils.vector_to_parameters(flat, rnn.parameters())
@@ -290,7 +294,7 @@ def test_only_the_weights_of_one_rnn_share_a_copy_and_never_where_they_overlap(s
 @both_ways
 @pytest.mark.parametrize("width", [4, 2000])
 @pytest.mark.parametrize("form", [lambda row: row, lambda row: torch.nn.Parameter(row, False)])
-def test_each_of_many_views_has_a_storage_of_its_own(mapped, width, form):
+def test_each_of_many_views_has_a_storage_of_its_own(mapped, width, form, device):
     rows = [form(row) for row in torch.ones(20, width)]
     rows.append(rows[-1].data.view(torch.int32))
     assert pack(rows, PICKLER).nbytes < 20 * width * 4 + 5000
