@@ -7,6 +7,10 @@ TORCH ?= torch==2.13.0
 
 BIN := $(abspath $(VENV))/bin
 LOCAL := $(BIN)/python docs/examples/local_ray.py $(BIN)/python
+GPU_PYTHON := $(or $(CUDA_PYTHON),$(BIN)/python)
+ON_GPU := PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) docs/examples/local_ray.py $(GPU_PYTHON)
+# Collecting the others would need packages that a bare machine lacks.
+CUDA_TESTS := $(shell grep -rlE 'mark\.cuda|def test.*\bdevice\b' tests --include 'test_*.py')
 
 .PHONY: demo test test-all integrations matrix cuda lint docs bench clean
 .SECONDARY:
@@ -16,7 +20,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.test
 	$(LOCAL) -m pytest -m "not slow and not cuda" -n 2 --dist loadfile
-	$(LOCAL) -m pytest -m "not slow and cuda" -n 2 --dist loadfile --simulated-cuda
+	$(LOCAL) -m pytest -m "not slow and cuda" -n 2 --dist loadfile --simulated-cuda $(CUDA_TESTS)
 
 test-all: $(VENV)/.test
 	$(LOCAL) -m pytest -m "not integration and not cuda"
@@ -31,9 +35,11 @@ integrations: $(VENV)/.integrations
 matrix:
 	TORCH='$(TORCH)' .ci/matrix $(ONLY)
 
-cuda: $(VENV)/.test
-	$(LOCAL) benchmarks/on_gpu.py
-	$(LOCAL) -m pytest -m cuda
+# CUDA_PYTHON names an interpreter that has all that is needed. Nothing is then installed.
+cuda: $(if $(CUDA_PYTHON),,$(VENV)/.test)
+	$(ON_GPU) benchmarks/run.py on_gpu
+	$(ON_GPU) docs/examples/continual_learning.py cuda
+	$(ON_GPU) -m pytest -m cuda $(CUDA_TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

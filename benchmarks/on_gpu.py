@@ -11,6 +11,10 @@ import closure_probe as cp
 from closure_probe.transport.packer import pack
 
 
+def packed(obj):
+    return pack(obj, cloudpickle.Pickler)
+
+
 def cost(work):
     """Seconds, and the most device memory that it adds."""
     start = torch.cuda.memory_allocated()
@@ -28,9 +32,11 @@ def compared(subject, ways):
     ]
 
 
-def main():
+def run():
+    if not torch.cuda.is_available():
+        sys.exit("This needs a GPU, and torch sees none. Try: make clean cuda TORCH=torch")
     tensors = [torch.ones(MIB, device="cuda") for _ in range(256)]
-    ways = {"dumps": cloudpickle.dumps, "measure": cp.measure, "pack": pack}
+    ways = {"dumps": cloudpickle.dumps, "measure": cp.measure, "pack": packed}
     rows = compared("1 GiB", {name: lambda way=way: way(tensors) for name, way in ways.items()})
     for model, make in MODELS.items():
         with torch.device("cuda"):
@@ -40,11 +46,9 @@ def main():
         rows += compared(
             model, {n: lambda way=way, step=step: way(step) for n, way in ways.items()}
         )
-    print(torch.cuda.get_device_name())
-    print(table(["Subject", "Way", "Time", "Ratio", "Extra device memory"], rows))
-
-
-if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This needs a GPU, and torch sees none. Try: make clean cuda TORCH=torch")
-    main()
+    device = torch.cuda.get_device_name()
+    figures = table([f"On {device}", "Way", "Time", "Ratio", "Extra device memory"], rows)
+    if device == "simulated":  # its times are no GPU's, and stay out of the manual
+        print(figures)
+        return {}
+    return {"gpu": figures}

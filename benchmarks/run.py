@@ -23,7 +23,7 @@ def figures(table):
 
 
 def main(names):
-    if unknown := set(names) - set(BENCHMARKS):
+    if unknown := set(names) - {*BENCHMARKS, "on_gpu"}:
         sys.exit(
             f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}."
         )

@@ -2,11 +2,13 @@
 
 It is too large, and it holds a TensorBoard writer and a progress bar. `Learner` knows nothing of
 closure_probe. `main` shows the report, then tunes it inside `guard(repair=True)`.
+Give `cuda` as the argument to run it on a GPU.
 """
 
 import copy
 import itertools
 import logging
+import sys
 import tempfile
 import time
 
@@ -24,6 +26,7 @@ from tqdm import tqdm
 import closure_probe as cp
 
 TASKS, TRIALS, EPOCHS, STEPS = 2, 4, 2, 2
+DEVICE = "cuda" if sys.argv[1:] == ["cuda"] else "cpu"
 START = time.monotonic()
 PATTERNS = torch.randn(2 * (TASKS + 1), 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -32,7 +35,9 @@ def images_of(classes, count):
     """Each class is one pattern under noise."""
     labels = torch.tensor(classes)[torch.randint(len(classes), (count,))]
     images = PATTERNS[labels] + 0.5 * torch.randn(count, 3, 32, 32)
-    return DataLoader(TensorDataset(images, labels), batch_size=32, shuffle=True)
+    return DataLoader(
+        TensorDataset(images.to(DEVICE), labels.to(DEVICE)), batch_size=32, shuffle=True
+    )
 
 
 def say(text):
@@ -51,7 +56,7 @@ class Learner:
     def __init__(self, logs):
         self.writer = SummaryWriter(logs)
         self.bar = tqdm(total=TASKS + 1, desc="Tasks learned", bar_format="{l_bar}{bar:20}|\n")
-        self._network = resnet18(len(PATTERNS))
+        self._network = resnet18(len(PATTERNS)).to(DEVICE)
         for module in self._network.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 1.0  # a running mean would not settle in so few steps
@@ -114,6 +119,7 @@ class Learner:
             metric="accuracy",
             mode="max",
             num_samples=TRIALS,
+            resources_per_trial={"cpu": 1, "gpu": 0.5 * (DEVICE == "cuda")},
             reuse_actors=True,
             callbacks=[Progress()],
             verbose=0,
@@ -138,7 +144,8 @@ def main(logs):
 
     print("\n=== The same class, inside guard(repair=True) ===\n", flush=True)
     say("Starting Ray.")
-    ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
+    gpus = int(DEVICE == "cuda")
+    ray.init(num_cpus=2, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
     with cp.guard(repair=True):
         for task in range(1, TASKS + 1):
             say(f"Task {task}: searching.")
