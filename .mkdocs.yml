@@ -19,6 +19,7 @@ nav:
   - budgets.md
   - command-line.md
   - step-memory.md
+  - gpus.md
   - api.md
   - formats.md
   - architecture.md
