@@ -182,7 +182,7 @@ def test_a_progress_bar_goes_on_from_its_count(capsys):
     tqdm = pytest.importorskip("tqdm").tqdm
     with tqdm(total=5, desc="epochs", mininterval=0) as bar, tqdm([7, 8]) as items:
         bar.update(2)
-        assert found(cp.measure(lambda config: bar), "unloadable") == ["bar"]
+        assert [path for _, path in found(cp.measure(lambda config: bar))] == ["bar"]
         copy = rebuilt(bar=bar, items=items)
         copy.bar.update()
         assert (copy.bar.n, bar.n, list(copy.items)) == (3, 2, [7, 8])

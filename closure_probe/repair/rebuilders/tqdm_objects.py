@@ -24,6 +24,8 @@ def rebuild_bar(bar: Any) -> tuple[Any, ...] | None:
     stream = Deferred(getattr, sys, "stderr")
     state.update(fp=stream, sp=Deferred(plain.status_printer, stream))
     state.update(last_print_t=state["start_t"] - 0.001)  # not drawn yet, so unused it stays silent
+    if state["dynamic_miniters"]:
+        state.update(miniters=0)  # and its first update is drawn
     return functools.partial(cls.__new__), (cls,), state
 
 
