@@ -20,3 +20,5 @@ ARRAY_FROM_BUFFER = "_frombuffer"
 ARRAY_FROM_STATE = "_reconstruct"
 TENSOR_MAKER_PREFIX = "_rebuild"
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+JOBLIB_ARRAY, JOBLIB_PADDING = "NumpyArrayWrapper", "numpy_array_alignment_bytes"

@@ -11,7 +11,7 @@ from closure_probe.capture.describers import register_describer
 from closure_probe.capture.entries import Capture
 from closure_probe.capture.graph import Graph
 from closure_probe.capture.nodes import freeze
-from closure_probe.capture.pickles import machine, opcodes, shapes
+from closure_probe.capture.pickles import containers, machine, opcodes, shapes
 from closure_probe.capture.pickles.machine import Shadow
 from closure_probe.capture.totals import settle
 from closure_probe.errors import FormatError
@@ -24,10 +24,12 @@ register_describer(Shadow, shapes.describe)
 
 
 def explain(path: FilePath) -> Report:
-    """Break down a pickle of protocol 2 to 5. Nothing in it is imported or run.
+    """Break down a pickle, a `torch.save` archive or a joblib dump, compressed or not.
+
+    Nothing in it is imported or run. The sizes of a compressed file are those once unpacked.
 
     Raises:
-        FormatError: The file is truncated, damaged or no pickle.
+        FormatError: The file is truncated, damaged or none of these, or unpacks to over 4 GiB.
     """
     with open_pickle(path) as file:
         return explain_file(file)
@@ -41,13 +43,16 @@ def open_pickle(path: FilePath) -> BinaryIO:
 
 def explain_file(file: BinaryIO) -> Report:
     try:
-        result = machine.play(opcodes.read(file))
+        with containers.opened(file) as (pickled, storages, total):
+            reader = opcodes.Reader(pickled)
+            result = machine.play(reader, storages)
+            reader.check_ended()
     except opcodes.Malformed as error:
         raise FormatError(f"{file.name} {error}.") from None
     if type(result) is not Shadow:
         result = Shadow(type(result).__name__, 0)
     graph = _graph(result)
-    settle(graph, file.tell())
+    settle(graph, total)
     with contextlib.closing(Capture(graph, "obj")) as capture:
         root = freeze(capture)
     return Report(Path(file.name).name, root, find_culprits([root]), subject="file")

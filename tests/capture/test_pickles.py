@@ -1,12 +1,17 @@
 """Breaking down a pickle file without running it."""
 
+import bz2
 import collections
 import contextlib
+import gzip
+import lzma
 import os
 import pickle
 import tracemalloc
 import types
 
+import joblib
+import numpy as np
 import pytest
 import torch
 from helpers import MIB, assert_adds_up, cloudpickle, culprits, numbers
@@ -15,6 +20,7 @@ from hypothesis import strategies as st
 from ray import tune
 
 import closure_probe as cp
+from closure_probe.capture.pickles import containers
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +109,7 @@ def test_deep_nesting_and_plain_values(explained):
         (b"", "is empty"),
         (b"hello.", "not a pickle of protocol 2 to 5"),
         (pickle.dumps([1], 0), "not a pickle of protocol 2 to 5"),
-        (b"PK\x03\x04", "zip archive"),
+        (b"PK\x03\x04", "not a zip file"),
         (pickle.dumps(bytes(1000))[:500], "truncated"),
         (b"\x80\x04\x8e" + (2**62).to_bytes(8, "little") + b".", "runs past its end"),
         (b"\x80\x04\x95" + (2**63).to_bytes(8, "little") + b"N.", "runs past its end"),
@@ -154,3 +160,37 @@ def test_an_instance_of_an_old_style_class(explained, instance):
     state = pickle.dumps({"weights": "w" * 10**5}, 2)[2:-1]
     report = explained(b"\x80\x02" + instance + state + b"b.")
     assert (report.root.type_name, culprits(report)) == ("Model", ["obj.weights"])
+
+
+STATE = {
+    "big": np.arange(100_000.0),
+    "rest": {"names": np.array(["a", None]), "n": np.ones(3, "U2")},
+}
+SAVERS = {
+    "joblib": lambda path: joblib.dump(STATE, path),
+    "joblib with zlib": lambda path: joblib.dump(STATE, path, compress=3),
+    "joblib with gzip": lambda path: joblib.dump(STATE, path, compress=("gzip", 1)),
+    "gzip": lambda path: path.write_bytes(gzip.compress(pickle.dumps(STATE), 1)),
+    "bz2": lambda path: path.write_bytes(bz2.compress(pickle.dumps(STATE), 1)),
+    "xz": lambda path: path.write_bytes(lzma.compress(pickle.dumps(STATE), preset=0)),
+    "torch": lambda path: torch.save({"big": (big := torch.ones(200_000)), "view": big[:5]}, path),
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_the_files_that_people_have(tmp_path, save):
+    save(path := tmp_path / "saved")
+    report = cp.explain(path)
+    assert report.culprits[0].path == "obj['big']"
+    assert report["obj['big']"].bytes == pytest.approx(report.total_bytes, rel=0.01)
+    assert report.total_bytes == pytest.approx(800_000, rel=0.01)
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(cp.FormatError, match=r"truncated|could not be unpacked"):
+        cp.explain(path)
+
+
+def test_what_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(containers, "MOST_UNPACKED_BYTES", 500_000)
+    SAVERS["gzip"](path := tmp_path / "saved")
+    with pytest.raises(cp.FormatError, match="more than the limit of 488"):
+        cp.explain(path)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from closure_probe.capture.pickles.opcodes import Malformed
+from closure_probe.capture.pickles.opcodes import Malformed, Reader
+from closure_probe.compat import pickled_names as known
 
 _HEAD = 256  # this many items of every container are kept
 _FOLDED_BELOW = 4096
@@ -21,7 +23,7 @@ _DATA = {
 _INTEGERS = ("BININT1", "BININT2", "BININT")
 _OTHER_ATOMS = {"NONE", "NEWTRUE", "NEWFALSE", "BINFLOAT", "NEXT_BUFFER", "EXT1", "EXT2", "EXT4"}
 _OTHER_ATOMS |= {"INT", "LONG", "FLOAT", "STRING", "UNICODE", "PERSID"}
-_PASSED_OVER = ("PROTO", "FRAME", "READONLY_BUFFER", "BINPERSID")
+_PASSED_OVER = ("PROTO", "FRAME", "READONLY_BUFFER")
 _FROM_MARK = -1
 _MAKERS = {  # the type made, and how many items it takes from the stack
     **{f"EMPTY_{name.upper()}": (name, 0) for name in ("list", "dict", "set", "tuple")},
@@ -79,19 +81,52 @@ Item = tuple[Any, int]
 """A value on the stack, and the bytes that whoever takes it is charged."""
 
 
-def play(opcodes: Iterable[tuple[str, bytes | None, int]]) -> Any:
-    machine = _Machine()
+def play(reader: Reader, storages: Mapping[str, int], *, is_nested: bool = False) -> Any:
+    """The shadow of the next pickle. `storages` has the sizes of an archive's other files."""
+    machine, widths = _Machine(dict(storages)), dict[Shadow, int | None]()
     try:
-        for name, argument, size in opcodes:
+        for name, argument, size in reader.opcodes():
             machine.step(name, argument, size)
+            if name == "BUILD" and is_joblib_array(built := machine.stack[-1][0]) and not is_nested:
+                _pass_array(built, reader, widths)
         [(result, _)] = machine.stack
-    except (IndexError, KeyError, ValueError):
+    except (IndexError, KeyError, ValueError, TypeError, AttributeError):
         raise Malformed("is damaged: its opcodes do not build an object") from None
     return result
 
 
+def is_joblib_array(shadow: Shadow) -> bool:
+    return type(shadow.call) is Global and shadow.call.name == known.JOBLIB_ARRAY
+
+
+def _pass_array(array: Shadow, reader: Reader, widths: dict[Shadow, int | None]) -> None:
+    """Charge an array for the data that joblib writes after it: raw, or a pickle if it has objects.
+
+    `widths` remembers each dtype's item size, since a shadow that is folded forgets its parts.
+    """
+    state, start = dict(array.state.items), reader.position
+    if (dtype := state["dtype"]) not in widths:
+        widths[dtype] = _item_size(dtype)
+    if (width := widths[dtype]) is None:
+        play(reader, {}, is_nested=True)
+    else:
+        length = width * math.prod(int(size) for _, size in state["shape"].items)
+        reader.skip(length, is_padded=state.get(known.JOBLIB_PADDING) is not None)
+    _adopt(array, (None, reader.position - start))
+
+
+def _item_size(dtype: Shadow) -> int | None:
+    """From `dtype("f8", ...)` and its state. It is None for a type that holds objects."""
+    code, state = dtype.args.items[0][1], [value for _, value in dtype.state.items]
+    size, flags = state[5], state[7]
+    if flags & 1:
+        return None
+    return int(size if size > 0 else code[1:])
+
+
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, storages: dict[str, int]) -> None:
+        self._storages = storages
         self.stack: list[Item] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -142,6 +177,9 @@ class _Machine:
             [state] = self._take(1)
             built = self._top(size)
             built.state = _adopt(built, state)
+        elif name == "BINPERSID":  # torch's is ("storage", type, key, ...)
+            if type(named := stack[-1][0]) is Shadow and len(named.items) > 2:
+                _adopt(named, (None, self._storages.pop(named.items[2][1], 0)))
         elif name == "GLOBAL":
             stack.append((_global(argument), size))
         elif name == "STACK_GLOBAL":

@@ -7,7 +7,7 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.capture.describers.description import Description, counted, dimensions
-from closure_probe.capture.pickles.machine import Global, Shadow
+from closure_probe.capture.pickles.machine import Global, Shadow, is_joblib_array
 from closure_probe.compat import pickled_names as known
 
 _NOTABLE_BYTES = 1024
@@ -27,6 +27,10 @@ def describe(shadow: Shadow) -> Description:
     if module.startswith("numpy") and name in (known.ARRAY_FROM_BUFFER, known.ARRAY_FROM_STATE):
         shape = args[2:3] if name == known.ARRAY_FROM_BUFFER else _values(shadow.state)[1:2]
         return Description("array", _shape(shape), {}, type_name="ndarray")
+    if is_joblib_array(shadow):
+        return Description(
+            "array", _shape([_named(shadow.state).get("shape")]), {}, type_name="ndarray"
+        )
     if (module, name) == ("_codecs", "encode"):  # how protocol 2 writes bytes
         return Description("bytes", "", {}, type_name="bytes")
     if name == known.FUNCTION_MAKER:
