@@ -9,8 +9,11 @@ import logging
 
 from closure_probe.capture.describers import (
     arrow_objects,
+    huggingface_objects,
+    model_objects,
     numpy_objects,
     pandas_objects,
+    polars_objects,
     python_objects,
     scipy_objects,
     torch_objects,
@@ -29,6 +32,9 @@ _BUILT_IN: dict[str, Describer] = {
     **scipy_objects.DESCRIBERS,
     **arrow_objects.DESCRIBERS,
     **torch_objects.DESCRIBERS,
+    **polars_objects.DESCRIBERS,
+    **huggingface_objects.DESCRIBERS,
+    **model_objects.DESCRIBERS,
 }
 _registered: dict[type, Describer] = {}
 

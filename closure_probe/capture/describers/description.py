@@ -48,6 +48,8 @@ class Description:
     """What to show in place of the name of its class."""
     cells: Sequence[Cells] = ()
     """Members that are too many to list beforehand."""
+    former_member: str = ""
+    """The suffix under which release 0.1.0 showed its data, if that is now its own."""
 
 
 Describer = Callable[[Any], Description]
