@@ -12,11 +12,13 @@ from collections.abc import Callable, Hashable, Mapping
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
+from closure_probe.capture import arrays, polars_frames
 from closure_probe.capture.changes import Changes, plain_reduction
 from closure_probe.capture.reducer import PROTOCOL, is_copied_array
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
-from closure_probe.transport.views import View, number_copies
+from closure_probe.repair.deferred import Deferred
+from closure_probe.transport.views import View, number_copies, without_repeats
 from closure_probe.transport.worker.loader import Landmarks
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
@@ -65,7 +67,8 @@ def pack(
         landmarks = _landmarks(pickler, skeleton, list(met.values()))
     finally:
         del pickler.reduce  # the cycle would keep all that was pickled alive
-    return Parcel(PickleBuffer(skeleton.getbuffer()), gaps.slots(), gaps.blobs, landmarks)
+    slots, blobs = without_repeats(gaps.slots(), gaps.blobs)
+    return Parcel(PickleBuffer(skeleton.getbuffer()), slots, blobs, landmarks)
 
 
 def _landmarks(pickler: Any, file: io.BytesIO, named: list[tuple[object, str]]) -> Landmarks:
@@ -129,6 +132,8 @@ class _Gaps:
             self._rnns.update(dict.fromkeys(map(id, weights), id(obj)))
         if torch_tensors.is_storage(obj):
             return operator.getitem, ((self._offer(_Gap(self._storage_slot(obj))),), 0)
+        if (columns := polars_frames.as_arrow(obj)) is not None:
+            return polars_frames.rebuilder(), (columns,)
         if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
             return self._reduce_buffer(obj) if _size(obj) >= SMALL_BYTES else None
         return None
@@ -190,6 +195,11 @@ class _Gaps:
     def _reduce_buffer(self, obj: Any) -> tuple[Any, ...]:
         if is_copied_array(obj) and obj.dtype.isnative:
             order = "F" if obj.flags.fnc else "C"
+            if arrays.is_expanded(obj):
+                memory, offset = arrays.memory_behind(obj)
+                gap = self._buffer_gap(memory, readonly=False)
+                view = Deferred(type(obj), obj.shape, obj.dtype, gap, offset, obj.strides)
+                return operator.methodcaller("copy", order), (view,)
             gap = self._buffer_gap(memoryview(obj.ravel(order).view("u1")), readonly=False)
             return type(obj), (obj.shape, obj.dtype, gap, 0, None, order)
         function, (first, *others), *state = obj.__reduce_ex__(PROTOCOL)

@@ -11,7 +11,10 @@ import collections
 import heapq
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from closure_probe.transport.worker.mapper import address_of
+from closure_probe.transport.worker.parcel import BUFFER_ALIGNMENT, Slot
 
 
 class View(NamedTuple):
@@ -34,3 +37,24 @@ def number_copies(views: Sequence[View]) -> list[int]:
         copies[position] = heapq.heappop(ends)[1] if fits else next(unused)
         heapq.heappush(ends, (view.end, copies[position]))
     return copies
+
+
+def without_repeats(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], list[Any]]:
+    """Drop each array's blob that lies inside another's, and have its slots take a part of that."""
+    arrays = {slot.blob for slot in slots} - {slot.blob for slot in slots if slot.dtype is not None}
+    spans = sorted((address_of(blobs[n]), -blobs[n].raw().nbytes, n) for n in arrays)
+    inside: dict[int, tuple[int, slice]] = {}
+    outer, outer_start, outer_end = 0, 0, 0
+    for start, negated_length, blob in spans:
+        end = start - negated_length
+        if end > outer_end:
+            outer, outer_start, outer_end = blob, start, end
+        elif (start - outer_start) % BUFFER_ALIGNMENT == 0:  # or trials could not share it
+            inside[blob] = outer, slice(start - outer_start, end - outer_start)
+    kept = [number for number in range(len(blobs)) if number not in inside]
+    renumbered = {old: new for new, old in enumerate(kept)}
+    places = (inside.get(slot.blob, (slot.blob, slot.part)) for slot in slots)
+    moved = [
+        s._replace(blob=renumbered[n], part=p) for s, (n, p) in zip(slots, places, strict=True)
+    ]
+    return moved, [blobs[number] for number in kept]

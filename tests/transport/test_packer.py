@@ -322,3 +322,14 @@ def test_rows_whose_copies_would_fit_in_no_memory_get_only_their_own_bytes(mappe
 )
 def test_tensors_are_placed_on_the_trials_own_gpus(on_driver, in_trial, expected):
     assert place(on_driver, in_trial) == expected
+
+
+@both_ways
+def test_windows_and_slices_of_an_array_are_stored_once(mapped):
+    base = np.arange(2.0**17)
+    views = [base[5:], np.lib.stride_tricks.sliding_window_view(base, 4)[::-1], base, base[:9000]]
+    assert pack(views, PICKLER).nbytes < base.nbytes * 1.01
+    copies = opened(views, mapped)
+    assert list(map(traits, copies)) == list(map(traits, plain(views)))
+    copies[0][:] = -1
+    assert min(copy.min() for copy in copies[1:]) == 0

@@ -46,13 +46,13 @@ class PrivateMapper:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def map(self, shared: memoryview) -> memoryview | None:
+    def map(self, shared: memoryview, alignment: int = _ALIGNMENT) -> memoryview | None:
         """A writable view of the same pages whose writes stay private, or None if there is none."""
         if self._libc is None or not self._left:
             return None
         address, size = address_of(shared), shared.nbytes
         found = next((r for r in self._ranges if r.start <= address <= r.end - size), None)
-        if found is None or address % _ALIGNMENT:
+        if found is None or address % alignment:
             return None
         if found.file not in self._descriptors:
             self._descriptors[found.file] = _reopen(found.file, self._pids)

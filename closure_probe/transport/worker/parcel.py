@@ -12,6 +12,7 @@ from closure_probe.transport.worker.mapper import PrivateMapper
 
 SMALL_BYTES = 2**16
 """Anything smaller is copied: that costs little, and a copied storage can still grow."""
+BUFFER_ALIGNMENT = 8
 
 
 class Slot(NamedTuple):
@@ -82,7 +83,7 @@ class Parcel(NamedTuple):
         for slot in self.slots:
             blob = memoryview(self.blobs[slot.blob]).cast("B")[slot.part or slice(None)]
             if slot.dtype is None:
-                yield mapper.map(blob) or bytearray(blob)
+                yield mapper.map(blob, BUFFER_ALIGNMENT) or bytearray(blob)
                 continue
             if (slot.blob, slot.copy) not in storages:
                 storage = _host_storage(blob, mapper)
