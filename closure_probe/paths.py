@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import keyword
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -70,15 +71,20 @@ def matcher(pattern: str) -> Callable[[str], object]:
 
 
 def printable(text: str) -> str:
-    """Escape all but printable ASCII, so that a name can neither break nor drive a console."""
-    return visible(text).encode("ascii", "backslashreplace").decode()
-
-
-def visible(text: str) -> str:
-    """Escape what has no glyph, such as control characters."""
+    """Escape what has no glyph, so that a name can neither break nor drive a console."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def width(text: str) -> int:
+    """The columns that `text` takes on a console."""
+    widths = (1 + (unicodedata.east_asian_width(c) in ("W", "F")) for c in text)
+    return sum(widths) - sum(map(bool, map(unicodedata.combining, text)))
+
+
+def padded(text: str, columns: int) -> str:
+    return text + " " * (columns - width(text))
 
 
 def shorten(text: str, width: int) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from closure_probe.paths import is_within
+
 FOLDED = "folded"
 """The kind of the one child that stands for a container's long tail."""
 
@@ -33,6 +35,8 @@ class Node:
     """Its size in memory, children included, where `measure` was asked for it."""
     children: tuple[Node, ...] = field(default=(), repr=False)
     """Largest first, with the folded tail last."""
+    shared_bytes: int = 0
+    """The part of `bytes` that offloaded trials on a node share. Each has a copy of the rest."""
 
     def walk(self) -> Iterator[Node]:
         """Yield this node and all below it, each before its children."""
@@ -63,9 +67,11 @@ class Node:
 
 def _from_rows(rows: list[tuple[Any, ...]]) -> Node:
     built: list[Node] = []
+    names = [f.name for f in fields(Node) if f.name != "children"]
     for *values, child_count in reversed(rows):
-        values.append(tuple(built.pop() for _ in range(child_count)))
-        built.append(Node(*values))
+        children = tuple(built.pop() for _ in range(child_count))
+        # An earlier release's rows are shorter.
+        built.append(Node(**dict(zip(names, values, strict=False)), children=children))
     return built[0]
 
 
@@ -113,11 +119,23 @@ class Measurement:
     """The paths of what `repair` makes anew in the worker, and the modules that it sends along."""
     left_behind: tuple[str, ...] = ()
     """The paths at which the worker has a placeholder."""
+    notes: tuple[str, ...] = ()
+    """Why advice that might be expected is missing."""
+    renamed: tuple[tuple[str, str], ...] = ()
+    """How release 0.1.0 began some paths, each with how they begin now."""
 
     @property
     def total_bytes(self) -> int:
         """The length of the pickle that Ray would make."""
         return self.root.bytes
+
+    def current_path(self, path: str) -> str:
+        """`path` as it is spelled now, which for most is as it always was."""
+        moved = (new + path[len(old) :] for old, new in self.renamed if is_within(path, old))
+        return next(moved, path)
+
+    def former_paths(self, path: str) -> list[str]:
+        return [old + path[len(new) :] for old, new in self.renamed if is_within(path, new)]
 
     def paths_with(self, code: str) -> list[str]:
         """Where the findings with that code are."""

@@ -1,5 +1,7 @@
 """What release 0.1.0 pickled. Tune keeps such errors, with their reports, in users' results."""
 
+import functools
+import json
 import pickle
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 from helpers import culprits, found
 
 import closure_probe as cp
+from closure_probe.pytest_plugin.budgets import Budget
 
 PICKLES = Path(__file__).parent / "released" / "pickles-0.1.0"
 
@@ -66,3 +69,20 @@ def test_a_prediction():
     prediction = load("prediction")
     assert (type(prediction), prediction.reliable) == (cp.Prediction, True)
     assert prediction.largest_size_within("8.1MiB") == 1036
+
+
+def test_a_decorators_state_still_answers_to_its_former_path():
+    def decorated(cache):
+        @functools.wraps(print_config := lambda config: config)
+        def wrapper(config):
+            return cache, print_config(config)
+
+        return wrapper
+
+    report = cp.measure(decorated({"rows": bytes(10**5)}))
+    assert culprits(report) == ["lambda:cache['rows']"]
+    report = cp.Report.from_dict(report.to_dict())
+    assert report["wrapper:cache['rows']"] is report.culprits[0]
+    assert "over its budget" in Budget.parse("1MB", {"wrapper:*": 10}).breaches(report)[0]
+    saved = json.dumps(report.to_dict()).replace("lambda:cache", "wrapper:cache")
+    assert report.diff(cp.Report.from_dict({**json.loads(saved), "renamed": {}})).changes == ()

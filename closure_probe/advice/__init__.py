@@ -7,7 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from closure_probe.advice import (
     already_passed,
+    array_views,
     cuda,
+    equal_copies,
+    module_globals,
+    object_arrays,
     param_space,
     rnn_weights,
     storages,
@@ -15,13 +19,15 @@ from closure_probe.advice import (
     unpicklable,
     unread,
     unregistered_modules,
+    whole_tables,
 )
 from closure_probe.capture.entries import Capture
 from closure_probe.errors import describe_error
 from closure_probe.paths import printable
 from closure_probe.tree import Finding
 
-Finder = Callable[[Capture], Iterable[Finding]]
+Finder = Callable[[Capture], Iterable[Finding | str]]
+"""A text among the findings is a note on why there are no more."""
 
 _FOR_TRAINABLES = (
     unpicklable.find,
@@ -30,6 +36,11 @@ _FOR_TRAINABLES = (
     unread.find,
     rnn_weights.find,
     storages.find,
+    array_views.find,
+    whole_tables.find,
+    equal_copies.find,
+    object_arrays.find,
+    module_globals.find,
     cuda.find,
     unregistered_modules.find,
 )
@@ -40,14 +51,18 @@ FATAL_CODES = ("unpicklable", "unloadable")
 logger = logging.getLogger("closure_probe")
 
 
-def advise(trainable: Capture, space: Capture | None) -> tuple[Finding, ...]:
-    """All findings: first those that stop a run, then by what they save."""
+def advise(
+    trainable: Capture, space: Capture | None
+) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
+    """All findings, first those that stop a run and then by what they save, and all notes."""
     jobs: list[tuple[Finder, Capture]] = [(find, trainable) for find in _FOR_TRAINABLES]
     jobs += [(find, space) for find in _FOR_PARAM_SPACES if space is not None]
-    return _by_urgency(finding for job in jobs for finding in _tried(*job))
+    said = [each for job in jobs for each in _tried(*job)]
+    notes = tuple(each for each in said if isinstance(each, str))
+    return _by_urgency(each for each in said if isinstance(each, Finding)), notes
 
 
-def _tried(find: Finder, capture: Capture) -> Iterator[Finding]:
+def _tried(find: Finder, capture: Capture) -> Iterator[Finding | str]:
     """What `find` yields before any error, which is logged: the report stands without the rest."""
     try:
         yield from find(capture)

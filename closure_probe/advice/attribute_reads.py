@@ -29,22 +29,22 @@ _HOOKS = frozenset(
 
 
 class Escapes(Exception):
-    """The object is used in a way that could read any of its attributes."""
+    """The object is used in a way that could read any of its attributes. The text says which."""
 
 
 def reads_through(code: types.CodeType, variable: str) -> set[str]:
     """The names that follow `variable.` in `code` and in the functions inside it."""
     names: set[str] = set()
     for part in nested_code(code):
-        if not _REFLECTION.isdisjoint(part.co_names):
-            raise Escapes
+        if used := _REFLECTION.intersection(part.co_names):
+            raise Escapes(f"{code.co_name} uses {min(used)}")
         steps = [s for s in dis.get_instructions(part) if s.opname not in _TRANSPARENT_OPS]
         for position, step in enumerate(steps):
             after = steps[position + 1 : position + 4]
             if _loads(step, variable, part):
-                names.add(_attribute_read(after))
+                names.add(_attribute_read(after, code))
             elif step.opname == "LOAD_GLOBAL" and step.argval == "super":
-                names.add(_attribute_read(_past_super_call(after)))
+                names.add(_attribute_read(_past_super_call(after), code))
     return names
 
 
@@ -53,7 +53,7 @@ def _loads(step: dis.Instruction, variable: str, code: types.CodeType) -> bool:
         return False
     if type(step.argval) is tuple:  # from 3.13, one instruction can name two variables
         if step.argval[0] == variable and step.opname.startswith("LOAD"):
-            raise Escapes
+            raise Escapes(f"{code.co_name} passes it on")
         return bool(step.argval[1] == variable)
     if step.opname.startswith("LOAD_FAST") and variable in code.co_cellvars + code.co_freevars:
         return False  # from 3.13, this is how a cell is handed to an inner function
@@ -70,11 +70,11 @@ def _past_super_call(steps: list[dis.Instruction]) -> list[dis.Instruction]:
     return [step for step in steps[2:] if step.opname == "LOAD_SUPER_ATTR"]
 
 
-def _attribute_read(steps: list[dis.Instruction]) -> str:
+def _attribute_read(steps: list[dis.Instruction], code: types.CodeType) -> str:
     if steps and (steps[0].opname == "DUP_TOP" or (steps[0].opname, steps[0].arg) == ("COPY", 1)):
         steps = steps[1:] if steps[1].opname == "LOAD_ATTR" else []  # `obj.name += 1`
     if not steps or steps[0].opname not in _ATTRIBUTE_OPS or steps[0].argval == "__dict__":
-        raise Escapes
+        raise Escapes(f"{code.co_name} passes it on")
     return str(steps[0].argval)
 
 
@@ -82,15 +82,15 @@ def method_reads(method: Any) -> set[str]:
     """The names that a method reads through its first parameter."""
     parameters = parameter_names(method)
     if not parameters:
-        raise Escapes
+        raise Escapes("one of its methods takes it through *args, or is not Python")
     return reads_through(method.__code__, parameters[0])
 
 
 def with_methods(cls: type, names: Iterable[str]) -> set[str]:
     """`names`, and all that the methods and properties among them go on to read."""
     bases = [base for base in cls.__mro__ if base is not object]
-    if any(not _HOOKS.isdisjoint(vars(base)) for base in bases):
-        raise Escapes
+    if hooks := [hook for base in bases for hook in _HOOKS.intersection(vars(base))]:
+        raise Escapes(f"its class defines {min(hooks)}")
     read: set[str] = set()
     pending = list(names)
     while pending:
@@ -98,7 +98,7 @@ def with_methods(cls: type, names: Iterable[str]) -> set[str]:
         if name not in read:
             read.add(name)
             if name != "__class__" and name in vars(object):
-                raise Escapes  # such as `__reduce__`, which reads everything
+                raise Escapes(f"its {name} is used")  # `__reduce__` reads everything
             for base in bases:  # not only the first definition: `super()` reaches the others
                 for method in _code_behind(vars(base).get(name)):
                     pending.extend(method_reads(method))
@@ -116,4 +116,4 @@ def _code_behind(member: Any) -> Iterator[Any]:
     elif cls not in (staticmethod, classmethod, types.MemberDescriptorType) and any(
         hasattr(cls, hook) for hook in ("__get__", "__set__")
     ):
-        raise Escapes
+        raise Escapes(f"a {cls.__name__} stands for one of its attributes")

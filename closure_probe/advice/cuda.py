@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.ownership import last_typed
 from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.tree import Finding
 
@@ -25,15 +26,16 @@ _REQUESTS = {
 
 def find(capture: Capture) -> Iterator[Finding]:
     yield from _tensors(capture)
-    yield from _indices(capture)
+    if capture.workers.are_rays:
+        yield from _indices(capture)
 
 
 def _tensors(capture: Capture) -> Iterator[Finding]:
     groups = collections.defaultdict(list)
     for entry in capture.of_kind("tensor"):
         if entry.value.is_cuda:
-            groups[_movable(entry)].append(entry)
-    request = _REQUESTS.get(capture.workers.subject, _REQUESTS["trainable"])
+            groups[_movable(last_typed(entry))].append(entry)
+    request = _REQUESTS.get(capture.workers.subject, "give the worker a GPU")
     for entry, tensors in groups.items():
         what = "It is" if entry is tensors[0] else f"It holds {counted(len(tensors), 'tensor')}"
         yield Finding(

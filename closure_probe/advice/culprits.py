@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
 
 from closure_probe import paths
+from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.importable import is_installed
+from closure_probe.capture.members import attributes
+from closure_probe.capture.ownership import is_typed
 from closure_probe.tree import FOLDED, Node
 
 MOST_CULPRITS = 10
@@ -12,35 +18,72 @@ MOST_CULPRITS = 10
 _SMALLEST_SHARE = 0.01
 _FEW = 8
 _NAMESPACES = ("function", "class")
-_UNITS = ("tensor", "array", "module", "optimizer", "sparse", "column")
+_UNITS = ("tensor", "array", "module", "optimizer", "sparse", "column", "model", "tokenizer")
+_OPENABLE = ("module", "dataset", "loader")
 
 
-def find_culprits(roots: Sequence[Node]) -> tuple[Node, ...]:
-    smallest = max(sum(root.bytes for root in roots) * _SMALLEST_SHARE, 1)
+@dataclass(frozen=True)
+class Reach:
+    """Where the user can act, by path, as far as a node alone does not say."""
+
+    foreign: Container[str] = ()
+    """What they would not type."""
+    own_parts: Container[str] = ()
+    """The modules and datasets that have heavy attributes of the user's own."""
+
+
+def reach_in(captures: Iterable[Capture]) -> Reach:
+    foreign, own_parts = set[str](), set[str]()
+    for capture in captures:
+        smallest = capture.root.bytes * _SMALLEST_SHARE
+        for entry in (each for each in capture.entries if each.bytes >= smallest):
+            if not is_typed(entry):
+                foreign.add(entry.path)
+            elif entry.parent and _is_own_part(entry, entry.parent):
+                holders = itertools.takewhile(lambda e: e.kind in _OPENABLE, entry.parent.lineage())
+                own_parts.update(holder.path for holder in holders)
+    return Reach(foreign, own_parts)
+
+
+def _is_own_part(entry: Entry, holder: Entry) -> bool:
+    if holder.kind == "dataset":
+        return not is_installed(type(holder.value).__module__)
+    is_attribute = holder.kind == "module" and entry.bytes * 10 >= holder.bytes
+    return is_attribute and any(entry.value is each for each in attributes(holder.value).values())
+
+
+def find_culprits(roots: Sequence[Node], reach: Reach | None = None) -> tuple[Node, ...]:
+    smallest, reach = max(sum(root.bytes for root in roots) * _SMALLEST_SHARE, 1), reach or Reach()
     culprits: list[Node] = []
     pending = [(root, True) for root in roots if root.bytes >= smallest]
     while pending:
         node, is_root = pending.pop()
         heavy = [c for c in node.children if c.bytes >= smallest and c.kind != FOLDED]
-        if _is_explained_by(node, heavy, is_root):
+        heavy = [child for child in heavy if child.path not in reach.foreign]
+        if node.kind in ("frame", "table"):
+            heavy = [column for column in heavy if column.bytes * 10 >= node.bytes]
+        shared = None if is_root else _shared_dataset(node)
+        if shared is None and _is_explained_by(node, heavy, is_root, reach):
             pending.extend((child, False) for child in heavy)
+        elif shared and shared.path in reach.own_parts:
+            pending.append((shared, False))
         else:
-            culprits.append(_shared_dataset(node) or node)
+            culprits.append(shared or node)
     return tuple(sorted(culprits, key=lambda node: (-node.bytes, node.path))[:MOST_CULPRITS])
 
 
-def _is_explained_by(node: Node, heavy: list[Node], is_root: bool) -> bool:
+def _is_explained_by(node: Node, heavy: list[Node], is_root: bool, reach: Reach) -> bool:
     """Whether the heavy children say more than the node itself."""
-    if node.kind in _NAMESPACES or node.path == "self":
+    if node.kind in _NAMESPACES or node.path == "self" or node.path in reach.own_parts:
         return bool(heavy) and sum(child.bytes for child in heavy) >= node.bytes / 2
+    if node.kind in ("frame", "table") and heavy and not is_root:
+        return heavy[0].bytes >= node.bytes * 0.75
     if not heavy or sum(child.bytes for child in heavy[:_FEW]) < node.bytes * 0.9:
         return False
     if is_root:
         return True
     if node.kind == "container":
         return not _is_one_thing(node)
-    if node.kind in ("frame", "table"):
-        return heavy[0].bytes >= node.bytes * 0.75
     return node.kind not in (*_UNITS, "loader", "dataset")
 
 

@@ -9,6 +9,7 @@ from closure_probe.advice import rnn_weights
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.describers.torch_objects import data_bytes, is_dense, storages_of
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.ownership import last_typed
 from closure_probe.compat import torch_tensors
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
@@ -22,7 +23,7 @@ def find(capture: Capture) -> Iterator[Finding]:
     sharers = collections.defaultdict(list)
     for entry in capture.of_kind("tensor"):
         tensor = entry.value
-        if id(tensor) in rnn_owned or not is_dense(tensor):
+        if id(tensor) in rnn_owned or not is_dense(tensor) or last_typed(entry) is not entry:
             continue
         for storage in storages_of(tensor):
             size = storage.nbytes()
@@ -34,18 +35,18 @@ def find(capture: Capture) -> Iterator[Finding]:
                 sharers[torch_tensors.identity(storage)].append(entry)
 
     heavy = heavy_bytes(capture)
-    for entry, views, saved in _grouped(waste, heavy):
+    for entry, views, saved in grouped(waste, heavy):
         yield _oversized(entry, views, saved)
 
     originals: dict[Entry, Entry] = {}
     for entries in sharers.values():
         original = min(entries, key=lambda e: e.parent is None or e.parent.kind != "module")
         originals.update({entry: original for entry in entries if entry is not original})
-    for entry, copies, saved in _grouped({copy: copy.bytes for copy in originals}, heavy):
-        yield _duplicate(entry, originals[copies[0]], saved)
+    for entry, copies, saved in grouped({copy: copy.bytes for copy in originals}, heavy):
+        yield duplicate(entry, originals[copies[0]], saved, capture.workers.subject)
 
 
-def _grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
+def grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
     """Yield each heavy saving with the entry to report it on and the tensors behind it.
 
     Tensors in one container make one finding, on the container.
@@ -80,12 +81,13 @@ def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
     return Finding("oversized-view", entry.path, message, fix, saved)
 
 
-def _duplicate(entry: Entry, original: Entry, saved: int) -> Finding:
+def duplicate(entry: Entry, original: Entry, saved: int, subject: str) -> Finding:
     return Finding(
         "duplicate-storage",
         entry.path,
-        f"It shares storage with {original.path}, and pickle writes that again for each tensor.",
-        f"Set {entry.path} to None before submitting, and derive it inside the trainable; "
-        "clone it there if it is meant as a snapshot.",
+        f"It shares storage with {original.path}, and pickle writes that again for each "
+        f"{original.kind}.",
+        f"Set {entry.path} to None before submitting, and derive it inside the {subject}; "
+        "copy it there if it is meant as a snapshot.",
         saved,
     )

@@ -8,19 +8,30 @@ from typing import Any
 from closure_probe.advice.leaving import leave_line
 from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.loading import Unloadable, unloadables
-from closure_probe.capture.ownership import Ownership
+from closure_probe.capture.ownership import to_act_on
 from closure_probe.tree import Finding
 
 
 def find(capture: Capture) -> Iterator[Finding]:
     problems = list(unloadables(capture.graph, capture.workers))
-    findings = []
+    # One cause is one finding, and what cannot be pickled has had its own.
+    told = {to_act_on(capture.owner(vertex)) for vertex in capture.graph.failures} - {capture.root}
     for problem in problems:
         entry, obj = capture.owner(problem.vertex), capture.graph.objects[problem.vertex]
-        if problem.cause == "getattr":
-            entry = Ownership(capture).held_by_user(entry)
-        findings.append(Finding("unloadable", entry.path, *_explained(problem, obj, entry)))
-    yield from dict.fromkeys(findings)
+        entry = to_act_on(entry)
+        if entry not in told:
+            told.add(entry)
+            explain = _explained if capture.workers.are_rays else _explained_without_ray
+            yield Finding("unloadable", entry.path, *explain(problem, obj, entry))
+
+
+def _explained_without_ray(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:
+    message, _ = _explained(problem, obj, entry)
+    if problem.cause == "module":
+        return message, "Install the module, or put its folder on the workers' PYTHONPATH."
+    if problem.cause == "script":
+        return message, "Move it into a module that the workers can import."
+    return message, f"Create {entry.path} in the worker."
 
 
 def _explained(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:

@@ -1,39 +1,138 @@
-"""`unpicklable`: locks, files, generators and the like."""
+"""`unpicklable`: locks, files, generators and the like. One cause is one finding."""
 
 from __future__ import annotations
 
+import collections
 import io
+import sys
+import threading
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice.leaving import leave_line
+from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.ownership import Ownership
+from closure_probe.capture.importable import Workers, package_of
+from closure_probe.capture.ownership import to_act_on
+from closure_probe.capture.wrappers import is_class, layers, name_of
+from closure_probe.compat import torch_code
+from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding
+
+_NATIVE_DATA = ("xgboost.core.DMatrix", "lightgbm.basic.Dataset")
+_SCRIPTED = ("torch.jit.ScriptFunction", "torch.jit.ScriptModule")
+_THREADING = (threading.Event.__module__, type(threading.Lock()).__module__)
 
 
 def find(capture: Capture) -> Iterator[Finding]:
     graph = capture.graph
-    ownership = Ownership(capture) if graph.failures else None
-    for vertex, reason in graph.failures.items():
-        entry, obj = capture.owner(vertex), graph.objects[vertex]
-        subject = "It" if entry.vertex == vertex else f"A {type(obj).__name__} inside it"
-        message = f"{subject} cannot be pickled: {paths.shorten(reason, 200)}"
-        if ownership is None or vertex == graph.too_deep:
+    causes: dict[Entry, list[int]] = collections.defaultdict(list)
+    submodules: dict[Entry, list[int]] = collections.defaultdict(list)
+    for vertex in graph.failures:
+        owner, obj = capture.owner(vertex), graph.objects[vertex]
+        if vertex == graph.too_deep:
             fix = "Keep the items in a flat list, and link them by index."
+            yield Finding("unpicklable", owner.path, _message(capture, owner, [vertex]), fix)
+        elif _is_module(obj) and owner.vertex != vertex and to_act_on(owner) is owner:
+            for holder in dict.fromkeys(map(capture.owner, graph.holders(vertex))):
+                submodules[holder].append(vertex)
         else:
-            fix = _fix(obj, ownership.held_by_user(entry))
-        yield Finding("unpicklable", entry.path, message, fix)
+            causes[to_act_on(owner)].append(vertex)
+    for entry, vertices in causes.items():
+        fix = _fix(entry, graph.objects[vertices[0]], capture.workers)
+        yield Finding("unpicklable", entry.path, _message(capture, entry, vertices), fix)
+    for function, vertices in submodules.items():
+        if not _is_compiled(function.value):
+            yield _submodule(function, [graph.objects[v] for v in vertices], capture.workers)
+        elif function not in causes:
+            fix = _fix(function, None, capture.workers)
+            yield Finding("unpicklable", function.path, _message(capture, function, vertices), fix)
 
 
-def _fix(obj: object, entry: Entry) -> str:
-    if type(obj) is types.GeneratorType:
-        by_hand = f"Keep a list at {entry.path}, or make the generator inside the trainable."
-    elif issubclass(type(obj), io.IOBase) and entry.value is obj:
-        by_hand = f"Keep the file's name at {entry.path}, and open it inside the trainable."
-    else:
-        by_hand = f"Set {entry.path} to None before submitting, and create it inside the trainable."
-    if entry.parent is None or entry.path.startswith("param_space"):
+def _message(capture: Capture, entry: Entry, vertices: list[int]) -> str:
+    owner, reason = capture.owner(vertices[0]), capture.graph.failures[vertices[0]]
+    reason = paths.shorten(reason, 200)
+    if entry.vertex == vertices[0]:
+        return f"It cannot be pickled: {reason}"
+    part = f"a {type(capture.graph.objects[vertices[0]]).__name__}"
+    if owner is not entry and paths.is_within(owner.path, entry.path):
+        part += f" at {paths.shorten(owner.path.removeprefix(entry.path), 80)}"
+    more = f", and {counted(len(vertices) - 1, 'other such part')}" if len(vertices) > 1 else ""
+    return f"It holds {part}, which cannot be pickled ({reason}){more}."
+
+
+def _submodule(function: Entry, modules: list[Any], workers: Workers) -> Finding:
+    """Cloudpickle sends along each submodule whose name a function's code spells."""
+    name = max((module.__name__ for module in modules), key=len)
+    user = name_of(layers(function.value)[-1])
+    return Finding(
+        "unpicklable",
+        name,
+        f"{user} uses it through the global {package_of(name)}, and it cannot be pickled.",
+        f"Put `import {package_of(name)}` at the top of {user}'s body."
+        + " Or pass repair=True." * workers.are_rays,
+    )
+
+
+def _fix(entry: Entry, failed: object, workers: Workers) -> str:
+    by_hand, is_rebuilt = _by_hand(entry, failed, f"inside the {workers.subject}")
+    if workers.import_script and (is_class(failed) or type(failed) is types.FunctionType):
+        name = entry.path if name_of(failed) == "lambda" else name_of(failed)
+        return f"Define {name} at the top level of a module, with def or class."
+    if not workers.are_rays or entry.path.startswith("param_space"):
         return by_hand
-    return f"{by_hand} If trials never use it, pass {leave_line(entry)} or repair=True instead."
+    if is_rebuilt:
+        unused = f", or {leave_line(entry)} if it is never used" if entry.parent else ""
+        return f"{by_hand} Or pass repair=True, which rebuilds it there{unused}."
+    if entry.kind != "module" and any(child.kind == "module" for child in entry.children):
+        return "Pass repair=True, which rebuilds or leaves behind only such parts. " + (
+            f"Or {by_hand[0].lower()}{by_hand[1:]}"
+        )
+    if entry.parent is None:
+        return by_hand
+    return f"{by_hand} If it is never used there, pass {leave_line(entry)} or repair=True."
+
+
+def _by_hand(entry: Entry, failed: object, there: str) -> tuple[str, bool]:
+    """What to change, and whether `repair` would rebuild it instead."""
+    obj, path = entry.value, entry.path
+    if _is_module(obj):
+        parent, _, name = obj.__name__.rpartition(".")
+        statement = f"from {parent} import {name}" if parent else f"import {name}"
+        return f"Import it {there}: `{statement}{f' as {path}' * (path != name)}`.", bool(parent)
+    if _is_compiled(obj):
+        return f"Keep the original function, and call torch.compile on it {there}.", True
+    if any(is_a(obj, name) for name in _SCRIPTED):
+        return f"Keep the original of {path}, and call torch.jit.script on it {there}.", True
+    if is_a(obj, "torch.utils.data.DataLoader") and failed is vars(obj).get(
+        torch_code.LOADERS_ITERATOR
+    ):
+        return f"Make {path} with persistent_workers=False, or make it {there}.", True
+    if any(is_a(obj, name) for name in _NATIVE_DATA):
+        kind = type(obj).__name__
+        return f"Keep the arrays that {path} is made from, and build the {kind} {there}.", False
+    if type(obj) is types.GeneratorType:
+        return f"Keep a list at {path}, or make the generator {there}.", False
+    if issubclass(type(obj), io.IOBase) and not any(obj is each for each in _streams()):
+        return (
+            f"Keep the file's name at {path}, and open it {there} when it is first needed.",
+            False,
+        )
+    if entry.parent is None:
+        return f"Send what {path} is made from, and create it {there}.", False
+    is_lock = type(obj).__module__ in _THREADING and "Thread" not in type(obj).__name__
+    return f"Set {path} to None before submitting, and create it {there}.", is_lock
+
+
+def _is_module(obj: object) -> bool:
+    return issubclass(type(obj), types.ModuleType)
+
+
+def _is_compiled(obj: object) -> bool:
+    return type(obj) is types.FunctionType and torch_code.compiled_parts(obj) is not None
+
+
+def _streams() -> tuple[object, ...]:
+    return sys.stdin, sys.stdout, sys.stderr

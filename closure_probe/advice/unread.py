@@ -8,42 +8,63 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice.attribute_reads import Escapes, method_reads, reads_through, with_methods
-from closure_probe.advice.leaving import leave_line
+from closure_probe.advice.removal import Removal
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.importable import Workers, is_installed
 from closure_probe.capture.members import attributes
+from closure_probe.capture.ownership import is_typed
 from closure_probe.capture.variables import bindings
 from closure_probe.capture.wrappers import call_method, is_forwarder, layers
 from closure_probe.compat import ray_tune
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture) -> Iterator[Finding | str]:
     heavy = heavy_bytes(capture)
     # What cannot be pickled is never looked into, and its repair may well read the attribute.
     broken = {e for vertex in capture.graph.failures for e in capture.owner(vertex).lineage()}
     for holder in capture.of_kind("object"):
         if holder.bytes < heavy or holder.member.step is not paths.variable or holder in broken:
             continue
+        if not is_typed(holder) or (holder is capture.root and not callable(holder.value)):
+            continue
         try:
             read = with_methods(type(holder.value), _direct_reads(capture, holder))
-        except Escapes:
+        except Escapes as why:
+            if not is_installed(type(holder.value).__module__):
+                yield f"Which attributes of {holder.path} go unread is not known, because {why}."
+        else:
+            yield from _findings(capture, holder, read, heavy)
+
+
+def _findings(capture: Capture, holder: Entry, read: set[str], heavy: int) -> Iterator[Finding]:
+    vertices, values = capture.graph.vertices, attributes(holder.value)
+    held = {name: vertices[id(value)] for name, value in values.items() if id(value) in vertices}
+    kept = {vertex for name, vertex in held.items() if name in read}
+    unread = {name: vertex for name, vertex in held.items() if vertex not in kept}
+    removal, told = Removal(capture, holder), set[int]()
+    for entry in sorted(holder.children, key=lambda child: -child.bytes):
+        if entry.bytes < heavy or entry.vertex in told or entry.vertex not in unread.values():
             continue
-        for entry in holder.children:
-            is_attribute = entry.member.step is paths.attribute
-            if is_attribute and entry.member.key not in read and _is_held_once(holder, entry):
-                saved = capture.retained_bytes(entry)
-                if saved >= heavy:
-                    message = "The trainable never reads it."
-                    fix = (
-                        f"Pass {leave_line(entry)} to guard() or probe(). Or set {entry.path} to "
-                        "None while tuning, or keep it on another object."
-                    )
-                    yield Finding("unread", entry.path, message, fix, saved)
+        group, saved = {entry.vertex}, capture.retained_bytes(entry)
+        if saved < entry.bytes * 0.9:
+            group, saved = removal.with_partners(entry, set(unread.values()), heavy)
+        if saved >= heavy:
+            told |= group
+            others = (paths.attribute(holder.path, n) for n, v in unread.items() if v in group)
+            yield _finding(capture.workers, [*dict.fromkeys([entry.path, *others])], saved)
 
 
-def _is_held_once(holder: Entry, entry: Entry) -> bool:
-    return sum(value is entry.value for value in attributes(holder.value).values()) == 1
+def _finding(workers: Workers, group: list[str], saved: int) -> Finding:
+    first, *others = group
+    message = f"The {workers.subject} never reads it."
+    if others:
+        message += f" Nor does it read {' or '.join(others)}, and they go only together."
+    fix = f"Set {' and '.join(group)} to None while it is sent, or keep the data on another object."
+    if workers.are_rays:
+        fix = f"Pass leave={group!r} to guard() or probe(). Or s{fix[1:]}"
+    return Finding("unread", first, message, fix, saved)
 
 
 def _direct_reads(capture: Capture, holder: Entry) -> set[str]:
@@ -67,13 +88,13 @@ def _direct_reads(capture: Capture, holder: Entry) -> set[str]:
                 else:
                     names |= reads_through(function.__code__, name)
     if len(references) != len(graph.holders(holder.vertex)):
-        raise Escapes
+        raise Escapes("another object holds it too")
     return names
 
 
 def _called(obj: object) -> str:
     if call_method(obj) is None:
-        raise Escapes
+        raise Escapes("what it is used for does not show")
     return "__call__"
 
 

@@ -9,27 +9,33 @@ from typing import Any
 from closure_probe.capture.describers.description import counted
 from closure_probe.capture.entries import Capture
 from closure_probe.compat.classes import is_a
-from closure_probe.compat.torch_tensors import submodules, tensors_below
+from closure_probe.compat.torch_tensors import registered, tensors_below
 from closure_probe.tree import Finding
 
 _MOST_ITEMS, _DEEPEST = 1000, 3
 
 
 def find(capture: Capture) -> Iterator[Finding]:
-    for owner in capture.of_kind("module"):
+    owners, known = capture.of_kind("module"), set[int]()
+    for owner in owners:
         for entry in owner.children:
             if entry.kind == "container" and _modules_in(entry.value):
-                holders = (above.value for above in owner.lineage() if above.kind == "module")
-                known = {id(module) for holder in holders for module in submodules(holder)}
-                if found := finding(entry.path, entry.value, missed_in(entry.value, known)):
+                known = known or {
+                    id(m) for each in owners for m in registered(each.value, "modules")
+                }
+                above = {id(holder.value) for holder in owner.lineage()}
+                if found := finding(entry.path, entry.value, missed_in(entry.value, known | above)):
                     yield found
 
 
 def missed_in(container: object, known: Container[int]) -> list[Any]:
     """The modules in a plain container that have state and are not `known`.
 
-    A plain list is also the usual way to point at modules that are registered elsewhere.
+    A plain list is also the usual way to point at modules that are registered elsewhere. And a
+    dict that has numbers, texts or tensors beside its modules is a checkpoint.
     """
+    if issubclass(type(container), dict) and any(map(_is_record, _items(container))):
+        return []
     held = _modules_in(container)
     return [module for module in held if id(module) not in known and _has_state(module)]
 
@@ -62,6 +68,12 @@ def _items(obj: Any) -> Iterable[Any]:
         return ()
     items = dict.values(obj) if base is dict else base.__iter__(obj)
     return list(itertools.islice(items, _MOST_ITEMS))
+
+
+def _is_record(value: Any) -> bool:
+    is_state = issubclass(type(value), dict) and not _modules_in(value)
+    kinds = ("torch.Tensor", "torch.optim.Optimizer")
+    return is_state or type(value) in (int, float, str) or any(is_a(value, kind) for kind in kinds)
 
 
 def _has_state(module: Any) -> bool:

@@ -37,7 +37,7 @@ class DryPickler:
         written: list[Any] = []
         ordinary: set[type] = set()
         array, changes = loaded_class("numpy.ndarray"), reducer.changes
-        if array and changes.concerns(array):
+        if array and (changes.concerns(array) or reducer.protocol != PROTOCOL):
             array = None
 
         def drain() -> None:

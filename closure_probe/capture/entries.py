@@ -99,6 +99,9 @@ class Capture:
         self._data = DataMembers(graph)
         self._dominators = Dominators(graph)
         self._variable_counts: collections.Counter[str] = collections.Counter()
+        self._former_counts: collections.Counter[str] = collections.Counter()
+        self.renamed: dict[str, str] = {}
+        """For each path that release 0.1.0 began differently, how it begins now."""
         self._bindings: set[tuple[int, Hashable]] = set()
 
         root = graph.objects[0]
@@ -176,10 +179,13 @@ class Capture:
 
     def _add(self, vertex: int, member: Member, parent: Entry | None) -> Entry:
         if member.step is paths.variable:
-            self._variable_counts[member.key] += 1
-            if (count := self._variable_counts[member.key]) > 1:
-                member = member._replace(key=f"{member.key}#{count}")
+            former = _numbered(member.former_key or member.key, self._former_counts)
+            member = member._replace(key=_numbered(member.key, self._variable_counts))
+            if former != member.key:
+                self.renamed[former] = member.key
         entry = Entry(vertex, member, parent, self._describers.describe(member.value))
+        if entry.description.former_member:
+            self.renamed[entry.path + entry.description.former_member] = entry.path
         self.entries.append(entry)
         self._by_vertex[vertex] = entry
         if parent is not None:
@@ -227,6 +233,11 @@ class Capture:
             if entry.parent is not None:
                 entry.parent.bytes += entry.bytes
         return owners
+
+
+def _numbered(name: str, counts: collections.Counter[str]) -> str:
+    counts[name] += 1
+    return name if counts[name] == 1 else f"{name}#{counts[name]}"
 
 
 def _root_path(root: Any) -> str:

@@ -30,6 +30,10 @@ class Workers:
     """Whether anything is being submitted, and not only measured."""
     subject: str = "trainable"
     """What they are to run, in the user's word for it."""
+    are_rays: bool = True
+    """Whether the advice may speak of Ray, and of what a guard can do."""
+    import_script: bool = False
+    """Whether they get the script and the import path of this process, as spawned ones do."""
     sent: set[str] = field(default_factory=set)
     """The packages that travel along."""
 
@@ -58,7 +62,7 @@ def package_of(module: str) -> str:
 def is_installed(module: str) -> bool:
     """Whether `module` is part of Python or of an installed library, and so not the user's code."""
     package = package_of(module)
-    if package in sys.stdlib_module_names:
+    if package == "__main__" or package in sys.stdlib_module_names:
         return package != "__main__"
     names = getattr(sys.modules.get(package), "__dict__", {})
     place = names.get("__file__") or next(iter(names.get("__path__") or ()), "")

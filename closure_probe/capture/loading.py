@@ -23,7 +23,8 @@ class Unloadable(NamedTuple):
 def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
     """All in `graph` that `workers` are certain to fail on."""
     found = {}
-    for vertex, module in imports(graph).items():
+    by_name = {} if workers.import_script else imports(graph)
+    for vertex, module in by_name.items():
         if module == "__main__":
             yield Unloadable(vertex, "script", module)
             continue

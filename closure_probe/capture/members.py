@@ -23,6 +23,10 @@ class Member(NamedTuple):
     key: Any
     binding: Hashable | None = None
     """Equal among members that are one variable, such as a global that two functions read."""
+    is_foreign: bool = False
+    """Whether it is a variable of an installed library's function."""
+    former_key: str | None = None
+    """What release 0.1.0 called a variable, if that was something else."""
 
 
 class DataMembers:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
 from closure_probe import paths
 from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.sharing import shared_bytes
 from closure_probe.tree import FOLDED, Node
 
 MOST_CHILDREN = 256
@@ -31,10 +33,11 @@ def freeze(
             small_parts -= len(parts_of[entry])
 
     nodes: dict[Entry, Node] = {}
+    shared = shared_bytes(capture)
     for entry in reversed(shown):
         children = [nodes.pop(child) for child in _listed(entry)]
         retained = capture.retained_bytes(entry)
-        if parts := parts_of.get(entry, []):
+        if parts := _with_sharing(parts_of.get(entry, []), shared[entry]):
             children = sorted(children + parts, key=lambda child: -child.bytes)
         if entry is capture.root:
             children += extra
@@ -50,6 +53,7 @@ def freeze(
             also_at=tuple(entry.also_at),
             memory_bytes=None if memory is None else memory[entry],
             children=tuple(children),
+            shared_bytes=shared[entry],
         )
     return nodes[capture.root]
 
@@ -74,6 +78,14 @@ def _parts(entry: Entry, *, with_small: bool) -> list[Node]:
         path = entry.path + share.suffix
         parts.append(Node(path, share.type_name, share.kind, size, size, size, share.summary))
     return parts
+
+
+def _with_sharing(parts: list[Node], shared: int) -> list[Node]:
+    """Divide what is shared of a frame among the columns that are no Python objects."""
+    plain = [part for part in parts if not part.summary.startswith("object")]
+    share = min(1.0, shared / max(sum(part.bytes for part in plain), 1))
+    amounts = {part.path: int(part.bytes * share) for part in plain}
+    return [dataclasses.replace(part, shared_bytes=amounts.get(part.path, 0)) for part in parts]
 
 
 def _tail(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import itertools
 import mmap
@@ -28,6 +29,9 @@ NOTHING: Reduction = (tuple, (), None, None, None, None)
 class Reducer:
     """Reduces objects in the order of precedence that the C pickler has."""
 
+    protocol = PROTOCOL
+    """What objects are told, as they are asked for their reductions."""
+
     def __init__(self, changes: Changes | None = None) -> None:
         self.changes = changes or Changes()
         self._pickler = pickler_class()(io.BytesIO(), PROTOCOL)
@@ -36,7 +40,7 @@ class Reducer:
 
     def reduce(self, obj: Any) -> Reduction | str:
         """Return a reduction, or the name under which `obj` is imported. Raise as pickle would."""
-        reduced = plain_reduction(obj, self.override, self.dispatch_table, PROTOCOL)
+        reduced = plain_reduction(obj, self.override, self.dispatch_table, self.protocol)
         if isinstance(reduced, str):
             pickle.dumps(obj, PROTOCOL)  # raises unless that name leads back to `obj`
             return reduced
@@ -82,7 +86,7 @@ class Reducer:
         return torch_tensors.storage_loader(), (self._zeros(torch_tensors.saved_length(obj)),)
 
     def _reduce_copied_array(self, obj: Any) -> Reduction | None:
-        if not is_copied_array(obj):
+        if not is_copied_array(obj, self.protocol):
             return None
         function, args, (version, *_) = sys.modules["numpy"].empty(0).__reduce__()
         state = (version, obj.shape, obj.dtype, bool(obj.flags.fnc), self._zeros(obj.nbytes))
@@ -95,6 +99,23 @@ class Reducer:
         return pickle.PickleBuffer(self._blank[:length])
 
 
+class StandardReducer(Reducer):
+    """Reduces as `pickle.dumps` does, and so as `multiprocessing` sends things."""
+
+    protocol = pickle.DEFAULT_PROTOCOL
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self.dispatch_table = dict(copyreg.dispatch_table)
+        self._blank = memoryview(b"")
+
+    def override(self, obj: Any) -> Any:
+        is_small_array = type(obj) is loaded_class("numpy.ndarray") and obj.nbytes < 2
+        if is_small_array:
+            return obj.__reduce_ex__(self.protocol)
+        return self._reduce_storage(obj) or self._reduce_copied_array(obj) or NotImplemented
+
+
 def is_ordinary(cls: type) -> bool:
     """Whether `Reducer.override` declines all instances of `cls` once it has declined one."""
     if cls is types.FunctionType or issubclass(cls, type) or cls is loaded_class("numpy.ndarray"):
@@ -102,12 +123,14 @@ def is_ordinary(cls: type) -> bool:
     return str(cls.__module__).partition(".")[0] not in ("torch", "ray")
 
 
-def is_copied_array(obj: Any) -> bool:
+def is_copied_array(obj: Any, protocol: int = PROTOCOL) -> bool:
     """Whether `obj` is a plain array that NumPy would copy into `bytes` to pickle it."""
     numpy = sys.modules.get("numpy")
     if numpy is None or type(obj) is not numpy.ndarray:
         return False
     if obj.dtype.kind not in "biufcmMSU" or obj.nbytes < 2:
         return False
+    if protocol < 5:
+        return True
     by_stride = sorted(range(obj.ndim), key=lambda axis: -obj.strides[axis])
     return obj.dtype.kind in "mM" or not obj.transpose(by_stride).flags.c_contiguous

@@ -7,7 +7,6 @@ import pickle
 import sys
 
 from closure_probe.capture import shared_tails, tails
-from closure_probe.capture.changes import Changes
 from closure_probe.capture.counter import Omit, count
 from closure_probe.capture.graph import Graph
 from closure_probe.capture.races import retried
@@ -25,7 +24,7 @@ _SAFE_RECURSION_LIMIT = 10_000
 def weigh(
     root: object,
     omit: Omit | None = None,
-    changes: Changes | None = None,
+    reducer: Reducer | None = None,
     *,
     is_pickled_next: bool = False,
 ) -> Graph:
@@ -35,7 +34,7 @@ def weigh(
     raised, everything is walked first, unless `root` `is_pickled_next` by Ray, at the same risk.
     """
     is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
-    reducer, graph = Reducer(changes), None
+    reducer, graph = reducer or Reducer(), None
     with ray_core.dry_run():
         if is_safe or is_pickled_next:
             with contextlib.suppress(RecursionError):
@@ -71,7 +70,7 @@ def _length(graph: Graph, reducer: Reducer, omit: Omit | None) -> int:
             return retried(lambda: count(graph.objects[0], reducer, omit))
         except RecursionError:
             graph.too_deep = _deepest(graph)
-        except (pickle.PicklingError, TypeError) as error:
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
             graph.failures[0] = describe_error(error)
     return sum(graph.sizes)
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import re
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe import paths
 from closure_probe.capture.graph import Graph
+from closure_probe.capture.importable import is_installed
 from closure_probe.capture.members import Member
 from closure_probe.capture.wrappers import (
     MARK,
@@ -26,6 +28,7 @@ from closure_probe.capture.wrappers import (
 )
 from closure_probe.compat import ray_tune
 
+_WRAPPER_NAME = re.compile(r"_?(wrap\w*|inner|decorat\w+)")
 _BOOKKEEPING = ("__wrapped__", "__module__", "__doc__", "__slotnames__", "__annotations__", MARK)
 
 
@@ -71,20 +74,37 @@ def of_function(obj: Any, graph: Graph, scope: str) -> Iterator[Member]:
             for name, value in layer.keywords.items():
                 yield Member(value, paths.variable, scope + name, (id(layer), name))
         elif type(layer) is types.FunctionType and not ray_tune.is_wrapper(layer):
-            own_scope = scope if inner is None else f"{layer.__code__.co_name}:"
-            yield from (m for m in _variables(layer, graph, own_scope) if m.value is not inner)
+            former = scope if inner is None else f"{layer.__code__.co_name}:"
+            own_scope = former if inner is None else scope or f"{name_of(stack[-1])}:"
+            if inner is None and scope and (decorated := _decorated(layer)):
+                own_scope = f"{name_of(decorated)}:"
+            members = _variables(layer, graph, own_scope, former)
+            yield from (member for member in members if member.value is not inner)
         inner = layer
 
 
-def _variables(function: types.FunctionType, graph: Graph, scope: str) -> Iterator[Member]:
+def _decorated(function: types.FunctionType) -> Any:
+    """The function inside a decorator's wrapper that does without `functools.wraps`, or None."""
+    if not _WRAPPER_NAME.fullmatch(function.__name__):
+        return None
+    cells = (value for _, value, binding in bindings(function) if type(binding) is int)
+    inside = [value for value in cells if type(value) is types.FunctionType]
+    return layers(inside[0])[-1] if len(inside) == 1 else None
+
+
+def _variables(
+    function: types.FunctionType, graph: Graph, scope: str, former_scope: str | None = None
+) -> Iterator[Member]:
     if not graph.by_value(function):
         return
+    is_foreign = is_installed(str(function.__globals__.get("__name__")))
     for name, value, binding in bindings(function):
-        yield Member(value, paths.variable, scope + name, binding)
+        former = None if former_scope in (None, scope) else f"{former_scope}{name}"
+        yield Member(value, paths.variable, scope + name, binding, is_foreign, former)
     for name, value in vars(function).copy().items():
         if name not in _BOOKKEEPING:
             path = paths.attribute(name_of(function), name)
-            yield Member(value, paths.variable, path, (id(function), f".{name}"))
+            yield Member(value, paths.variable, path, (id(function), f".{name}"), is_foreign)
 
 
 def bindings(function: types.FunctionType) -> Iterator[tuple[str, Any, Hashable]]:

@@ -22,6 +22,7 @@ from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
 from closure_probe.compat import ray_archive, ray_core, ray_tune
 from closure_probe.report import wording
 from closure_probe.report.measurement import measure
+from closure_probe.submission import notices
 from closure_probe.submission.decision import Decision, Enclose, Pack, Submit, decide
 from closure_probe.submission.route import Limit, Route
 from closure_probe.submission.session import SESSION
@@ -42,7 +43,7 @@ _ENVIRONMENT = Route(
 def _run(run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any:
     """Decide on each trainable of a run. `Tuner.fit` and `run_experiments` end here too."""
     is_list = isinstance(run_or_experiment, list)
-    with contextlib.ExitStack() as until_done:
+    with notices.kept_in_notebook(), contextlib.ExitStack() as until_done:
         experiments = run_or_experiment if is_list else [run_or_experiment]
         # Tune knows a trainable by its name, so two experiments could not each have their own.
         moved = MovedValues(until_done) if len(experiments) == 1 else None

@@ -10,17 +10,33 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.compat import ray_core
+
 _registry_lock = threading.RLock()
 
 
-@functools.cache
 def pickler_class() -> Any:
     """Ray's copy of cloudpickle, which has reducers of its own, or without Ray the original."""
+    return _imported()[0]
+
+
+def is_ray_in_use() -> bool:
+    """Whether the program uses Ray. That it is imported does not say, since we import it too."""
+    libraries = ("ray.tune", "ray.train", "ray.data", "ray.serve")
+    script = vars(sys.modules["__main__"]).get("ray")
+    is_imported = _imported()[1] or script is not None or any(map(sys.modules.get, libraries))
+    return is_imported or ray_core.is_connected()
+
+
+@functools.cache
+def _imported() -> tuple[Any, bool]:
+    """The pickler's class, and whether Ray was imported before we needed that."""
+    had_ray = sys.modules.get("ray") is not None
     try:
         from ray.cloudpickle import Pickler
     except ImportError:
         from cloudpickle import Pickler
-    return Pickler
+    return Pickler, had_ray
 
 
 @contextlib.contextmanager

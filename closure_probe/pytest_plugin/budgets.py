@@ -32,8 +32,8 @@ class Budget:
         if report.total_bytes > self.total_bytes:
             found.append(_over(report.name, report.total_bytes, self.total_bytes))
         for pattern, allowed in self.parts.items():
-            matches = list(_outermost_matches(report.root, pattern))
-            if not matches:
+            matches = list(_outermost_matches(report, pattern))
+            if not matches and allowed:  # a budget of 0 asks for just that
                 found.append(f"The pattern {pattern} matches nothing in {report.name}.")
             found += (_over(path, n.bytes, allowed) for path, n in matches if n.bytes > allowed)
         if len(found) > _MOST_NAMED:
@@ -45,11 +45,13 @@ def _over(name: str, size: int, allowed: int) -> str:
     return "{} is {}, over its budget of {}.".format(name, *format_apart(size, allowed))
 
 
-def _outermost_matches(root: Node, pattern: str) -> Iterator[tuple[str, Node]]:
+def _outermost_matches(report: Report, pattern: str) -> Iterator[tuple[str, Node]]:
     matches = paths.matcher(pattern)
-    pending = [root]
+    pending = [report.root]
     for node in pending:
-        if path := next(filter(matches, (node.path, *node.also_at)), None):
+        if path := next(
+            filter(matches, (node.path, *node.also_at, *report.former_paths(node.path))), None
+        ):
             yield path, node
         else:
             pending += node.children

@@ -51,10 +51,11 @@ class Checker:
         A large one fails the test before Ray sees it, and again at the end in case that was
         swallowed.
         """
-        failures = []
+        failures, reports = [], []
 
         def check(report: Report) -> None:
             report = dataclasses.replace(report, budget_bytes=self._default.total_bytes)
+            reports.append(report)
             if failure := self._failure(report, self._default):
                 failures.append(failure)
                 pytest.fail(failure, pytrace=False)
@@ -63,6 +64,9 @@ class Checker:
             yield
         if failures:
             pytest.fail(failures[0], pytrace=False)
+        if not reports and not self.results:
+            said = "This test has a closure_budget marker, and submitted nothing to Ray."
+            self._item.warn(pytest.PytestWarning(said))
 
     def _budget(
         self, budget: Size | None = None, parts: Mapping[str, Size] | None = None

@@ -34,7 +34,9 @@ class Report(Measurement):
     def _by_path(self) -> dict[str, Node]:
         nodes = [node for root in (self.root, self.param_space) if root for node in root.walk()]
         aliases = {path: node for node in nodes for path in node.also_at}
-        return aliases | {node.path: node for node in nodes}
+        current = aliases | {node.path: node for node in nodes}
+        former = {old: node for path, node in current.items() for old in self.former_paths(path)}
+        return former | current
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_by_path"}
@@ -68,7 +70,7 @@ class Report(Measurement):
         return html.report_page(self)
 
     def to_text(self, max_lines: int | None = text.MAX_LINES) -> str:
-        """The report in ASCII. With `max_lines=None` it gives every finding in full."""
+        """The report as text. With `max_lines=None` it gives every finding in full."""
         return text.render(self, max_lines)
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from closure_probe.tree import Measurement, Node
@@ -38,14 +39,17 @@ class Comparison:
 
 
 def changes_between(older: Measurement, newer: Measurement) -> tuple[Change, ...]:
-    changes = _changes(older.root, newer.root) + _changes(older.param_space, newer.param_space)
+    changes = _changes(older.root, newer.root, newer.current_path)
+    changes += _changes(older.param_space, newer.param_space, newer.current_path)
     smallest = sum(abs(change.delta_bytes) for change in changes) // 1000
     notable = (change for change in changes if abs(change.delta_bytes) >= smallest)
     return tuple(sorted(notable, key=lambda change: (-change.delta_bytes, change.path)))
 
 
-def _changes(older_root: Node | None, newer_root: Node | None) -> list[Change]:
-    """The changes between two trees.
+def _changes(
+    older_root: Node | None, newer_root: Node | None, respell: Callable[[str], str]
+) -> list[Change]:
+    """The changes between two trees, of which `respell` brings the older's paths up to date.
 
     Children are compared before their parents, so that a parent can take the place of too many
     small changes.
@@ -53,7 +57,8 @@ def _changes(older_root: Node | None, newer_root: Node | None) -> list[Change]:
     pairs = [(older_root, newer_root, 0)]
     for position, (older, newer, _) in enumerate(pairs):
         if older and newer and older.children:
-            before, after = ({c.path: c for c in node.children} for node in (older, newer))
+            after = {c.path: c for c in newer.children}
+            before = {c.path if c.path in after else respell(c.path): c for c in older.children}
             pairs += ((before.get(path), after.get(path), position) for path in before | after)
 
     below: list[list[Change]] = [[] for _ in pairs]

@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 
 from closure_probe import paths
 from closure_probe.advice import advise
-from closure_probe.advice.culprits import find_culprits
+from closure_probe.advice.culprits import find_culprits, reach_in
 from closure_probe.capture import collector, repeats
 from closure_probe.capture.entries import Capture
 from closure_probe.capture.importable import Workers, is_installed
 from closure_probe.capture.members import loads_its_own_way
 from closure_probe.capture.memory import memory_sizes
 from closure_probe.capture.nodes import freeze
+from closure_probe.capture.reducer import Reducer, StandardReducer
 from closure_probe.capture.totals import weigh
 from closure_probe.capture.wrappers import layers, name_of
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
+from closure_probe.compat.picklers import is_ray_in_use
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.paths import printable
 from closure_probe.repair.plan import Plan
-from closure_probe.report import Report
+from closure_probe.report import Report, wording
 from closure_probe.tree import STORED, Node
 
 
@@ -49,16 +51,22 @@ def examine(
     runtime_env: Any = None,
     subject: str = "trainable",
     memory: bool = False,
+    is_standard: bool = False,
     is_pickled_next: bool = False,
 ) -> Examination:
     """`measure`, and more. `weigh` says why it matters whether `obj` `is_pickled_next`."""
-    workers = Workers(runtime_env, is_pickled_next, subject)
+    on_ray = not is_standard and (is_pickled_next or bool(param_space) or is_ray_in_use())
+    workers = Workers(
+        runtime_env, is_pickled_next, subject if on_ray else "worker", on_ray, is_standard
+    )
     plan = Plan(workers, repairs=repair)
     with collector.paused(), contextlib.ExitStack() as captures:
 
         def look() -> Capture:
-            changes = plan if repair or plan.cut else None
-            graph = weigh(obj, None, changes, is_pickled_next=is_pickled_next)
+            reducer = (
+                StandardReducer() if is_standard else Reducer(plan if repair or plan.cut else None)
+            )
+            graph = weigh(obj, None, reducer, is_pickled_next=is_pickled_next)
             return captures.enter_context(
                 contextlib.closing(Capture(graph, None, workers, plan.cut))
             )
@@ -76,17 +84,22 @@ def _report(trainable: Capture, space: Capture | None, plan: Plan, memory: bool)
     obj = trainable.root.value
     root = freeze(trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj))
     space_root = freeze(space, memory_sizes(space) if memory else None) if space else None
+    findings, notes = advise(trainable, space)
+    captures = [trainable, space] if space else [trainable]
     report = Report(
         name=name_of(layers(obj)[-1]),
         root=root,
-        culprits=find_culprits([root, space_root] if space_root else [root]),
-        findings=advise(trainable, space),
+        culprits=find_culprits([root, space_root] if space_root else [root], reach_in(captures)),
+        findings=findings,
         param_space=space_root,
         limit_bytes=ray_core.function_size_limit(),
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
+        notes=notes,
+        renamed=tuple(trainable.renamed.items()),
+        wording=None if trainable.workers.are_rays else wording.NEUTRAL,
     )
-    for capture in filter(None, (trainable, space)):
+    for capture in captures:
         if capture.graph.too_deep is not None:
             path = paths.shorten(printable(capture.owner(capture.graph.too_deep).path), 160)
             raise UnpicklableCaptureError(f"The nesting is too deep to pickle at {path}.", report)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from closure_probe.paths import visible
+from closure_probe.paths import printable
 from closure_probe.report import text
 from closure_probe.report.changes import Comparison
 from closure_probe.sizes import format_change, format_size
@@ -20,7 +20,7 @@ _MOST_FINDINGS = 200
 
 
 def escape(value: str) -> str:
-    return html.escape(visible(value))
+    return html.escape(printable(value))
 
 
 def page(title: str, lead: str, body: str, scripts: Sequence[str] = ()) -> str:
@@ -94,11 +94,16 @@ def report_page(report: Measurement, comparison: Comparison | None = None) -> st
                 _link(n.path),
                 format_size(n.bytes),
                 format_size(n.retained_bytes),
+                format_size(n.shared_bytes),
                 escape(text.what(n)),
             ]
             for n in report.culprits
         ]
-        summary = table("Culprits", ["Path", "Size", "Saved if dropped", "What it is"], rows)
+        summary = table(
+            "Culprits",
+            ["Path", "Size", "Saved if dropped", "Shared if offloaded", "What it is"],
+            rows,
+        )
         repairs = [[f"<code>{escape(path)}</code>", "rebuilt"] for path in report.rebuilt]
         repairs += [[f"<code>{escape(path)}</code>", "left behind"] for path in report.left_behind]
         summary += table("In the worker", ["Path", "It is"], repairs)
@@ -134,13 +139,13 @@ def _link(path: str) -> str:
 def _data(report: Measurement, comparison: Comparison | None) -> dict[str, Any]:
     rows = [
         [
-            *(depth, visible(node.path), visible(text.what(node, None)), visible(node.kind)),
-            *(node.bytes, node.retained_bytes, node.memory_bytes, [*map(visible, node.also_at)]),
+            *(depth, printable(node.path), printable(text.what(node, None)), printable(node.kind)),
+            *(node.bytes, node.retained_bytes, node.memory_bytes, [*map(printable, node.also_at)]),
         ]
         for root in filter(None, (report.root, report.param_space))
         for depth, node in root.walk_with_depth()
     ]
-    changes = comparison and [[visible(c.path), c.delta_bytes] for c in comparison.changes]
+    changes = comparison and [[printable(c.path), c.delta_bytes] for c in comparison.changes]
     return {"rows": rows, "changes": changes}
 
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from closure_probe.report import Report
 from closure_probe.report.examination import examine
 
 
 def measure(
-    obj: object, param_space: Mapping[str, Any] | None = None, *, memory: bool = False
+    obj: object,
+    param_space: Mapping[str, Any] | None = None,
+    *,
+    memory: bool = False,
+    pickler: Literal["ray", "pickle"] = "ray",
 ) -> Report:
     """Say, byte for byte, what Ray would pickle along with `obj`. This starts no Ray.
 
@@ -18,6 +22,8 @@ def measure(
         obj: A trainable, or any other object.
         param_space: Tune's search space, to check it for heavy values.
         memory: Also fill in each node's `memory_bytes`, which takes longer.
+        pickler: "pickle" follows the standard pickler, which `multiprocessing` and spawned
+            DataLoader workers use, in place of Ray's cloudpickle.
 
     Raises:
         UnpicklableCaptureError: Only for nesting deeper than pickle can follow. Any other
@@ -25,4 +31,6 @@ def measure(
     """
     if param_space is not None and not isinstance(param_space, Mapping):
         raise TypeError(f"param_space must be a dict or None, not {type(param_space).__name__}.")
-    return examine(obj, param_space, memory=memory).report
+    if pickler not in ("ray", "pickle"):
+        raise ValueError(f"pickler must be 'ray' or 'pickle', not {pickler!r}.")
+    return examine(obj, param_space, memory=memory, is_standard=pickler == "pickle").report

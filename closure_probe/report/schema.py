@@ -15,7 +15,7 @@ from closure_probe.tree import Finding, Measurement, Node, Wording
 
 KIND, VERSION = "report", 1
 
-_REPAIRS = ("rebuilt", "left_behind")
+_OPTIONAL_TEXTS = ("rebuilt", "left_behind", "notes")
 _NODE_FIELDS: dict[str, tuple[type, ...]] = {
     "path": (str,),
     "type_name": (str,),
@@ -41,7 +41,8 @@ def to_dict(report: Measurement) -> dict[str, Any]:
         "limit_bytes": report.limit_bytes,
         "subject": report.subject,
         **({"wording": dataclasses.asdict(report.wording)} if report.wording else {}),
-        **{name: [*getattr(report, name)] for name in _REPAIRS if getattr(report, name)},
+        **{name: [*getattr(report, name)] for name in _OPTIONAL_TEXTS if getattr(report, name)},
+        **({"renamed": dict(report.renamed)} if report.renamed else {}),
         "culprits": [node.path for node in report.culprits],
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "nodes": _rows(report.root),
@@ -52,6 +53,7 @@ def to_dict(report: Measurement) -> dict[str, Any]:
 def _rows(root: Node) -> list[dict[str, Any]]:
     return [
         {"depth": depth, **{f: getattr(node, f) for f in _NODE_FIELDS}, "also_at": [*node.also_at]}
+        | ({"shared_bytes": node.shared_bytes} if node.shared_bytes else {})
         for depth, node in root.walk_with_depth()
     ]
 
@@ -84,8 +86,13 @@ def _fields(data: dict[str, Any]) -> dict[str, Any]:
         "budget_bytes": _get(data, "budget_bytes", int, NoneType),
         "subject": _get(data, "subject", str),
         "wording": _wording(data["wording"]) if "wording" in data else None,
-        **{name: _texts(data, name) for name in _REPAIRS if name in data},
+        **{name: _texts(data, name) for name in _OPTIONAL_TEXTS if name in data},
+        "renamed": _renamed(_get(data, "renamed", dict)) if "renamed" in data else (),
     }
+
+
+def _renamed(row: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    return tuple((old, _get(row, old, str)) for old in row)
 
 
 def _wording(row: Any) -> Wording:
@@ -99,6 +106,7 @@ def _tree(rows: list[Any]) -> Node:
         while built and built[-1][0] == depth + 1:
             children.append(built.pop()[1])
         values = _checked(row, _NODE_FIELDS)
+        values["shared_bytes"] = _get({"shared_bytes": 0, **row}, "shared_bytes", int)
         node = Node(**values, also_at=_texts(row, "also_at"), children=tuple(children))
         if node.bytes != node.own_bytes + sum(child.bytes for child in children):
             raise ValueError(f"the sizes at {node.path[:100]!a} do not add up")

@@ -1,4 +1,4 @@
-"""The report as plain ASCII, to be read in a log, a traceback or a test's failure."""
+"""The report as plain text, to be read in a log, a traceback or a test's failure."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _LAST_CLAUSE = re.compile(r", (?:(?!, )[^]])*$")
 _LONGEST_PATH = 240
 _FEWEST_LINES = 12
 _MOST_REPAIRS = 8
+_OFFLOADED = ("trainable", "actor")
 
 
 def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
@@ -34,15 +35,17 @@ def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
     advice = advice_lines(
         report.findings, None if room is None else room - len(table) - 2, _general_advice(report)
     )
-    return "\n".join([*head, *table, *(["", "What to do", *advice] if advice else [])])
+    lines = [*head, *table, *(["", "What to do", *advice] if advice else [])]
+    return "\n".join(lines[:max_lines])
 
 
 def render_diff(comparison: Comparison) -> str:
     changes = comparison.changes[: MAX_LINES - 3]
     names = [paths.shorten(printable(change.path), _PATH_WIDTH) for change in changes]
-    width = max(map(len, names), default=0)
+    width = max(map(paths.width, names), default=0)
     lines = [
-        f"  {format_change(change.delta_bytes):>11}  {name:<{width}}  {before_and_after(change)}"
+        f"  {format_change(change.delta_bytes):>11}  {paths.padded(name, width)}  "
+        + before_and_after(change)
         for change, name in zip(changes, names, strict=True)
     ]
     if more := len(comparison.changes) - len(changes):
@@ -88,7 +91,7 @@ def _is_partial(report: Measurement) -> bool:
 def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     whole = report.total_bytes + (report.param_space.bytes if report.param_space else 0)
     names = [paths.shorten(printable(node.path), _PATH_WIDTH) for node in report.culprits]
-    width = max(map(len, names), default=0)
+    width = max(map(paths.width, names), default=0)
 
     def row(size: int, text: str) -> str:
         return f"  {format_size(size):>10} {size / max(whole, 1):>4.0%}  {text}"
@@ -98,6 +101,9 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
         listed = paths.shorten(printable(", ".join(stored)), 50)
         notes.append(f"  Already in the object store, and not counted: {listed}")
 
+    if _is_over(report) and report.wording != wording.NEUTRAL and report.subject in _OFFLOADED:
+        notes += _wrap(f"Offloaded, workers on a node {sharing(report.culprits)}.", "  ")
+    notes += itertools.chain.from_iterable(_wrap(note, "  ") for note in report.notes[:2])
     for title, found in (("Rebuilt", report.rebuilt), ("Left behind", report.left_behind)):
         if found:
             most = len(found) if room is None else _MOST_REPAIRS
@@ -106,7 +112,10 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     lines: list[str] = []
     rest = whole
     for node, name in zip(report.culprits, names, strict=True):
-        block = [row(node.bytes, f"{name:<{width}}  {printable(what(node))}"), *_sharing(node)]
+        block = [
+            row(node.bytes, f"{paths.padded(name, width)}  {printable(what(node))}"),
+            *_sharing(node),
+        ]
         if room is not None and len(lines) + len(block) + len(notes) + 1 > room:
             break
         lines += block
@@ -120,6 +129,17 @@ def enumerated(found: Sequence[str], most: int) -> str:
     """The first few of some paths, and how many follow."""
     shown = ", ".join(paths.shorten(path, _PATH_WIDTH) for path in found[:most])
     return shown + (f" and {len(found) - most:,} more" if len(found) > most else "")
+
+
+def sharing(nodes: Sequence[Node]) -> str:
+    """What is shared of each node, as the end of a sentence."""
+    groups: dict[str, list[str]] = {}
+    for node in nodes:
+        share = node.shared_bytes / max(node.bytes, 1)
+        amount = "all" if share >= 0.95 else "none" if share < 0.05 else f"{share:.0%}"
+        groups.setdefault(amount, []).append(node.path)
+    said = (f"{amount} of {enumerated(found, 3)}" for amount, found in groups.items())
+    return f"share {'; '.join(said) or 'nothing'}"
 
 
 def what(node: Node, width: int | None = _WHAT_WIDTH) -> str:
@@ -148,26 +168,19 @@ def _sharing(node: Node) -> list[str]:
 def advice_lines(findings: Sequence[Finding], room: int | None, general: str = "") -> list[str]:
     """The lines that tell the findings, at most `room` of them.
 
-    Every finding is in full if there is room. If not, as many as fit are, and the rest go by path.
+    A finding is told with its fix or not at all. Those that do not fit are counted.
     """
     closing = _wrap(general, "  - ")
     if room is None:
         return [*itertools.chain.from_iterable(map(_in_full, findings)), *closing]
-    told: set[tuple[str, int]] = set()
-    if findings and room < 8:
+    if findings and room < len(closing) + len(_in_full(findings[0])) + 1:
         closing = []
-    room -= len(closing)
     lines: list[str] = []
     for position, finding in enumerate(findings):
-        left = len(findings) - position - 1
-        block = _in_full(finding)
-        # The first is always in full if it fits; others must leave a line for each that follows.
-        crowded = len(lines) + len(block) + (left if position else min(left, 1)) > room
-        if crowded or (finding.saves_bytes and (finding.path, finding.saves_bytes) in told):
-            block = [_heading(finding)]
-        told.add((finding.path, finding.saves_bytes))
-        if len(lines) + len(block) + min(left, 1) > room:
-            lines.append(f"  - ... and {left + 1:,} more in .findings")
+        left, block = len(findings) - position, _in_full(finding)
+        if len(lines) + len(block) + (left > 1) > room - len(closing):
+            more = "more " * bool(position)
+            lines.append(f"  - ... and {left:,} {more}in .findings, or in .to_text(None)")
             break
         lines += block
     return lines + closing
@@ -180,14 +193,17 @@ def _heading(finding: Finding) -> str:
 
 def _in_full(finding: Finding) -> list[str]:
     message = finding.message if finding.message.endswith(".") else f"{finding.message}."
-    text = f"{paths.shorten(message, 400)} {paths.shorten(finding.fix, 400)}"
+    text = f"{paths.shorten(message, 400)} {paths.shorten(finding.fix, 600)}"
     return [_heading(finding), *_wrap(text, "    ")]
 
 
 def _general_advice(report: Measurement) -> str:
+    return wording.of(report).remedy if _is_over(report) else ""
+
+
+def _is_over(report: Measurement) -> bool:
     allowed = report.limit_bytes // 10 if report.budget_bytes is None else report.budget_bytes
-    is_over = report.total_bytes > allowed and not _is_partial(report)
-    return wording.of(report).remedy if is_over else ""
+    return report.total_bytes > allowed and not _is_partial(report)
 
 
 def _wrap(text: str, indent: str) -> list[str]:

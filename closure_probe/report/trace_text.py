@@ -1,4 +1,4 @@
-"""A memory trace as plain ASCII."""
+"""A memory trace as plain text."""
 
 from __future__ import annotations
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from closure_probe.tree import Measurement, Wording
 
 
-def remedy(subject: str, hand_fix: str = "ray.put", *, can_offload: bool = False) -> str:
-    """The general advice on a `subject` that is too large. `hand_fix` is Ray's way to pass data."""
-    shrink = (
-        f"To make it smaller, load the data above inside the {subject}, or pass it through "
-        f"{hand_fix} and stop capturing it."
+def remedy(subject: str, hand_fix: str = "", *, can_offload: bool = False) -> str:
+    """The general advice on a `subject` that is too large. `hand_fix` replaces `ray.put`."""
+    shrink = f"To make it smaller, load the data above inside the {subject}, or " + (
+        f"pass it through {hand_fix} and stop capturing it."
+        if hand_fix
+        else f"capture only ref = ray.put(data), and call ray.get(ref) inside the {subject}."
     )
     offload = (
         "To run it unchanged, submit it inside `with closure_probe.guard():`, which by default "
@@ -21,6 +22,10 @@ def remedy(subject: str, hand_fix: str = "ray.put", *, can_offload: bool = False
 TRAINABLE = Wording(
     "Ray's limit is {limit}, and from two trials on it counts the trainable twice.",
     remedy("trainable", "tune.with_parameters", can_offload=True),
+)
+NEUTRAL = Wording(
+    "Each process that it is sent to loads a copy.",
+    "To make it smaller, load the data above in the process that needs it, and stop capturing it.",
 )
 _FILE = Wording("Nothing in it was run. Its paths start at obj.", "")
 _CONTEXTS_OF_0_1_0 = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from closure_probe.sizes import format_size
 from closure_probe.step.ledger import Block
-from closure_probe.step.places import Call, statement_at
+from closure_probe.step.places import Call, shown_name, statement_at
 from closure_probe.tree import Finding
 
 _SEVERAL = 3
@@ -43,7 +43,7 @@ def _total(blocks: Sequence[Block]) -> int:
 
 
 def _path(filename: str, lineno: int) -> str:
-    return f"{filename}:{statement_at(filename, lineno)}"
+    return f"{shown_name(filename)}:{statement_at(filename, lineno)}"
 
 
 def _mask_indexing(moment: Moment) -> Iterator[Finding]:

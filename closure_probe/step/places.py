@@ -7,6 +7,7 @@ import functools
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import time
 from pathlib import Path
@@ -83,6 +84,13 @@ class _Token:
 
     def __del__(self, now: Any = time.perf_counter_ns) -> None:
         self._ends[self._position] = now()
+
+
+def shown_name(filename: str) -> str:
+    """A file's name, or `Cell In[3]` for the file that IPython makes up for a cell."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    words = shell and shell.compile.format_code_name(filename)
+    return " ".join(words) if words else filename
 
 
 def source_at(filename: str, lineno: int) -> str:

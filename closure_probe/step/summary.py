@@ -11,7 +11,7 @@ from closure_probe.sizes import format_size
 from closure_probe.step import diagnosis, shortages
 from closure_probe.step.diagnosis import Moment
 from closure_probe.step.ledger import Account, Ledger
-from closure_probe.step.places import source_at
+from closure_probe.step.places import shown_name, source_at
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
 
@@ -58,20 +58,24 @@ def _ran_out(ledger: Ledger, error: BaseException) -> _RanOut:
         latest_first = sorted(accounts, key=lambda name: -accounts[name].timeline[-1][0])
         device, line = shortages.device_of(error, latest_first), shortages.users_line(error)
         live = list(accounts[device].live.values()) if device in accounts else []
-        failure = Line(*line, asked, 0, source_at(*line))
+        failure = _line(line, asked, 0)
         return _RanOut(device, Moment(live, ledger.end_ns, True), failure, None, [])
 
     event, live_by_device, _ = ledger.shortage
     failed, line = event.allocation, event.place.line
-    asked, path, findings = failed.size or asked, "{}:{}".format(*line), []
+    asked, path, findings = failed.size or asked, f"{shown_name(line[0])}:{line[1]}", []
     unused = None if failed.device == "cpu" else failed.reserved - failed.total
     if shortages.is_fragmentation(error, failed):
         findings.append(diagnosis.fragmentation_finding(path, asked, unused or 0))
     if diagnosis.is_mask_index(failed.operators):
         findings.append(diagnosis.mask_finding(path, asked))
     moment = Moment(live_by_device.get(failed.device, []), event.time_ns, True)
-    failure = Line(*line, asked, asked * event.is_backward, source_at(*line))
+    failure = _line(line, asked, asked * event.is_backward)
     return _RanOut(failed.device, moment, failure, unused, findings)
+
+
+def _line(line: tuple[str, int], size: int, backward: int) -> Line:
+    return Line(shown_name(line[0]), line[1], size, backward, source_at(*line))
 
 
 def _unheard(ledger: Ledger) -> Iterator[str]:
@@ -101,10 +105,7 @@ def _use(device: str, account: Account | None, moment: Moment, start_ns: int) ->
     return DeviceUse(
         device,
         account.peak,
-        tuple(
-            Line(*line, size, backward[line], source_at(*line))
-            for line, size in lines.most_common()
-        ),
+        tuple(_line(line, size, backward[line]) for line, size in lines.most_common()),
         tuple(ModuleUse(*module) for module in modules.most_common()),
         tuple((max(time_ns - start_ns, 0) / 1e9, level) for time_ns, level in account.timeline),
         account.baseline,

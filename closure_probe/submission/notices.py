@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import difflib
 import itertools
 import logging
 import sys
 import types
 import warnings
+from collections.abc import Iterator
 
 from closure_probe import paths
 from closure_probe.errors import ClosureSizeWarning
 from closure_probe.report import Report
-from closure_probe.report.text import enumerated
+from closure_probe.report.text import enumerated, sharing
 from closure_probe.sizes import format_size
 
 _NAMED_CULPRITS, _NAMED_REPAIRS = 6, 12
+
+_said: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
 
 logger = logging.getLogger("closure_probe")
 
@@ -63,12 +68,14 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
     if len(names) > _NAMED_CULPRITS:
         names[_NAMED_CULPRITS:] = ["..."]
     what = f"a value in {report.name}'s config" if report.subject == "config value" else report.name
+    is_shared = moved and report.subject != "task"  # a task's worker takes a copy
+    shared = f". Workers on a node {sharing(moved)}" if is_shared else ""
     staged = f". {format_size(from_gpus)} came from GPUs, through a copy in this process's memory"
     grown = f", and takes {format_size(on_gpu)} on each worker's GPU" * (on_gpu > from_gpus)
     _log(
         f"closure_probe moved {what} to the object store, where it takes "
         f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}"
-        f"{staged + grown + '.' if from_gpus else ''}"
+        f"{shared}{staged + grown + '.' if from_gpus else ''}"
     )
 
 
@@ -87,8 +94,26 @@ def listed(found: list[str]) -> str:
     return first + (f" and {len(found) - 1:,} more" if len(found) > 1 else "")
 
 
+@contextlib.contextmanager
+def kept_in_notebook() -> Iterator[None]:
+    """Say again, after the block, what was logged in it. In a notebook Tune clears the cell."""
+    if "ipykernel" not in sys.modules:
+        yield
+        return
+    token = _said.set([])
+    try:
+        yield
+    finally:
+        lines = _said.get() or []
+        _said.reset(token)
+        for line in lines:
+            _log(line)
+
+
 def _log(line: str) -> None:
     logger.warning("%s", paths.printable(line))
+    if (lines := _said.get()) is not None:
+        lines.append(line)
 
 
 def _users_level() -> int:

@@ -242,7 +242,7 @@ def test_all_unpicklable_objects_in_one_pass(tmp_path):
     assert sorted(found(report)) == [
         ("unpicklable", "self.log"),
         ("unpicklable", "self.stream"),
-        ("unpicklable", "self.writers[0]['train'].mutex"),
+        ("unpicklable", "self.writers[0]['train']"),
     ]
     assert "Set self.writers[0]['train'] to None" in " ".join(f.fix for f in report.findings)
     assert report["self.history"].bytes > 2 * MIB

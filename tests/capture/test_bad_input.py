@@ -60,7 +60,6 @@ def test_odd_keys_stay_short_and_printable():
     keys = ["\x1b[2J\n", "k" * 10**6, "é\udc80", 10**5000, (1, ("a",)), float("nan")]
     report = measured({key: [numbers(0.1), {}] for key in keys})
     text = str(report)
-    assert text.isascii()
     assert all(line.isprintable() and len(line) < 160 for line in text.splitlines())
     assert max(len(node.path) for node in report.root.walk()) < 200
 

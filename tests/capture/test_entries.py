@@ -34,7 +34,7 @@ class Learner:
         self._network = nn.Sequential(collections.OrderedDict(
             (f"layer{n}", nn.Linear(200, 200)) for n in range(20)
         ))  # fmt: skip
-        self.fisher = {name: p.detach().clone() for name, p in self._network.named_parameters()}
+        self.fisher = {name: p.detach() ** 2 for name, p in self._network.named_parameters()}
         self.rate = 0.1
 
     def train(self, config):
@@ -89,7 +89,7 @@ def test_wrappers_never_show_in_paths(wrap):
             "    return remembering\n"
             "@remember\n"
             "def train(config): pass",
-            "remembering:history",
+            "train:history",
         ),
     ],
 )
@@ -205,7 +205,7 @@ class Rebuilt:
     ("held", "paths"),
     [
         (Point(numbers(1), 0), ["held.x"]),
-        (DropsCache(), ["held.kept", "held.__getstate__()['extra']"]),
+        (DropsCache(), ["held"]),
         (Rebuilt(numbers(1)), ["held._rows"]),
     ],
 )
@@ -250,7 +250,8 @@ def test_describers(make, kind, words):
 @pytest.mark.parametrize("make", [pd.DataFrame, lambda c: pd.DataFrame(c, dtype=object), pa.table])
 def test_a_table_is_divided_by_column(make):
     frame = make({"price": range(5000), "comment": [f"{n:0200d}" for n in range(5000)]})
-    assert culprits(measured(lambda config: frame)) == ["frame['comment']", "frame['price']"]
+    assert culprits(measured(lambda config: frame)) == ["frame['comment']"]
+    assert cp.measure(lambda config: frame)["frame['price']"].bytes > 10_000
 
 
 def test_an_optimizer_does_not_take_the_models_weights(device):

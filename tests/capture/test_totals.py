@@ -1,15 +1,19 @@
 """What holds for any object graph."""
 
 import collections
+import pickle
+import re
 import types
 
 import networkx
 import numpy as np
+import pytest
 import torch
 from helpers import cloudpickle, measured
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import closure_probe as cp
 from closure_probe.capture.dominators import immediate_dominators
 from closure_probe.capture.totals import weigh
 
@@ -108,3 +112,33 @@ def test_dominators_agree_with_networkx(links):
     peer = networkx.DiGraph((h, v) for v in range(len(graph.sizes)) for h in graph.holders(v))
     expected = {0: 0, **networkx.immediate_dominators(peer, 0)}
     assert dict(enumerate(immediate_dominators(graph))) == expected
+
+
+@given(graphs(closures=False))
+@settings(max_examples=100)
+def test_the_standard_picklers_total(graph):
+    """A `bytearray` is written as a call before protocol 5, which takes a few bytes more."""
+    assert cp.measure(graph, pickler="pickle").total_bytes == pytest.approx(
+        len(pickle.dumps(graph)), abs=200 * ("bytearray" in repr(pickle.dumps(graph)))
+    )
+
+
+def test_the_standard_pickler_names_what_it_refuses_and_not_ray():
+    class Local:
+        pass
+
+    report = cp.measure([Local(), lambda: 0, np.ones(2_000_000)], pickler="pickle")
+    assert sorted(report.paths_with("unpicklable")) == ["obj[0]", "obj[1]"]
+    assert "Define Local at the top level" in report.findings[0].fix
+    assert not re.search(r"(?i)\bray\b|tune|repair|trainable", str(report))
+
+
+def test_without_ray_in_use_the_advice_is_neutral(script):
+    source = """
+        import threading, numpy, closure_probe as cp
+        data = numpy.ones(2_000_000)
+        print(cp.measure(lambda: data), cp.measure([threading.Lock()]))
+    """
+    printed = script(source).stdout
+    assert "To make it smaller" in printed
+    assert not re.search(r"(?i)\bray\b|tune|repair|guard|trainable", printed)

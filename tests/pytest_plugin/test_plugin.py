@@ -188,3 +188,19 @@ def test_it_is_registered_and_imports_neither_ray_nor_torch(pytester):
             assert not {"ray", "torch"} & set(sys.modules)
     """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_an_idle_marker_warns_and_a_budget_of_zero_asks_for_absence(pytester):
+    pytester.makepyfile("""
+        import pytest
+
+        @pytest.mark.closure_budget("1MB")
+        def test_idle(): ...
+
+        @pytest.mark.parametrize("name", ["obj['gone']", "obj['kept']"])
+        def test_absent(closure_budget, name):
+            closure_budget({"kept": [1]}, parts={name: 0})
+    """)
+    result = pytester.runpytest()
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["*submitted nothing to Ray*", "FAILED*kept*"])

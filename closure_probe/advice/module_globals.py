@@ -1,0 +1,118 @@
+"""`module-global`: code that travels by name gets its globals from a fresh import."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from closure_probe.capture.counter import pickled_size
+from closure_probe.capture.entries import Capture
+from closure_probe.capture.importable import is_installed
+from closure_probe.capture.variables import global_names
+from closure_probe.capture.wrappers import call_method, is_class, layers
+from closure_probe.sizes import format_size
+from closure_probe.tree import Finding
+
+_HEAVY_BYTES = 10**6
+_UNKNOWN, _UNBOUND = object(), object()
+
+
+def find(capture: Capture) -> Iterator[Finding]:
+    functions = [f for f in _entry_points(capture) if _goes_by_name(f, capture)]
+    if not functions:
+        return
+    scope = functions[0].__globals__
+    at_import = _values_at_import(sys.modules[scope["__name__"]])
+    module, subject = scope["__name__"], capture.workers.subject
+    for name in _data_read_by(functions):
+        value, size = scope[name], pickled_size(scope[name]) or 0
+        if at_import is not None and _has_changed(value, at_import.get(name, _UNBOUND)):
+            message = "It has changed since the import, and workers will not see that: they import"
+        elif size >= _HEAVY_BYTES:
+            message = f"Each worker builds its {format_size(size)} anew, as it imports"
+        else:
+            continue
+        how = "tune.with_parameters" if subject == "trainable" else "functools.partial"
+        yield Finding(
+            "module-global",
+            f"{module}.{name}",
+            f"{message} {module} to get the {subject}.",
+            f"Make {name} a parameter, and pass the value with {how}.",
+            size if size >= _HEAVY_BYTES else 0,
+        )
+
+
+def _entry_points(capture: Capture) -> list[types.FunctionType]:
+    code = layers(capture.root.value)[-1]
+    candidates = vars(code).values() if is_class(code) else [call_method(code) or code]
+    return [each for each in candidates if type(each) is types.FunctionType]
+
+
+def _goes_by_name(function: types.FunctionType, capture: Capture) -> bool:
+    module = function.__globals__.get("__name__")
+    is_own = module in sys.modules and module != "__main__" and not is_installed(str(module))
+    return (
+        is_own and "<locals>" not in function.__qualname__ and not capture.graph.by_value(function)
+    )
+
+
+def _data_read_by(functions: list[types.FunctionType]) -> Iterator[str]:
+    """The globals other than code that `functions` read, and their helpers in the same module."""
+    scope, seen = functions[0].__globals__, set()
+    for function in (pending := functions.copy()):
+        for name in global_names(function.__code__):
+            if name in scope and name not in seen:
+                seen.add(name)
+                value = layers(scope[name])[-1]
+                if type(value) is types.FunctionType:
+                    pending += [value] * (value.__globals__ is scope)
+                elif not is_class(value) and not issubclass(type(value), types.ModuleType):
+                    yield name
+
+
+def _values_at_import(module: types.ModuleType) -> dict[str, Any] | None:
+    """The names that importing binds, each with its value if that is a literal.
+
+    It is None where there is no telling.
+    """
+    try:
+        statements = ast.parse(inspect.getsource(module)).body
+    except (OSError, TypeError, SyntaxError):
+        return None
+    values: dict[str, Any] = {}
+    for statement in statements:
+        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.AsyncFunctionDef)
+        if is_definition and not getattr(statement, "decorator_list", None):
+            continue
+        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+            continue
+        for node in ast.walk(statement):
+            if isinstance(node, ast.alias):
+                values[(node.asname or node.name).partition(".")[0]] = _UNKNOWN
+            elif isinstance(node, ast.Name):
+                if inspect.isfunction(own := vars(module).get(node.id)) and own.__globals__ is vars(
+                    module
+                ):
+                    return None  # importing runs its own code, which may bind or fill anything
+                values[node.id] = _UNKNOWN
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
+                with contextlib.suppress(ValueError, TypeError):
+                    values[name] = ast.literal_eval(value)
+    return None if "*" in values else values
+
+
+def _has_changed(value: object, at_import: object) -> bool:
+    if at_import is _UNKNOWN:
+        return False
+    try:
+        return type(value) is not type(at_import) or bool(value != at_import)
+    except ValueError:  # an array among its items
+        return True

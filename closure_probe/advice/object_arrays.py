@@ -1,0 +1,43 @@
+"""`object-array`: numbers that are held as Python objects, one by one."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Iterator
+
+from closure_probe.advice.weight import heavy_bytes
+from closure_probe.capture.entries import Capture
+from closure_probe.capture.ownership import last_typed
+from closure_probe.compat.classes import is_a
+from closure_probe.tree import Finding
+
+_SAMPLE = 1009  # a prime, which keeps in step with no number of columns
+_FLOAT_BYTES = 8
+
+
+def find(capture: Capture) -> Iterator[Finding]:
+    for entry in capture.of_kind("array"):
+        array = entry.value
+        if entry.bytes < heavy_bytes(capture) or not is_a(array, "numpy.ndarray"):
+            continue
+        if array.dtype != object or last_typed(entry) is not entry:
+            continue
+        cells = sys.modules["numpy"].asarray(array).flat
+        picks = {n * 1_000_003 % array.size for n in range(_SAMPLE)}
+        share = sum(issubclass(type(cells[n]), numbers.Real) for n in picks) / len(picks)
+        if share <= 0.5:
+            continue
+        fix = f"Store {entry.path}.astype(float) in its place."
+        if share < 1:
+            fix = (
+                f"Keep the other values of {entry.path} apart, and call .astype(float) on the rest."
+            )
+        yield Finding(
+            "object-array",
+            entry.path,
+            f"{'All' if share == 1 else 'Most'} of its cells are numbers. As objects they take "
+            "four times the memory once loaded, and no two workers share them.",
+            fix,
+            max(int(share * (entry.bytes - array.size * _FLOAT_BYTES)), 0),
+        )
