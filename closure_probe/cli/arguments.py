@@ -15,7 +15,7 @@ _EPILOG = """exit codes:
   0  done, and within the budget if one was given
   1  over the budget, or unpicklable
   2  bad usage, or a file that cannot be read
-`run` exits as the program does."""
+`run` exits as the program does, unless it is a --dry-run."""
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -81,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         "--leave", action="append", default=[], metavar="PATTERN", help="leave these paths behind"
     )
     run.add_argument(
+        "--dry-run", action="store_true", help="report the first submission, and start nothing"
+    )
+    run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
     )
     run.add_argument(
@@ -91,10 +94,16 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     measure = command("measure", "measure an object in a module or a file")
-    measure.add_argument("target", help="module:name or file.py:name; the name may have dots")
+    measure.add_argument(
+        "target", help="module:name or file.py:name; it may have dots, and end in ()"
+    )
     measure.add_argument("--memory", action="store_true", help="also give sizes in memory")
 
-    command("explain", "break down a pickle without running it").add_argument("file", type=Path)
+    measure.add_argument(
+        "--pickler", choices=("ray", "pickle"), default="ray", help="whose rules to follow"
+    )
+
+    command("explain", "break down a saved file without running it").add_argument("file", type=Path)
     command("show", "show a saved report").add_argument("file", type=Path)
     diff = command("diff", "compare two saved reports")
     diff.add_argument("older", type=Path)

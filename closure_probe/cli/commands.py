@@ -5,15 +5,18 @@ from __future__ import annotations
 import argparse
 import atexit
 import dataclasses
+import io
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
 from closure_probe.api import guards
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
-from closure_probe.paths import visible
+from closure_probe.cluster import dry_runs
+from closure_probe.paths import printable
 from closure_probe.report import Diff, Report, explanation, files
 from closure_probe.report.measurement import measure
 
@@ -23,7 +26,7 @@ OVER_BUDGET, BAD_USAGE = 1, 2
 
 
 def complain(message: str) -> int:
-    print(f"closure-probe: {visible(message)}", file=sys.stderr)
+    print(f"closure-probe: {printable(message)}", file=sys.stderr)
     return BAD_USAGE
 
 
@@ -50,7 +53,7 @@ def _report(options: argparse.Namespace) -> Report:
     if options.command == "measure":
         obj = programs.load(options.target)
         with terminal.progress(lambda: f"Measuring {options.target}"):
-            return measure(obj, memory=options.memory)
+            return measure(obj, memory=options.memory, pickler=options.pickler)
     if options.command != "explain":
         return Report.load(options.file)
     with explanation.open_pickle(options.file) as file:
@@ -77,10 +80,21 @@ def run(options: argparse.Namespace) -> int:
         )
     except (UsageError, ImportError) as error:
         return complain(str(error))
+    if options.dry_run:
+        return _dry_run(start, options, output)
     if options.format:
         atexit.register(_write_all, guard.reports, options.format, output, os.getpid())
     start()
     return 0
+
+
+def _dry_run(start: Callable[[], object], options: argparse.Namespace, output: Path | None) -> int:
+    report = dry_runs.first_report(start)
+    if report is None:
+        return complain("the program submitted nothing to Ray, so there is no report.")
+    _write(report, options.format, output, sys.stdout)
+    is_over = options.budget is not None and report.total_bytes > options.budget
+    return OVER_BUDGET if is_over or report.paths_with("unpicklable") else 0
 
 
 def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) -> None:
@@ -118,5 +132,7 @@ def _write(shown: Report | Diff, form: str | None, output: Path | None, stream: 
     if output:
         files.write_atomically(output, text)
     else:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # as the standard error has it
         stream.write(text)
         stream.flush()

@@ -8,7 +8,6 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
-import operator
 import os
 import runpy
 import sys
@@ -16,6 +15,9 @@ import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from closure_probe.errors import describe_error
 
 
 class UsageError(Exception):
@@ -39,7 +41,7 @@ def starter(program: list[str], *, is_module: bool) -> Callable[[], object]:
 
 
 def load(target: str) -> object:
-    """The object at ``module:name`` or ``file.py:name``."""
+    """The object at ``module:name`` or ``file.py:name``. A part that ends in ``()`` is called."""
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise UsageError(f"{target} is neither module:name nor file.py:name.")
@@ -58,10 +60,24 @@ def load(target: str) -> object:
         if not isinstance(error, ModuleNotFoundError):
             traceback.print_exc()
         raise UsageError(f"loading {source} failed with {type(error).__name__}: {error}") from None
+    found: object = module
+    for part in name.split("."):
+        try:
+            found = getattr(found, part.removesuffix("()"))
+        except AttributeError as error:
+            raise UsageError(f"{source} has no {name}: {error}") from None
+        if part.endswith("()"):
+            found = _called(found, part)
+    return found
+
+
+def _called(factory: Any, name: str) -> object:
     try:
-        return operator.attrgetter(name)(module)
-    except AttributeError as error:
-        raise UsageError(f"{source} has no {name}: {error}") from None
+        with contextlib.redirect_stdout(sys.stderr):
+            return factory()
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        raise UsageError(f"calling {name} failed with {describe_error(error)}") from None
 
 
 def _existing(path: str) -> Path:

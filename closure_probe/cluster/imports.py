@@ -40,7 +40,8 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self.awaited:
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # one of these may be ours too
+        others = (each for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec, self._loaded)

@@ -141,3 +141,43 @@ def test_colour_and_progress_on_a_terminal(tmp_path, no_color):
 def test_explain(cli, tmp_path):
     (tmp_path / "params.pkl").write_bytes(pickle.dumps({"data": bytes(10**6)}))
     assert "obj['data']" in cli("explain", "params.pkl").stdout
+
+
+def test_a_dry_run_reports_the_first_submission_and_starts_nothing(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import atexit, numpy, ray\nray.init(num_cpus=1)\n"
+        "atexit.register(lambda: print('started:', ray.is_initialized()))\n"
+        "ref, 数据 = ray.put(1), numpy.ones(10**6)\n"
+        "try: ray.remote(lambda: (ref, 数据)).remote()\nexcept Exception: pass\nprint('went on')\n",
+        encoding="utf-8",
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "closure_probe",
+        "run",
+        "--dry-run",
+        "--budget",
+        "1MB",
+        "train.py",
+    ]
+    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, "went on" in done.stdout) == (1, False), done.stderr
+    assert "100%  \\u6570\\u636e" in done.stdout
+    assert "started: False" in done.stdout
+
+
+def test_measure_calls_a_factory_and_takes_a_pickler(tmp_path):
+    (tmp_path / "model.py").write_text("def make(): return {'step': lambda: 0}")
+    command = [
+        sys.executable,
+        "-m",
+        "closure_probe",
+        "measure",
+        "model:make()",
+        "--pickler",
+        "pickle",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "obj['step'] [unpicklable]" in done.stdout) == (1, True), done.stderr

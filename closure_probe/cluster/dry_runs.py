@@ -1,0 +1,48 @@
+"""Run a program up to its first submission, with no cluster behind it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from closure_probe.cluster import hooks
+from closure_probe.cluster.detours import intercepted
+from closure_probe.cluster.imports import on_import
+from closure_probe.report import Report
+from closure_probe.submission.session import Watch
+
+
+class _Submitted(BaseException):
+    """Ends the program. Its own `except Exception` does not catch this."""
+
+
+def first_report(program: Callable[[], object]) -> Report | None:
+    """The report on the first code that `program` submits, or None if it ends without any."""
+    reports: list[Report] = []
+
+    def stop(report: Report) -> None:
+        if report.subject not in ("parameter", "config value") or report.paths_with("unpicklable"):
+            reports.append(report)
+            raise _Submitted
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hooks.watched(Watch(None, stop)))
+        stack.enter_context(on_import(["ray"], lambda _: _disarm(stack)))
+        with contextlib.suppress(_Submitted):
+            program()
+    return reports[0] if reports else None
+
+
+def _disarm(stack: contextlib.ExitStack) -> None:
+    """Have `ray.init` do nothing, and `ray.put` give a reference to nothing."""
+    import ray
+
+    def init(_init: Any, /, *args: Any, **options: Any) -> Any:
+        return contextlib.nullcontext()
+
+    def put(_put: Any, /, *args: Any, **options: Any) -> Any:
+        return ray.ObjectRef.from_random()
+
+    stack.enter_context(intercepted(ray.init, init))
+    stack.enter_context(intercepted(ray.put, put))
