@@ -76,6 +76,7 @@ def test_workers_do_not_need_closure_probe(script, tmp_path):
     script(source, Path(paths["scripts"], "python"))
 
 
+@pytest.mark.slow
 def test_a_store_that_spills_gives_the_right_data(script):
     script("""
         import numpy as np, ray, closure_probe as cp
@@ -241,6 +242,7 @@ def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
     """)
 
 
+@pytest.mark.slow
 def test_with_rays_zero_copy_flag_all_promises_hold(script):
     source = """
         import gc, resource, time, ray, torch, closure_probe as cp
