@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
 _HEAVY_BYTES = 10**6
+_SAMPLE = 1000
 _UNKNOWN, _UNBOUND = object(), object()
 
 
@@ -30,7 +32,7 @@ def find(capture: Capture) -> Iterator[Finding]:
     at_import = _values_at_import(sys.modules[scope["__name__"]])
     module, subject = scope["__name__"], capture.workers.subject
     for name in _data_read_by(functions):
-        value, size = scope[name], pickled_size(scope[name]) or 0
+        value, size = scope[name], _about_the_size(scope[name])
         if at_import is not None and _has_changed(value, at_import.get(name, _UNBOUND)):
             message = "It has changed since the import, and workers will not see that: they import"
         elif size >= _HEAVY_BYTES:
@@ -45,6 +47,14 @@ def find(capture: Capture) -> Iterator[Finding]:
             f"Make {name} a parameter, and pass the value with {how}.",
             size if size >= _HEAVY_BYTES else 0,
         )
+
+
+def _about_the_size(value: Any) -> int:
+    """A long container goes by its first items: Ray never pickles it, so nor should we."""
+    if type(value) in (list, tuple, set, dict) and len(value) > _SAMPLE:
+        first = list(itertools.islice(value.items() if type(value) is dict else value, _SAMPLE))
+        return (pickled_size(first) or 0) * len(value) // _SAMPLE
+    return pickled_size(value) or 0
 
 
 def _entry_points(capture: Capture) -> list[types.FunctionType]:

@@ -310,9 +310,9 @@ def scripted_model(folder):
 )
 def globals_of_a_module(folder):
     source = (
-        "import numpy as np\nTABLE, EPOCHS = np.ones(200_000), 3\nRATE = 0.1\nDECAY = 0.5\n"
+        "TABLE, EPOCHS = [0.5] * 200_000, 3\nRATE = 0.1\nDECAY = 0.5\n"
         "def rate(): return RATE * DECAY\n"
-        "def train(config): return TABLE.sum() * rate() * EPOCHS\n"
+        "def train(config): return sum(TABLE) * rate() * EPOCHS\n"
         "def mended(config, table, rate): return table.sum() * rate * DECAY\n"
     )
     (folder / "experiment.py").write_text(source)
