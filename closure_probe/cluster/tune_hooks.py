@@ -65,9 +65,7 @@ def _prepare(
 
     given, is_resumed = experiment, bool(options.get("resume") or options.get("resume_config"))
     if isinstance(experiment, Experiment):
-        experiment = copy.copy(experiment)
-        experiment.spec = options = experiment.spec.copy()
-        given = experiment.run_identifier
+        given, options = experiment.run_identifier, experiment.spec.copy()
     found = _looked_up(given)
     owner, configured = original_of(found) or found, None
     if _is_trainable(owner):
@@ -89,6 +87,9 @@ def _prepare(
     until_done.enter_context(SESSION.run_of(submitted))
     if not isinstance(given, str):
         return submitted
+    if moved and isinstance(experiment, Experiment):
+        experiment = copy.copy(experiment)
+        experiment.spec = options
     if submitted is not found or configured:
         until_done.enter_context(ray_tune.registered_meanwhile(given, submitted))
     return experiment

@@ -110,3 +110,13 @@ def test_a_scheduler_that_passes_configs_between_trials(cluster, tmp_path):
 def test_raise_still_refuses(cluster):
     with cp.guard(on_oversize="raise", repair=True), pytest.raises(cp.ClosureTooLargeError):
         scores(lambda config: {}, config={"table": numbers(2)})
+
+
+def test_an_experiment_object_keeps_its_own_config(cluster):
+    table = numbers(2)
+    experiment = tune.Experiment(
+        "own", lambda c: {"score": len(c["table"])}, config={"table": table}
+    )
+    with cp.guard(repair=True):
+        assert scores(experiment) == [len(table)]
+    assert experiment.spec["config"]["table"] is table
