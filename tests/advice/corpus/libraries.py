@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import cloudpickle
 
 from . import case, noise
 
@@ -35,6 +36,8 @@ def shuffled_sample(folder):
 
 @case("first", ("whole-table", "first", "first = first.flatten_indices()"))
 def first_rows(folder):
+    if pytest.importorskip("pyarrow").Table in cloudpickle.Pickler.dispatch_table:
+        pytest.skip("once Ray has started, its own reducer writes only a slice's rows")
     first = rows().select(range(100))
     yield lambda config: first
     first = first.flatten_indices()
