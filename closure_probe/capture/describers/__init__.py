@@ -19,7 +19,7 @@ from closure_probe.capture.describers import (
     torch_objects,
 )
 from closure_probe.capture.describers.description import Describer, Description, Share
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import by_loaded_class
 from closure_probe.errors import describe_error
 from closure_probe.paths import printable
 
@@ -54,11 +54,7 @@ class Describers:
     """The describers for one measurement. The nearest class that has one wins."""
 
     def __init__(self) -> None:
-        self._by_class: dict[type, Describer] = {}
-        for name, describer in _BUILT_IN.items():
-            if cls := loaded_class(name):
-                self._by_class[cls] = describer
-        self._by_class.update(_registered)
+        self._by_class = by_loaded_class(_BUILT_IN) | _registered
         self._resolved: dict[type, Describer] = {}
         self._failed: set[type] = set()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture import loading
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import by_loaded_class
 from closure_probe.repair.rebuilders import python_objects, torch_objects, tqdm_objects
 from closure_probe.repair.rebuilders.python_objects import Rebuilder
 
@@ -43,9 +43,7 @@ class Rebuilders:
         """By `id`, what has been rebuilt."""
         self.faults: dict[type, Exception] = {}
         """What went wrong in users' own repairs."""
-        loaded = ((loaded_class(name), rebuilder) for name, rebuilder in _BUILT_IN.items())
-        self._by_class = {cls: rebuilder for cls, rebuilder in loaded if cls}
-        self._by_class.update(python_objects.for_unnamed_classes())
+        self._by_class = by_loaded_class(_BUILT_IN) | python_objects.for_unnamed_classes()
         for cls, repair in _registered.items():
             self._by_class[cls] = functools.partial(self._apply_users, repair)
         self._resolved: dict[type, Rebuilder | None] = {}
