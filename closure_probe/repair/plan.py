@@ -18,6 +18,7 @@ from closure_probe.capture.entries import Capture, Entry
 from closure_probe.capture.importable import Workers, is_installed, package_of
 from closure_probe.capture.members import Member
 from closure_probe.capture.ownership import Ownership
+from closure_probe.capture.wrappers import is_class
 from closure_probe.compat.picklers import by_value
 from closure_probe.errors import UnpicklableCaptureError, describe_error
 from closure_probe.repair import references
@@ -147,7 +148,7 @@ class Plan(Changes):
 
     def _sourceless_module(self, obj: Any) -> types.ModuleType | None:
         """The module of a function, class or module that has to travel by value."""
-        if type(obj) is types.FunctionType or issubclass(type(obj), type):
+        if type(obj) is types.FunctionType or is_class(obj):
             name = obj.__module__
         else:
             name = obj.__name__ if type(obj) is types.ModuleType else None
@@ -171,11 +172,8 @@ class Plan(Changes):
         graph = capture.graph
         broken = [vertex for vertex in graph.failures if vertex != graph.too_deep]
         broken += (each.vertex for each in loading.unloadables(graph, capture.workers))
-        ownership, earlier, known = (
-            Ownership(capture),
-            set(self.left_behind),
-            len(self._placeholders),
-        )
+        ownership = Ownership(capture)
+        earlier, known = set(self.left_behind), len(self._placeholders)
         for vertex in broken:
             entry = ownership.held_by_user(capture.owner(vertex))
             is_retried = entry.path in earlier
@@ -187,8 +185,10 @@ class Plan(Changes):
                 self._placeholders[id(entry.value)] = left
                 self._classes.add(type(entry.value))
                 self._alive.append(entry.value)
-                others = (p for p in self.left_behind if not paths.is_within(p, entry.path))
-                self.left_behind = [*(others if is_retried else self.left_behind), entry.path]
+                if is_retried:
+                    kept = (p for p in self.left_behind if not paths.is_within(p, entry.path))
+                    self.left_behind = list(kept)
+                self.left_behind.append(entry.path)
         return len(self._placeholders) > known
 
     def _name_rebuilt(self, capture: Capture, rebuilders: Rebuilders) -> None:
