@@ -24,10 +24,10 @@ _SAVED_ARGUMENTS = "hparams_initial"
 
 def find(capture: Capture) -> Iterator[Finding]:
     heavy = heavy_bytes(capture)
-    originals = dict(_copies(capture)) if capture.root.bytes >= 2 * heavy else {}
+    copies = _copies(capture) if capture.root.bytes >= 2 * heavy else ()
     repeated: collections.Counter[Entry] = collections.Counter()
     sources: dict[Entry, Entry] = {}
-    for (copy, size), original in originals.items():
+    for copy, size, original in copies:
         above = set(original.lineage())
         for holder in (each for each in copy.lineage() if each not in above):
             repeated[holder] += size
@@ -40,7 +40,7 @@ def find(capture: Capture) -> Iterator[Finding]:
             pending += entry.children
 
 
-def _copies(capture: Capture) -> Iterator[tuple[tuple[Entry, int], Entry]]:
+def _copies(capture: Capture) -> Iterator[tuple[Entry, int, Entry]]:
     """Each buffer that equals a module's, or a nearer one: its entry, its size and its original."""
     in_module = {
         entry for entry in capture.entries if entry.parent and entry.parent.kind == "module"
@@ -58,7 +58,7 @@ def _copies(capture: Capture) -> Iterator[tuple[tuple[Entry, int], Entry]]:
             if _is_constant(_sample(memory, 8)):
                 break  # two buffers of zeros are no copies of each other
             if (first := firsts.setdefault(_sample(memory, _MANY_PIECES), entry)) is not entry:
-                yield (entry, len(memory)), first
+                yield entry, len(memory), first
 
 
 def _memory(obj: Any) -> tuple[int, memoryview] | None:

@@ -153,6 +153,15 @@ def deep_copied_model(folder):
     yield lambda config: copy.deepcopy(held.net) and held
 
 
+@case(None, ("equal-copies", "held.backup", "Set held.backup to None"))
+def copied_frame_whose_blocks_are_equal_in_size(folder):
+    frame = pd.DataFrame({"price": noise(50_000, 1)[:, 0].astype(float), "id": np.arange(50_000)})
+    held = SimpleNamespace(frame=frame, backup=frame.copy())
+    yield lambda config: held
+    held.backup = None
+    yield lambda config: held
+
+
 @case("held.moments")
 def trained_on_since_its_copy(folder):
     held = SimpleNamespace(net=nn.Linear(300, 300), moments=[torch.zeros(50_000) for _ in "ab"])
