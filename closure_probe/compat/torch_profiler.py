@@ -11,30 +11,21 @@ import json
 import os
 import sys
 import tempfile
-import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 NAMES = (
-    "torch:_C._has_storage",
-    "torch:_C._autograd._get_sequence_nr",
-    "torch:_C._dynamo.eval_frame",
     "torch:_C._profiler._EventType",
     "torch:_C._profiler._RecordFunctionFast",
-    "torch:nn.Module._call_impl",
     "torch.autograd:_disable_profiler",
     "torch.autograd:_enable_profiler",
     "torch.autograd:_prepare_profiler",
     "torch.autograd:_profiler_enabled",
     "torch.autograd.profiler:_is_profiler_enabled",
-    "torch.autograd.profiler:profile._prepare_trace",
-    "torch.utils._contextlib:context_decorator",
 )
 
 MARKER = "closure_probe"
-PLAIN_CALLERS = ("nn/", "optim/", "amp/", "utils/_contextlib.py")
-"""The parts of torch that call the user's code from Python, as an optimizer does Lightning's."""
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _KINETO_LEVEL = "KINETO_LOG_LEVEL"
@@ -78,6 +69,8 @@ class Segment(NamedTuple):
     allocations: list[Allocation]
     makers: list[Operator]
     """The operators that made autograd nodes on a GPU's own thread, as `create_graph` has them."""
+    busy_times: list[int]
+    """When Python called an operator."""
     has_unreported: bool
     """Whether a tensor was made with no allocation, because it is empty or none was reported."""
 
@@ -126,11 +119,6 @@ def marker() -> Any:
     return _torch()._C._profiler._RecordFunctionFast(MARKER)
 
 
-def sequence_counter() -> Any:
-    """The function that gives the number which this thread's next autograd node will get."""
-    return _torch()._C._autograd._get_sequence_nr
-
-
 def stop(whole: Any, *, knows_other_threads: bool = False) -> Segment:
     """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
     whole.__exit__(None, None, None)
@@ -144,7 +132,7 @@ def stop(whole: Any, *, knows_other_threads: bool = False) -> Segment:
     for each in found:
         each.sort(key=lambda event: event.time_ns)
     _describe_last_failure(reader.allocations, result)
-    return Segment(*found, reader.has_unreported)
+    return Segment(*found, reader.busy_times, reader.has_unreported)
 
 
 class _Reader:
@@ -154,6 +142,7 @@ class _Reader:
         self.operators: list[Operator] = []
         self.allocations: list[Allocation] = []
         self.makers: list[Operator] = []
+        self.busy_times: list[int] = []
         self.has_unreported = False
         self._forward_threads = forward_threads or {}
         self._own_thread = next((root.start_tid for root in roots if root.name == _WHOLE), None)
@@ -193,7 +182,8 @@ class _Reader:
         if name == MARKER:
             self.operators.append(Operator(name, event.start_time_ns, None))
         elif around is None and name.startswith("aten::"):
-            return Operator(name, (event.start_time_ns + event.end_time_ns) // 2, None)
+            self.busy_times.append((event.start_time_ns + event.end_time_ns) // 2)
+            return Operator(name, self.busy_times[-1], None)
         elif len(names) == 2 and is_in_backward and event.start_tid != self._own_thread:
             number = event.extra_fields.sequence_number  # of a call from a node's own code
             if number >= 0:
@@ -221,30 +211,3 @@ def _describe_last_failure(allocations: list[Allocation], result: Any) -> None:
         total=sizes["Total Allocated"],
         reserved=sizes["Total Reserved"],
     )
-
-
-def has_storage(value: object) -> bool:
-    """Whether `value` is a plain tensor whose data has an address, unlike one inside `vmap`."""
-    return type(value) is _torch().Tensor and bool(_torch()._C._has_storage(value))
-
-
-def module_call_code() -> types.CodeType:
-    """The code that every call of a module runs. Global hooks would change torch's path."""
-    code: types.CodeType = _torch().nn.Module._call_impl.__code__
-    return code
-
-
-def profiler_start_code() -> types.CodeType:
-    """The code that every profiler of torch's runs before it takes over the thread."""
-    code: types.CodeType = _torch().autograd.profiler.profile._prepare_trace.__code__
-    return code
-
-
-def never_compile(code: types.CodeType) -> None:
-    """Keep `torch.compile` off a frame and all that it calls, without importing the compiler."""
-    frames = _torch()._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-    else:
-        frames.skip_code(code)

@@ -138,7 +138,7 @@ def _large_temporaries(moment: Moment) -> Iterator[Finding]:
         call = block.event.place.call
         is_own = not (call and call.is_module)
         if is_own and (block.is_freed or moment.ran_out):
-            visits[block.visit].append(block)
+            visits[block.event.place.visit].append(block)
     for blocks in visits.values():
         largest = max(block.size for block in blocks)
         large = [block for block in blocks if block.size * 2 >= largest]

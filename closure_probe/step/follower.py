@@ -1,4 +1,4 @@
-"""Follow one thread through the user's lines and through modules, with Python's trace function.
+"""Follow one thread through the user's lines, through modules, and through libraries of models.
 
 A torch function mode could label operators too, but torch takes other code paths under one: a
 `TransformerEncoder` leaves its fast path, and gives other results.
@@ -6,150 +6,168 @@ A torch function mode could label operators too, but torch takes other code path
 
 from __future__ import annotations
 
-import array
-import bisect
-import os
-import sys
+import enum
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Protocol
 
-from closure_probe.compat import torch_profiler
+from closure_probe.compat import torch_calls
 from closure_probe.step.modules import ModuleNames
-from closure_probe.step.places import Call, Place, is_users
+from closure_probe.step.places import Call, Place, Scope, is_third_party, is_users
+from closure_probe.step.plain import PlainCode, is_comprehension
 
-_PULSE_NS = 20_000_000
-_LONG_LIVED_NS = 500_000_000
+_PULSE_NS, _PULSE_PLACES = 20_000_000, 500
+_TORCH_NAMES = frozenset({"torch", "nn", "Tensor"})
 
 
-class Trail:
-    """The places that a thread visited, each with its first time and autograd sequence number."""
+class Kind(enum.Enum):
+    """What a function is to a trace."""
 
-    def __init__(self) -> None:
-        self.times, self.sequences = array.array("q"), array.array("q")
-        self.places: list[Place] = []
+    USERS = enum.auto()
+    LIBRARY = enum.auto()
+    """Of an installed package, in a file that imports torch."""
+    MODULE = enum.auto()
+    PROFILER = enum.auto()
+    UNFOLLOWED = enum.auto()
 
-    def step_at(self, time_ns: int) -> int:
-        return max(bisect.bisect_right(self.times, time_ns) - 1, 0)
+    @property
+    def is_followed(self) -> bool:
+        return self is not Kind.UNFOLLOWED
+
+    @property
+    def has_lines(self) -> bool:
+        return self in (Kind.USERS, Kind.LIBRARY)
+
+
+class Listener(Protocol):
+    def on_pulse(self, frame: FrameType) -> None:
+        """Called now and then, and before each call of a whole model."""
+
+    def on_other_profiler(self) -> None: ...
 
 
 class Follower:
-    def __init__(
-        self, pulse: Callable[[Callable[[], bool]], None], on_other_profiler: Callable[[], None]
-    ) -> None:
-        """`pulse` is called now and then, with a test of whether no operator is running."""
-        self.trail = Trail()
-        self.place = Place("<unknown>", 0, None)
-        self.modules = ModuleNames()
+    """Turns the calls, lines and returns that a tracer tells of into a trail of places."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.trail: list[Place] = []
+        self.place = Place("<unknown>", 0)
+        self.modules, self.plain = ModuleNames(), PlainCode()
         self.own_files: set[str] = set()
         """The user's, wherever they are installed."""
-        self._pulse, self._on_other_profiler = pulse, on_other_profiler
-        self._next_pulse = 0
-        self._sequence = torch_profiler.sequence_counter()
-        self._module_call = torch_profiler.module_call_code()
-        self._profiler_start = torch_profiler.profiler_start_code()
-        self._torch_folder = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
-        self._displaced: list[tuple[FrameType, Any]] = []
-        self._outer_tracer: Any = None
-        self._is_on = False
-        for method in (self._on_call, self._on_event):
-            torch_profiler.never_compile(method.__code__)
+        self.is_dismissed = False
+        self._listener = listener
+        self._next_pulse_ns = self._next_pulse_length = 0
+        self._sequence, self._torch_folder = torch_calls.sequence_counter(), torch_calls.folder()
+        self._landmarks = {
+            id(torch_calls.module_call()): Kind.MODULE,
+            id(torch_calls.profiler_start()): Kind.PROFILER,
+        }
 
-    def start(self) -> None:
-        self._outer_tracer = sys.gettrace()
-        self._displaced = [(frame, frame.f_trace) for frame in self._users_frames(sys._getframe())]
-        for frame, _ in self._displaced:
-            frame.f_trace = self._on_event
-        self._return_to_caller_of(sys._getframe())
-        self._is_on = True
-        sys.settrace(self._on_call)
+    def dismiss(self) -> None:
+        """From another thread: pulse at the next chance, so that the listener can end it all."""
+        self.is_dismissed, self._next_pulse_ns = True, 0
 
-    def stop(self) -> None:
-        self._is_on = False
-        sys.settrace(self._outer_tracer)
-        for frame, tracer in self._displaced:
-            frame.f_trace = tracer
-        self._displaced.clear()
+    def meet(self, frame: FrameType) -> Kind:
+        """The kind of a function that the followed thread calls for the first time."""
+        if self.is_dismissed:
+            self._pulse(frame)
+        return Kind.UNFOLLOWED if self.is_dismissed else self.kind_of(frame)
 
-    def take_trail(self) -> Trail:
-        self._move(self.place)
-        trail, self.trail = self.trail, Trail()
-        self._move(self.place)
-        return trail
+    def kind_of(self, frame: FrameType) -> Kind:
+        code, filename = frame.f_code, frame.f_code.co_filename
+        if self.is_users(filename):
+            return Kind.USERS
+        if filename.startswith(self._torch_folder):
+            return self._landmarks.get(id(code), Kind.UNFOLLOWED)
+        computes = code.co_name != "<module>" and not _TORCH_NAMES.isdisjoint(frame.f_globals)
+        return Kind.LIBRARY if computes and is_third_party(filename) else Kind.UNFOLLOWED
 
-    def is_outside_operators(self, frame: FrameType | None) -> bool:
-        """Whether `frame` runs outside any operator and backward pass.
-
-        Python that runs inside one has torch's code beneath it.
-        """
-        files, folder = (each.f_code.co_filename for each in _stack(frame)), self._torch_folder
-        inside = (file.removeprefix(folder) for file in files if file.startswith(folder))
-        plain = torch_profiler.PLAIN_CALLERS
-        return all(file.replace(os.sep, "/").startswith(plain) for file in inside)
-
-    def _users_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        return (each for each in _stack(frame) if self._is_users(each.f_code.co_filename))
-
-    def _is_users(self, filename: str) -> bool:
+    def is_users(self, filename: str) -> bool:
         return is_users(filename) or filename in self.own_files
 
-    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        code, site = frame.f_code, self.place
-        if code is self._module_call:
-            frame.f_trace_lines = False
+    def users_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+        return (each for each in stack(frame) if self.is_users(each.f_code.co_filename))
+
+    def take_trail(self) -> list[Place]:
+        """The places so far. The last has no duration, and the next trail begins there."""
+        self._move(self.place.again())
+        trail, self.trail = self.trail, []
+        self._move(self.place.again())
+        self._next_pulse_length = _PULSE_PLACES
+        return trail
+
+    def catch_up(self, frame: FrameType | None) -> None:
+        """Move to the user's line below `frame`, after a stretch that was not followed."""
+        running = {(id(each), id(each.f_code)) for each in stack(frame)}
+        scope = self.place.scope
+        while scope and (scope.frame_id, id(scope.code)) not in running:
+            scope = scope.site.scope
+        self._move(Place(*self._users_line(frame), scope))
+
+    def on_call(self, frame: FrameType, kind: Kind) -> None:
+        if kind is Kind.PROFILER:
+            self._listener.on_other_profiler()
+        elif kind is Kind.MODULE and not self.place.module:
+            self._pulse(frame)
+        site, scope = self.place, self._scope()
+        if site.scope is not scope or (self.plain.has_lines and not site.inner):
+            site = Place(*self._users_line(frame.f_back), scope, site.inner)  # it may be plain
+        call, inner, code = site.call, site.inner, frame.f_code
+        if kind is Kind.MODULE:
             module = frame.f_locals["self"]
-            if not site.module:
-                self._check_pulse(frame, is_calm=True)
-            call = Call(id(frame), site, id(module), self.modules.name_of(module, site.module))
-        elif self._is_users(code.co_filename):
-            is_inline = code.co_name in ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
-            if is_inline:
-                return self._on_event
-            call = Call(id(frame), site, id(code), None)
-        else:
-            if code is self._profiler_start:
-                self._on_other_profiler()
-            return None
-        self._move(Place(site.filename, site.lineno, call))
-        return self._on_event
+            call = Call(site, id(module), self.modules.name_of(module, site.module))
+        elif kind is Kind.USERS and not is_comprehension(code):
+            call, inner = Call(site, id(code), None), None
+        self._move(Place(site.filename, site.lineno, Scope(id(frame), code, site, call), inner))
 
-    def _on_event(self, frame: FrameType, event: str, result: object) -> Any:
-        if not self._is_on:
-            return None
-        call = self.place.call
-        if event == "line":
-            if time.perf_counter_ns() > self._next_pulse:
-                is_new = call and time.perf_counter_ns() - call.start_ns < _LONG_LIVED_NS
-                self._check_pulse(frame, is_calm=not is_new)  # a hook inside an operator is brief
-            self._move(Place(frame.f_code.co_filename, frame.f_lineno, call))
-        elif event == "return":
-            if call is None or call.frame_id != id(frame):
-                self._return_to_caller_of(frame, call)
-                return None
-            if call.outermost is None:
-                call.returned(result)
-            self._move(call.site)
-        return self._on_event
+    def on_line(self, frame: FrameType, kind: Kind) -> None:
+        place, line = self.place, (frame.f_code.co_filename, frame.f_lineno)
+        if place.time_ns > self._next_pulse_ns or len(self.trail) > self._next_pulse_length:
+            self._pulse(frame)
+        scope = self._scope()
+        self._move(Place(*line, scope) if kind is Kind.USERS else Place(*place.line, scope, line))
 
-    def _return_to_caller_of(self, frame: FrameType, call: Call | None = None) -> None:
-        caller = next(self._users_frames(frame.f_back), None)
-        line = (caller.f_code.co_filename, caller.f_lineno) if caller else self.place.line
-        self._move(Place(*line, call))
+    def on_return(self, frame: FrameType, result: object) -> None:
+        scope = self._scope_of(frame)
+        if scope is None:  # it began before the trace did
+            self.catch_up(frame.f_back)
+            return
+        call = scope.call
+        if call and call is not scope.site.call and call.outermost is None:
+            call.returned(result)
+        self._move(scope.site.again())
 
-    def _check_pulse(self, frame: FrameType, *, is_calm: bool) -> None:
-        if is_calm or time.perf_counter_ns() > self._next_pulse:
-            self._pulse(lambda: is_calm and self.is_outside_operators(frame))
-            self._next_pulse = time.perf_counter_ns() + _PULSE_NS
+    def _scope(self) -> Scope | None:
+        """The innermost scope whose return will be heard of."""
+        scope = self.place.scope
+        while scope and self.plain.is_function(scope.code):
+            scope = scope.site.scope
+        return scope
+
+    def _scope_of(self, frame: FrameType) -> Scope | None:
+        scope = self.place.scope
+        while scope and not (scope.frame_id == id(frame) and scope.code is frame.f_code):
+            scope = scope.site.scope
+        return scope
+
+    def _users_line(self, frame: FrameType | None) -> tuple[str, int]:
+        caller = next(self.users_frames(frame), None)
+        return (caller.f_code.co_filename, caller.f_lineno) if caller else self.place.line
+
+    def _pulse(self, frame: FrameType) -> None:
+        self._listener.on_pulse(frame)
+        self._next_pulse_ns = 0 if self.is_dismissed else time.perf_counter_ns() + _PULSE_NS
+        self._next_pulse_length = len(self.trail) + _PULSE_PLACES
 
     def _move(self, place: Place) -> None:
-        self.place, trail = place, self.trail
-        trail.places.append(place)
-        trail.sequences.append(self._sequence())
-        trail.times.append(time.perf_counter_ns())
+        place.sequence, place.time_ns = self._sequence(), time.perf_counter_ns()
+        self.trail.append(place)
+        self.place = place
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from closure_probe.compat.torch_profiler import Allocation
-from closure_probe.step.follower import Trail
-from closure_probe.step.places import Place, statement_at
+from closure_probe.step.places import Place
 from closure_probe.tree import Finding
 from closure_probe.usage import Usage
 
@@ -24,15 +23,13 @@ class Event(NamedTuple):
     place: Place
     """For an allocation in backward, the place in forward that caused it."""
     is_backward: bool
-    step: int
-    """The position in the segment's trail."""
+    running: Place
+    """Where the thread was, which in a backward pass is not `place`."""
 
 
 @dataclass(slots=True, eq=False)
 class Block:
     event: Event
-    visit: int
-    """Equal for the blocks of one execution of one statement, and of its backward pass."""
     is_freed: bool = False
     is_scratch: bool = False
     """Whether the operator that made it also freed it."""
@@ -57,14 +54,14 @@ class Account:
         self.history: list[tuple[Block, bool]] | None = [] if keeps_history else None
         """Each block as it comes (True) and as it goes."""
 
-    def enter(self, events: Sequence[tuple[Event, int]]) -> None:
+    def enter(self, events: Sequence[Event]) -> None:
         """Book a run of allocations and frees.
 
         The levels come first, so that the live blocks are copied at most once.
         """
         sizes = {address: block.size for address, block in self.live.items()}
         peak_event = None
-        for event, _ in events:
+        for event in events:
             address, size = event.allocation.address, event.allocation.size
             expected = self.level + size
             self.level -= sizes.pop(address, 0)
@@ -80,13 +77,13 @@ class Account:
             self.timeline.append((event.time_ns, self.level))
         self._thin_timeline()
 
-        for event, visit in events:
+        for event in events:
             if freed := self.live.pop(event.allocation.address, None):
                 freed.is_freed = True
                 freed.is_scratch = event.allocation.operator is freed.event.allocation.operator
                 self._remember(freed, False)
             if event.allocation.size > 0:
-                self.live[event.allocation.address] = block = Block(event, visit)
+                self.live[event.allocation.address] = block = Block(event)
                 self._remember(block, True)
             if event is peak_event:
                 self.at_peak = list(self.live.values())
@@ -127,27 +124,18 @@ class Ledger:
         self.has_unreported = False
         self.module_findings: dict[tuple[str, str], Finding] = {}
         self._keeps_history = keeps_history
-        self._visits = itertools.count()
 
-    def enter(self, events: Sequence[Event], trail: Trail) -> None:
-        visits, self.end_ns = self._number_visits(trail), trail.times[-1]
-        by_place = dict(zip(map(id, trail.places), visits, strict=True))
+    def enter(self, events: Sequence[Event], end_ns: int) -> None:
+        self.end_ns = end_ns
         for failed, run in itertools.groupby(events, lambda e: e.allocation.address is None):
             by_device = collections.defaultdict(list)
             for event in run:
-                visit = by_place.get(id(event.place)) if event.is_backward else visits[event.step]
-                entry = event, next(self._visits) if visit is None else visit
-                by_device[event.allocation.device].append(entry)
+                by_device[event.allocation.device].append(event)
             if failed:
                 live = {name: list(each.live.values()) for name, each in self.accounts.items()}
-                self.shortage = Shortage(event, live, trail.places[event.step].line)
+                self.shortage = Shortage(event, live, event.running.line)
                 continue
             for device, entries in by_device.items():
                 if device not in self.accounts:
-                    self.accounts[device] = Account(entries[0][0].allocation, self._keeps_history)
+                    self.accounts[device] = Account(entries[0].allocation, self._keeps_history)
                 self.accounts[device].enter(entries)
-
-    def _number_visits(self, trail: Trail) -> list[int]:
-        statements = {line: statement_at(*line) for line in {p.line for p in trail.places}}
-        runs = itertools.groupby(trail.places, lambda p: (p.filename, statements[p.line], p.call))
-        return [visit for visit, (_, run) in zip(self._visits, runs, strict=False) for _ in run]

@@ -10,46 +10,87 @@ import re
 import sys
 import sysconfig
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any
 
-from closure_probe.compat import torch_profiler
+from closure_probe.compat import torch_calls
 
-_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<(frozen|eval_with_key)|torchinductor_")
-_NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_GENERATED = re.compile(r"^<(frozen|eval_with_key)|torchinductor_")
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), _OURS)
 _MOST_OUTPUTS = 8
 
 
 @functools.cache
 def is_users(filename: str) -> bool:
-    return not (filename.startswith(_NOT_THE_USERS) or _LIBRARY.search(filename))
+    is_foreign = _INSTALLED.search(filename) or _GENERATED.search(filename)
+    return not (is_foreign or filename.startswith(_NOT_THE_USERS))
 
 
-class Place(NamedTuple):
+def is_third_party(filename: str) -> bool:
+    return bool(_INSTALLED.search(filename)) and not filename.startswith(_OURS)
+
+
+@dataclass(slots=True, eq=False)
+class Place:
+    """One stay of the thread on one of the user's lines."""
+
     filename: str
     lineno: int
-    call: Call | None
-    """The innermost call of a module or of the user's function."""
+    scope: Scope | None = None
+    inner: tuple[str, int] | None = None
+    """The line of a library that was running meanwhile."""
+    time_ns: int = 0
+    sequence: int = 0
+    """The number of the first autograd node that was made here, if any was."""
+    visit: int = -1
+    """Equal for the places of one execution of one statement."""
 
     @property
     def line(self) -> tuple[str, int]:
         return self.filename, self.lineno
 
     @property
+    def call(self) -> Call | None:
+        """The innermost call of a module or of the user's function."""
+        return self.scope.call if self.scope else None
+
+    @property
     def module(self) -> str:
-        return self.call.module if self.call else ""
+        return call.module if (call := self.call) else ""
+
+    def again(self) -> Place:
+        return Place(self.filename, self.lineno, self.scope, self.inner)
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """A frame that is followed. It does not hold the frame, which would keep its tensors alive."""
+
+    frame_id: int
+    code: CodeType
+    site: Place
+    call: Call | None
+
+    @property
+    def is_function(self) -> bool:
+        """Whether its code is one function's, and not torch's code for calling any module."""
+        return not (self.call and self.call is not self.site.call and self.call.is_module)
 
 
 class Call:
     """One call of a module or function, and how long the graph behind its result lived."""
 
     __slots__ = (
-        *("backward_ns", "callee", "frame_id", "graph_ends", "is_module", "module"),
+        *("backward_ns", "callee", "graph_ends", "is_module", "module"),
         *("outermost", "outputs", "site", "start_ns"),
     )
 
-    def __init__(self, frame_id: int, site: Place, callee: int, module: str | None) -> None:
-        self.frame_id, self.site, self.callee = frame_id, site, callee
+    def __init__(self, site: Place, callee: int, module: str | None) -> None:
+        self.site, self.callee = site, callee
         self.is_module = module is not None
         self.module = site.module if module is None else module
         self.outermost: Call | None = None
@@ -69,7 +110,7 @@ class Call:
                 held = dict.values(value) if isinstance(value, dict) else value
                 values += (item for _, item in zip(range(_MOST_OUTPUTS), held, strict=False))
         for tensor in values:
-            if torch_profiler.has_storage(tensor) and (node := tensor.grad_fn) is not None:
+            if torch_calls.has_storage(tensor) and (node := tensor.grad_fn) is not None:
                 self.outputs += (tensor.untyped_storage().data_ptr(),)
                 node.metadata[id(self)] = _Token(self.graph_ends)
 

@@ -8,28 +8,41 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import statistics
+import itertools
+import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 
 from closure_probe.capture import collector
-from closure_probe.compat import torch_profiler
-from closure_probe.compat.torch_profiler import Allocation, Operator
-from closure_probe.step.follower import Follower, Trail
+from closure_probe.compat import torch_calls, torch_profiler
+from closure_probe.compat.torch_profiler import Operator, Segment
+from closure_probe.step import tracers
+from closure_probe.step.clock import Clock
+from closure_probe.step.follower import Follower, stack
 from closure_probe.step.ledger import Event, Ledger
-from closure_probe.step.places import Place
+from closure_probe.step.origins import Origins
+from closure_probe.step.places import Place, statement_at
 from closure_probe.step.silence import Counters
 
-_SEGMENT_NS = 2 * 10**9
-_REMEMBERED_NODES = 20_000
+_SEGMENT_NS, _SEGMENT_PLACES = 50_000_000, 2000
+_FRAMES_TO_FOLD = 100
 
 _OTHER_PROFILER = "Another profiler was running, and torch allows only one."
 _INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a backward pass."
+_OTHER_THREAD = "The trace ended on another thread than it began on, so its last moments are lost."
+_FORKED = "The trace began in the parent of this process."
+_DISPLACED = (
+    "Python's trace function was taken away, as by a debugger or a RecursionError, "
+    "so later memory has the wrong line."
+)
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _current: _Recording | None = None
+_thread_state = threading.local()
 
 
 @contextlib.contextmanager
@@ -37,118 +50,233 @@ def recorded(ledger: Ledger, own_file: str | None = None) -> Iterator[None]:
     """Enter this thread's allocations in `ledger`, or else note there why that cannot be done."""
     global _current
     with _lock:
-        is_first = _current is None and not torch_profiler.is_profiling()
-        if is_first:
+        if _current is None and not torch_profiler.is_profiling():
             _current = _Recording()
         recording = _current
-    if recording is None or recording.thread != threading.get_ident():
+    if recording is None or not recording.is_ours:
         ledger.gaps.add(_OTHER_PROFILER)
         yield
-    elif not is_first and not recording.follower.is_outside_operators(sys._getframe()):
+    elif not recording.may_fold(sys._getframe()):
         ledger.gaps.add(_INSIDE_OPERATOR)
         yield
     else:
         recording.follower.own_files.update(filter(None, [own_file]))
+        recording.add(ledger)
         try:
-            with recording.feeding(ledger):
-                yield
+            yield
         finally:
-            if is_first:
-                _current = None
+            recording.remove(ledger)
 
 
 class _Recording:
+    """One thread's profiler and follower. Only that thread can stop them."""
+
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        self.follower = Follower(self._pulse, self._step_aside)
-        self._ledgers: list[Ledger] = []
-        self._origins = _Origins()
+        self.follower = Follower(self)
+        self._owner = os.getpid(), threading.get_ident()
+        self._tracer, self._is_following = tracers.best_for(self.follower), False
+        self._ledgers: dict[Ledger, Counters] = {}
+        self._origins, self._visits = Origins(), itertools.count()
         self._marks: list[int] = []
         self._segment: object = None
+        self._is_held = False
+        self._base = {(id(each), id(each.f_code)) for each in stack(sys._getframe())}
+        """The frames below the trace. An operator that they are in is not being recorded."""
+        self._base_pass = torch_calls.backward_pass()
+        _thread_state.token = token = _Token()
+        self._at_thread_end = weakref.finalize(token, self._end_with_thread)
+        self._at_thread_end.atexit = False
+
+    @property
+    def is_ours(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def may_fold(self, frame: FrameType) -> bool:
+        """Whether the profiler can be stopped here."""
+        if self._segment is None:
+            return True
+        if torch_calls.backward_pass() != self._base_pass:
+            return False
+        frames = list(stack(frame))
+        callers = [each.f_code for each in frames if (id(each), id(each.f_code)) not in self._base]
+        has_room = len(frames) + _FRAMES_TO_FOLD < sys.getrecursionlimit()
+        return has_room and not torch_calls.may_be_in_operator(callers)
+
+    def add(self, ledger: Ledger) -> None:
+        counters = Counters()
+        with self._paused():
+            self._ledgers[ledger] = counters
+
+    def remove(self, ledger: Ledger) -> None:
+        if self.is_ours and ledger in self._ledgers:
+            with self._paused():
+                self._settle(ledger)
+            return
+        with _lock:
+            if self._ledgers.pop(ledger, None):
+                ledger.gaps.add(_OTHER_THREAD)
+                if not self._ledgers:
+                    self.follower.dismiss()
+                    self._tracer.wake()
+
+    def _settle(self, ledger: Ledger) -> None:
+        counters = self._ledgers.pop(ledger)
+        ledger.module_findings.update(self.follower.modules.findings)
+        if not ledger.gaps:
+            ledger.gaps.update(counters.gaps(ledger.accounts, is_suspicious=ledger.has_unreported))
+
+    def _end_with_thread(self) -> None:
+        if self.is_ours:
+            self._is_following = False  # Python has dropped its trace function already
+            self._tracer.stop()
+            with self._paused():
+                for ledger in list(self._ledgers):
+                    self._settle(ledger)
 
     @contextlib.contextmanager
-    def feeding(self, ledger: Ledger) -> Iterator[None]:
-        """Between two segments the collector is paused, since what it freed would go unseen."""
-        counters = Counters()
-        try:
-            with collector.paused():
-                if self._ledgers:
-                    self.follower.stop()
-                self._end_segment()
-                self._ledgers.append(ledger)
-                self._resume()
-            yield
-        finally:
-            with collector.paused():
-                self.follower.stop()
-                self._end_segment()
-                self._ledgers.remove(ledger)
-                ledger.module_findings.update(self.follower.modules.findings)
-                if not ledger.gaps:
-                    ledger.gaps.update(
-                        counters.gaps(ledger.accounts, is_suspicious=ledger.has_unreported)
-                    )
-                if self._ledgers:
-                    self._resume()
+    def _paused(self) -> Iterator[None]:
+        """Stop everything, and afterwards go on if there is a ledger.
 
-    def _resume(self) -> None:
-        self._begin_segment()
-        self.follower.start()
+        The collector is paused too, since what it freed would go unseen.
+        """
+        with collector.paused():
+            try:
+                is_whole = not self._is_following or self._tracer.stop()
+                self._is_following, last = False, self.follower.place
+                events = self._end_segment()
+                if not is_whole and any(
+                    e.allocation.size > 0 and e.running is last for e in events
+                ):
+                    self._add_gap(_DISPLACED)
+                yield
+            finally:
+                if self._ledgers:
+                    self._begin_segment()
+                    self._is_following, self.follower.is_dismissed = True, False
+                    self._tracer.start()
+                else:
+                    self._retire()
+
+    def _retire(self) -> None:
+        global _current
+        self._at_thread_end.detach()
+        if _current is self:
+            _current = None
+
+    def _add_gap(self, reason: str) -> None:
+        for ledger in list(self._ledgers):
+            ledger.gaps.add(reason)
+
+    def on_pulse(self, frame: FrameType) -> None:
+        if self.follower.is_dismissed:
+            if self.may_fold(frame):
+                with self._paused():
+                    pass
+        elif self._segment is None:
+            self._take_trail()
+        elif self._is_full() and self.may_fold(frame):
+            self._fold()
+        else:
+            self._mark()
+
+    def on_other_profiler(self) -> None:
+        self._end_segment()
+        self._add_gap(_OTHER_PROFILER)
+
+    def hold(self, frame: FrameType) -> None:
+        """Stop the profiler until `release`, if that can be done here."""
+        if self.is_ours and self._segment is not None and self.may_fold(frame):
+            with collector.paused():
+                self._end_segment()
+            self._is_held = True
+
+    def release(self) -> None:
+        if self.is_ours and self._is_held:
+            self._is_held = False
+            self._begin_segment()
+
+    def disown(self) -> None:
+        """Leave a forked process untraced."""
+        self._add_gap(_FORKED)
+        self._ledgers.clear()
+        if self._is_following:
+            self._tracer.stop()
+        self._retire()
+
+    def _is_full(self) -> bool:
+        """A fold goes through all live blocks, so where there are many it comes less often."""
+        live = sum(len(a.live) for ledger in list(self._ledgers) for a in ledger.accounts.values())
+        patience = 1 + live // (4 * _SEGMENT_PLACES)
+        is_old = time.perf_counter_ns() - self._marks[0] > _SEGMENT_NS * patience
+        return is_old or len(self.follower.trail) > _SEGMENT_PLACES * patience
+
+    def _fold(self) -> None:
+        with collector.paused():
+            self._end_segment()
+            self._begin_segment()
 
     def _begin_segment(self) -> None:
         if torch_profiler.is_profiling():
-            self._step_aside()
+            self._add_gap(_OTHER_PROFILER)
             return
         self._segment = torch_profiler.start()
         self._mark()
 
-    def _step_aside(self) -> None:
-        self._end_segment()
-        for ledger in self._ledgers:
-            ledger.gaps.add(_OTHER_PROFILER)
-
-    def _pulse(self, may_restart: Callable[[], bool]) -> None:
-        if self._segment is None:
-            self.follower.take_trail()
-        elif time.perf_counter_ns() - self._marks[0] > _SEGMENT_NS and may_restart():
-            with collector.paused():
-                self._end_segment()
-                self._begin_segment()
-        else:
-            self._mark()
-
     def _mark(self) -> None:
         """Read our clock and the profiler's at one moment, a few times over."""
         marker, now = torch_profiler.marker(), time.perf_counter_ns
-        for _ in range(_Clock.READINGS):
+        for _ in range(Clock.READINGS):
             self._marks.append(now())
             with marker:
                 pass
 
-    def _end_segment(self) -> None:
+    def _end_segment(self) -> list[Event]:
         if self._segment is None:
-            return
+            return []
         self._mark()
-        started, self._segment = self._segment, None
+        started, marks, self._segment, self._marks = self._segment, self._marks, None, []
+        trail = self._take_trail()
         segment = torch_profiler.stop(started, knows_other_threads=self._origins.has_other_threads)
-        marks, self._marks = self._marks, []
-        clock = _Clock(marks, [op.time_ns for op in segment.operators if op.sequence is None])
-        trail = self.follower.take_trail()
+        clock = Clock(marks, [op.time_ns for op in segment.operators if op.sequence is None])
+        times = [place.time_ns for place in trail]
+
+        def place_at(profilers_ns: int) -> Place:
+            return trail[max(bisect.bisect(times, clock(profilers_ns)) - 1, 0)]
+
         self._origins.extend(trail)
         for maker in segment.makers:
-            self._origins.add_maker(maker, trail.places[trail.step_at(clock(maker.time_ns))])
-        events = list(self._events(segment.operators, segment.allocations, clock, trail))
+            self._origins.add_maker(maker, place_at(maker.time_ns))
+        events = list(self._events(segment, clock, place_at))
         self._origins.trim()
-        for ledger in self._ledgers:
-            ledger.enter(events, trail)
-            ledger.has_unreported |= segment.has_unreported
+        busy = {
+            *map(place_at, segment.busy_times),
+            *(event.running for event in events if event.allocation.size > 0),
+        }
+        self.follower.plain.learn(trail, busy)
+        self._tracer.review()
+        with _lock:
+            for ledger in self._ledgers:
+                ledger.enter(events, times[-1])
+                ledger.has_unreported |= segment.has_unreported
+        return events
+
+    def _take_trail(self) -> Sequence[Place]:
+        trail = self.follower.take_trail()
+        statements = {line: statement_at(*line) for line in {place.line for place in trail}}
+        runs = itertools.groupby(trail, lambda p: (p.filename, statements[p.line], p.call))
+        for _, (first, *others) in runs:
+            first.visit = next(self._visits) if first.visit < 0 else first.visit
+            for place in others:
+                place.visit = first.visit
+        self.follower.place.visit = trail[-1].visit
+        return trail
 
     def _events(
-        self, operators: list[Operator], allocations: list[Allocation], clock: _Clock, trail: Trail
+        self, segment: Segment, clock: Clock, place_at: Callable[[int], Place]
     ) -> Iterator[Event]:
         forward_places: dict[Operator | None, Place] = {}
         place = None
-        for node in operators:
+        for node in segment.operators:
             if node.sequence is None:
                 continue
             # A node that only accumulates a gradient goes with the one before it.
@@ -157,70 +285,39 @@ class _Recording:
                 forward_places[node] = place
                 if (call := place.call and (place.call.outermost or place.call)) is not None:
                     call.backward_ns = call.backward_ns or clock(node.time_ns)
-        for allocation in allocations:
+        for allocation in segment.allocations:
             operator = allocation.operator
             is_backward = operator is not None and operator.sequence is not None
-            moment = clock((allocation if is_backward else operator or allocation).time_ns)
-            step = trail.step_at(moment)
-            where = forward_places.get(operator) or trail.places[step]
-            yield Event(clock(allocation.time_ns), allocation, where, is_backward, step)
+            running = place_at((allocation if is_backward else operator or allocation).time_ns)
+            where = forward_places.get(operator) or running
+            yield Event(clock(allocation.time_ns), allocation, where, is_backward, running)
 
 
-class _Clock:
-    """From the profiler's time to ours, by the nearest readings of both.
-
-    An interruption can only make a reading late, so the least delayed of several is the true one.
-    """
-
-    READINGS = 4
-
-    def __init__(self, ours: Sequence[int], theirs: Sequence[int]) -> None:
-        offsets = [their - our for their, our in zip(theirs, ours, strict=True)]
-        starts = range(0, len(offsets), self.READINGS)
-        best = [min(offsets[start : start + self.READINGS]) for start in starts]
-        self._offsets = [
-            statistics.median_low(best[max(n - 2, 0) : n + 3]) for n in range(len(best))
-        ]
-        self._times = theirs[:: self.READINGS]
-
-    def __call__(self, time_ns: int) -> int:
-        return time_ns - self._offsets[max(bisect.bisect(self._times, time_ns) - 1, 0)]
+class _Token:
+    """Something that goes when its thread ends."""
 
 
-class _Origins:
-    """Where recent autograd nodes were made.
+def _before_fork() -> None:
+    """A child that inherits a running profiler collects events for as long as it lives."""
+    if _current:
+        _current.hold(sys._getframe())
 
-    Each thread numbers its own. A GPU's thread makes some in a backward pass with `create_graph`,
-    and those go to the line that asked for that pass, as they do on the CPU.
-    """
 
-    def __init__(self) -> None:
-        self._spans: list[tuple[int, int, Place]] = []
-        self._by_thread: dict[int | None, list[tuple[int, Place]]] = {}
+def _after_fork_in_parent() -> None:
+    if _current:
+        _current.release()
 
-    @property
-    def has_other_threads(self) -> bool:
-        return bool(self._by_thread)
 
-    def add_maker(self, maker: Operator, place: Place) -> None:
-        starts = self._by_thread.setdefault(maker.thread, [])
-        if not starts or starts[-1][1] is not place:
-            starts.append((maker.sequence or 0, place))
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _current:
+        _current.disown()
 
-    def extend(self, trail: Trail) -> None:
-        spans = zip(trail.sequences, trail.sequences[1:], trail.places, strict=False)
-        self._spans += (span for span in spans if span[0] != span[1])
 
-    def trim(self) -> None:
-        del self._spans[:-_REMEMBERED_NODES]
-        for starts in self._by_thread.values():
-            del starts[:-_REMEMBERED_NODES]
-
-    def of(self, sequence: int, thread: int | None) -> Place | None:
-        if thread is not None:
-            starts = self._by_thread.get(thread, [])
-            position = bisect.bisect(starts, sequence, key=lambda start: start[0]) - 1
-            return starts[position][1] if position >= 0 else None
-        position = bisect.bisect(self._spans, sequence, key=lambda span: span[0]) - 1
-        is_known = position >= 0 and sequence < self._spans[position][1]
-        return self._spans[position][2] if is_known else None
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

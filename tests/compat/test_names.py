@@ -47,6 +47,7 @@ def test_rays_names_are_in_place(script):
         "pandas_blocks",
         "pickled_names",
         "python_threads",
+        "torch_calls",
         "torch_code",
         "torch_profiler",
         "torch_tensors",

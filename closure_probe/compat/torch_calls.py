@@ -1,0 +1,101 @@
+"""The Python frames of torch that a trace looks out for.
+
+Torch's public hooks would tell of the same calls, but a global hook changes the path that a module
+takes, and so can change its results.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+NAMES = (
+    "torch:_C._autograd._get_sequence_nr",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "torch:_C._current_graph_task_id",
+    "torch:_C._dynamo.eval_frame",
+    "torch:_C._has_storage",
+    "torch:nn.Module._call_impl",
+    "torch.autograd.profiler:profile._prepare_trace",
+    "torch.optim:Optimizer.profile_hook_step",
+    "torch.utils._contextlib:context_decorator",
+)
+
+_PLAIN_CALLERS = (
+    *("amp/", "distributed/elastic/", "distributed/fsdp/", "multiprocessing/", "nn/", "optim/"),
+    *("utils/__init__.py", "utils/_contextlib.py", "utils/data/"),
+)
+"""The parts of torch that call the user's code from Python, as an optimizer does Lightning's."""
+
+_CALLED_BY_OPERATORS = ("__torch_dispatch__", "__del__")
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def folder() -> str:
+    return f"{os.path.dirname(_torch().__file__)}{os.sep}"
+
+
+def backward_pass() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return int(_torch()._C._current_graph_task_id())
+
+
+def may_be_in_operator(callers: Sequence[types.CodeType]) -> bool:
+    """Whether an operator may have called the running code, through `callers`.
+
+    A profiler that is stopped there corrupts memory when that operator ends.
+    """
+    own, hooks = folder(), _torch()._C._autograd._top_saved_tensors_default_hooks(True) or ()
+    if any(getattr(hook, "__code__", None) in (None, *callers) for hook in hooks):
+        return True
+    for code in callers:
+        file = code.co_filename.removeprefix(own).replace(os.sep, "/")
+        is_opaque = code.co_filename.startswith(own) and not file.startswith(_PLAIN_CALLERS)
+        if is_opaque or code.co_name in _CALLED_BY_OPERATORS:
+            return True
+    return False
+
+
+def module_call() -> types.CodeType:
+    """The code that every call of a module runs. Its variables are `self`, `args` and `kwargs`."""
+    code: types.CodeType = _torch().nn.Module._call_impl.__code__
+    return code
+
+
+def optimizer_step() -> types.CodeType:
+    """The code around every optimizer's step. The first of its `args` is the optimizer."""
+    code: types.CodeType = _torch().optim.Optimizer.profile_hook_step(print).__code__
+    return code
+
+
+def profiler_start() -> types.CodeType:
+    """The code that every profiler of torch's runs before it takes over the thread."""
+    code: types.CodeType = _torch().autograd.profiler.profile._prepare_trace.__code__
+    return code
+
+
+def sequence_counter() -> Any:
+    """The function that gives the number which this thread's next autograd node will get."""
+    return _torch()._C._autograd._get_sequence_nr
+
+
+def has_storage(value: object) -> bool:
+    """Whether `value` is a plain tensor whose data has an address, unlike one inside `vmap`."""
+    torch = _torch()
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and bool(torch._C._has_storage(value))
+
+
+def never_compile(code: types.CodeType) -> None:
+    """Keep `torch.compile` off a frame and all that it calls, without importing the compiler."""
+    frames = _torch()._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(code)

@@ -1,0 +1,28 @@
+"""From the profiler's time to ours."""
+
+from __future__ import annotations
+
+import bisect
+import statistics
+from collections.abc import Sequence
+
+
+class Clock:
+    """Converts a time by the nearest readings of both clocks.
+
+    An interruption can only make a reading late, so the least delayed of several is the true one.
+    """
+
+    READINGS = 4
+
+    def __init__(self, ours: Sequence[int], theirs: Sequence[int]) -> None:
+        offsets = [their - our for their, our in zip(theirs, ours, strict=True)]
+        starts = range(0, len(offsets), self.READINGS)
+        best = [min(offsets[start : start + self.READINGS]) for start in starts]
+        self._offsets = [
+            statistics.median_low(best[max(n - 2, 0) : n + 3]) for n in range(len(best))
+        ]
+        self._times = theirs[:: self.READINGS]
+
+    def __call__(self, time_ns: int) -> int:
+        return time_ns - self._offsets[max(bisect.bisect(self._times, time_ns) - 1, 0)]
