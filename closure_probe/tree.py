@@ -85,6 +85,11 @@ class Finding:
     fix: str
     saves_bytes: int = 0
 
+    @property
+    def is_choice(self) -> bool:
+        """Whether nothing is wrong, and this is a remedy with a price."""
+        return self.code.startswith("consider-")
+
 
 @dataclass(frozen=True, slots=True)
 class Wording:

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from closure_probe.tree import Finding
+
+ROLES = ("weights", "gradients", "optimizer", "inputs", "activations", "temporaries", "other")
+
+
+@functools.lru_cache(maxsize=4096)
+def rolled_up(module: str) -> str:
+    """A module's name, with `*` for the index of each repeated layer."""
+    return re.sub(r"\[\d+\]", "[*]", module)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +29,29 @@ class Line:
     backward_bytes: int = 0
     """The part of `bytes` that was allocated in this line's backward pass."""
     source: str = ""
+    inner: tuple[Line, ...] = ()
+    """The lines of installed libraries that did the allocating for it, largest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorUse:
+    """Tensors that are alike in all but their layer and their pass."""
+
+    bytes: int
+    """Of all of them together."""
+    count: int
+    shape: tuple[int, ...] | None
+    """None, with an empty `dtype`, for memory that no operator treated as one whole tensor."""
+    dtype: str
+    operator: str
+    line: Line
+    module: str
+    """`*` stands for the index of repeated layers: `transformer.h[*].mlp`."""
+    role: str
+    held_by: str = ""
+    """The path to them from the user's variables, if one was seen."""
+    bytes_per_pass: int = 0
+    """What each pass of a loop adds, where they pile up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,16 +76,19 @@ class DeviceUse:
     """What torch held there at the start, where its allocator tells."""
     unused_bytes: int | None = None
     """Where a GPU ran out, what its allocator had reserved and not handed out."""
+    tensors: tuple[TensorUse, ...] = ()
+    parts: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The bytes of `lines`, by role."""
+    timeline_by_role: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
+    """Each role's bytes at the points of `timeline`."""
 
 
-def _set_state(use: DeviceUse, values: list[object]) -> None:
+def _set_state(use: Any, values: list[object]) -> None:
     """An earlier release's pickle has fewer values, and the other fields take their defaults."""
-    for position, field in enumerate(dataclasses.fields(use)):
-        value = values[position] if position < len(values) else field.default
-        object.__setattr__(use, field.name, value)
+    type(use).__init__(use, *values)
 
 
-DeviceUse.__setstate__ = _set_state  # type: ignore[attr-defined]
+DeviceUse.__setstate__ = Line.__setstate__ = _set_state  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,7 +58,10 @@ def test_every_public_name_is_in_the_api_page():
 
 
 def test_every_finding_has_its_entry():
-    sources = [*ROOT.glob("closure_probe/advice/*.py"), ROOT / "closure_probe/step/diagnosis.py"]
+    sources = [
+        *ROOT.glob("closure_probe/advice/*.py"),
+        *ROOT.glob("closure_probe/step/diagnosis/*"),
+    ]
     sources.append(ROOT / "closure_probe/submission/arguments.py")
     code = "".join(path.read_text() for path in sources)
     codes = set(re.findall(r'(?:Finding\(\s*|CODE = )"([a-z-]+)"', code))

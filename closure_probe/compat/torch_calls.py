@@ -19,6 +19,7 @@ NAMES = (
     "torch:_C._dynamo.eval_frame",
     "torch:_C._has_storage",
     "torch:nn.Module._call_impl",
+    "torch.autograd.graph:Node._sequence_nr",
     "torch.autograd.profiler:profile._prepare_trace",
     "torch.optim:Optimizer.profile_hook_step",
     "torch.utils._contextlib:context_decorator",
@@ -80,6 +81,16 @@ def profiler_start() -> types.CodeType:
     return code
 
 
+def tensor_swap() -> types.CodeType:
+    """The code that refuses a tensor which the profiler has seen, and so refers to weakly."""
+    code: types.CodeType = _torch().utils.swap_tensors.__code__
+    return code
+
+
+def sequence_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def sequence_counter() -> Any:
     """The function that gives the number which this thread's next autograd node will get."""
     return _torch()._C._autograd._get_sequence_nr
@@ -89,6 +100,14 @@ def has_storage(value: object) -> bool:
     """Whether `value` is a plain tensor whose data has an address, unlike one inside `vmap`."""
     torch = _torch()
     return type(value) in (torch.Tensor, torch.nn.Parameter) and bool(torch._C._has_storage(value))
+
+
+def address_of(tensor: Any) -> int:
+    """Where the storage of a plain tensor begins, or 0 if torch will not tell."""
+    try:
+        return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
+    except RuntimeError:
+        return 0
 
 
 def never_compile(code: types.CodeType) -> None:

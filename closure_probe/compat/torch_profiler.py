@@ -12,8 +12,11 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from closure_probe.compat.torch_forms import Form, Forms
 
 NAMES = (
     "torch:_C._profiler._EventType",
@@ -26,6 +29,7 @@ NAMES = (
 )
 
 MARKER = "closure_probe"
+LOG_SOFTMAX, UNFUSED_ATTENTION = "aten::_log_softmax", "aten::_scaled_dot_product_attention_math"
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _KINETO_LEVEL = "KINETO_LOG_LEVEL"
@@ -46,7 +50,8 @@ class Operator(NamedTuple):
     """The thread that gave that number, if it is not the recording's own."""
 
 
-class Allocation(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Allocation:
     time_ns: int
     device: str
     address: int | None
@@ -59,6 +64,10 @@ class Allocation(NamedTuple):
     """The names of all operators around it, from the outside in."""
     reserved: int = 0
     """For one that failed on a GPU, what the allocator had taken from the device."""
+    form: Form | None = None
+    """Its shape and dtype, which may become known only in a later segment."""
+    copies_repeats: bool = False
+    """Whether it is a copy of a view that shows the same elements several times."""
 
 
 class Segment(NamedTuple):
@@ -91,7 +100,9 @@ def start() -> Any:
     `record_function` ranges are left out: one that is open across a restart would corrupt memory.
     """
     low, autograd = _torch()._C._profiler, _torch().autograd
-    config = autograd.profiler.profile(use_kineto=True, profile_memory=True).config()
+    config = autograd.profiler.profile(
+        use_kineto=True, profile_memory=True, record_shapes=True
+    ).config()
     activities = {low.ProfilerActivity.CPU}
     with _kineto_silenced():
         autograd._prepare_profiler(config, activities)
@@ -119,15 +130,15 @@ def marker() -> Any:
     return _torch()._C._profiler._RecordFunctionFast(MARKER)
 
 
-def stop(whole: Any, *, knows_other_threads: bool = False) -> Segment:
+def stop(whole: Any, forms: Forms, *, knows_other_threads: bool = False) -> Segment:
     """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
     whole.__exit__(None, None, None)
     result = _torch().autograd._disable_profiler()
-    reader = _Reader(result.experimental_event_tree())
+    reader = _Reader(result.experimental_event_tree(), forms)
     if reader.makers or knows_other_threads:
         # Only the flat list of events has this, and making that list is slow.
         threads = {event.correlation_id(): event.fwd_thread_id() for event in result.events()}
-        reader = _Reader(result.experimental_event_tree(), threads)
+        reader = _Reader(result.experimental_event_tree(), forms, threads)
     found = reader.operators, reader.allocations, reader.makers
     for each in found:
         each.sort(key=lambda event: event.time_ns)
@@ -135,10 +146,22 @@ def stop(whole: Any, *, knows_other_threads: bool = False) -> Segment:
     return Segment(*found, reader.busy_times, reader.has_unreported)
 
 
+class _Around(NamedTuple):
+    """What an event is inside of."""
+
+    event: Any
+    """The innermost operator that has tensors for arguments."""
+    operator: Operator | None
+    names: tuple[str, ...]
+    copies_repeats: bool
+
+
 class _Reader:
     """Goes through one event tree."""
 
-    def __init__(self, roots: list[Any], forward_threads: dict[int, int] | None = None) -> None:
+    def __init__(
+        self, roots: list[Any], forms: Forms, forward_threads: dict[int, int] | None = None
+    ) -> None:
         self.operators: list[Operator] = []
         self.allocations: list[Allocation] = []
         self.makers: list[Operator] = []
@@ -146,27 +169,47 @@ class _Reader:
         self.has_unreported = False
         self._forward_threads = forward_threads or {}
         self._own_thread = next((root.start_tid for root in roots if root.name == _WHOLE), None)
+        self._forms = forms
+        self._made_by: list[tuple[Allocation, Any]] = []
+        self._read(roots)
+        for allocation, maker in self._made_by:
+            allocation.form = allocation.form or forms.guess(allocation, maker)
 
+    def _read(self, roots: list[Any]) -> None:
         kinds = _torch()._C._profiler._EventType
-        pending: list[tuple[Any, Operator | None, tuple[str, ...]]]
-        pending = [(event, None, ()) for event in reversed(roots)]
+        is_operator, is_allocation = kinds.TorchOp.__eq__, kinds.Allocation.__eq__
+        pending = [(event, _Around(None, None, (), False)) for event in reversed(roots)]
         while pending:
-            event, operator, names = pending.pop()
-            if (kind := event.tag) == kinds.TorchOp:
-                name, children = event.name, event.children
-                operator = self._operator(event, name, operator, names)
+            event, around = pending.pop()
+            if is_operator(kind := event.tag):
+                name, children, names = event.name, event.children, around.names
+                operator = self._operator(event, name, around.operator, names)
+                self._forms.on_operator(event)
                 if children:
                     names += () if name == _WHOLE else (name,)
-                    pending += [(child, operator, names) for child in reversed(children)]
+                    repeats = name == "aten::clone" and self._forms.repeats_elements(event)
+                    maker = around.event if name in _MAKING else event
+                    inside = _Around(maker, operator, names, repeats or around.copies_repeats)
+                    pending += [(child, inside) for child in reversed(children)]
                 elif name in _MAKING:
                     self.has_unreported = True
-            elif kind == kinds.Allocation:
-                fields = event.extra_fields
-                what = str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated
-                self.allocations.append(Allocation(event.start_time_ns, *what, operator, names))
+            elif is_allocation(kind):
+                self._add_allocation(event, around)
             elif event.name == _FAILURE:
-                failure = Allocation(event.start_time_ns, "", None, 0, 0, operator, names)
+                where = around.operator, around.names
+                failure = Allocation(event.start_time_ns, "", None, 0, 0, *where)
+                failure.copies_repeats = around.copies_repeats
                 self.allocations.append(failure)
+
+    def _add_allocation(self, event: Any, around: _Around) -> None:
+        fields = event.extra_fields
+        what = str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated
+        allocation = Allocation(event.start_time_ns, *what, around.operator, around.names)
+        allocation.copies_repeats = around.copies_repeats
+        self.allocations.append(allocation)
+        self._forms.on_allocation(allocation)
+        if allocation.size > 0 and around.event:
+            self._made_by.append((allocation, around.event))
 
     def _operator(
         self, event: Any, name: str, around: Operator | None, names: tuple[str, ...]
@@ -199,13 +242,14 @@ def _describe_last_failure(allocations: list[Allocation], result: Any) -> None:
     event = max((e for e in result.events() if e.name() == _FAILURE), key=lambda e: e.start_ns())
     kind, failure = event.device_type().name.lower(), allocations[failed[-1]]
     if kind == "cpu":
-        allocations[failed[-1]] = failure._replace(device=kind)  # its error has the exact size
+        allocations[failed[-1]] = replace(failure, device=kind)  # its error has the exact size
         return
     with tempfile.TemporaryDirectory() as folder:
         result.save(path := os.path.join(folder, "trace.json"))
         saved = json.loads(Path(path).read_bytes())["traceEvents"]
     sizes = max((e for e in saved if e.get("name") == _FAILURE), key=lambda e: e["ts"])["args"]
-    allocations[failed[-1]] = failure._replace(
+    allocations[failed[-1]] = replace(
+        failure,
         device=f"{kind}:{event.device_index()}",
         size=sizes["Bytes"],
         total=sizes["Total Allocated"],

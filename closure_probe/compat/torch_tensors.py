@@ -87,6 +87,11 @@ def dense_parts(tensor: Any) -> list[Any]:
     return [tensor] if layout == "strided" else []
 
 
+def is_initialised(module: Any) -> bool:
+    """Whether `Module.__init__` has run, which it has not early in a subclass's."""
+    return "_modules" in vars(module)
+
+
 def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """What is registered on a module, and its other attributes.
 

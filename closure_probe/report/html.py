@@ -59,7 +59,9 @@ def embedded(document: str) -> str:
     )
 
 
-def findings_section(findings: Sequence[Finding], *, linked: bool) -> str:
+def findings_section(
+    findings: Sequence[Finding], *, linked: bool, title: str = "What to do"
+) -> str:
     if not findings:
         return ""
     items = []
@@ -74,7 +76,7 @@ def findings_section(findings: Sequence[Finding], *, linked: bool) -> str:
         )
     if len(findings) > _MOST_FINDINGS:
         items.append(f"<li>and {len(findings) - _MOST_FINDINGS:,} more</li>")
-    return f'<section><h2>What to do</h2><ul class="findings">{"".join(items)}</ul></section>'
+    return f'<section><h2>{title}</h2><ul class="findings">{"".join(items)}</ul></section>'
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -2,51 +2,113 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import os
+import textwrap
+from collections.abc import Iterator, Sequence
 
 from closure_probe import paths
 from closure_probe.paths import printable
-from closure_probe.report.text import MAX_LINES, advice_lines
+from closure_probe.report.text import advice_lines
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
-from closure_probe.usage import Line, Usage
+from closure_probe.usage import DeviceUse, Line, ModuleUse, TensorUse, Usage, rolled_up
 
 UNSEEN = (
     "Only what torch allocates for this thread is seen: not other threads' memory, nor NumPy's."
 )
+CHOICES = "Choices, if it has to be smaller"
 
-_MOST_LINES = 8
-_MOST_MODULES = 4
+_WIDTH = 100
+_MOST_LINES, _MOST_INNER_LINES, _MOST_TENSORS, _MOST_MODULES, _MOST_FINDINGS = 8, 3, 5, 4, 5
+
+Row = tuple[int, str]
 
 
 def render(usage: Usage) -> str:
+    return "\n".join([*map(printable, headline(usage)), *details(usage), "", UNSEEN])
+
+
+def details(usage: Usage) -> list[str]:
+    """All that is between the first sentences and the last."""
     main = usage.devices[0]
     live = sum(line.bytes for line in main.lines)
 
-    def row(size: int, text: str) -> str:
-        return f"  {format_size(size):>10} {size / live:>4.0%}  {text}".rstrip()
-
-    lines = list(map(printable, headline(usage)))
-    shown = [line for line in main.lines[:_MOST_LINES] if line.bytes * 200 >= live]
-    if shown:
-        width = max(len(printable(where(line))) for line in shown)
-        lines += "", f"{moment(usage)}, by line"
-        for line in shown:
-            source = paths.shorten(printable(line.source), max(80 - width, 30))
-            phase = "  (in backward)" if line.backward_bytes * 2 > line.bytes else ""
-            lines.append(row(line.bytes, f"{printable(where(line)):<{width}}  {source}{phase}"))
-        if rest := live - sum(line.bytes for line in shown):
-            lines.append(row(rest, "(everything else)"))
-    if modules := [m for m in main.modules[:_MOST_MODULES] if m.bytes * 200 >= live]:
-        lines += (
-            "",
-            "By module",
-            *(row(m.bytes, paths.shorten(printable(m.name), 80)) for m in modules),
+    def section(title: str, rows: Sequence[Row]) -> list[str]:
+        cells = (f"{format_size(size):>10} {size / live:>4.0%}" if size else "" for size, _ in rows)
+        lines = (
+            f"  {cell:15}  {text}".rstrip() for cell, (_, text) in zip(cells, rows, strict=True)
         )
-    if usage.findings:
-        lines += "", "What to do", *advice_lines(findings(usage), MAX_LINES - len(lines) - 4)
-    return "\n".join([*lines, "", UNSEEN])
+        return ["", title, *lines] if rows else []
+
+    by_role = ", ".join(f"{role} {format_size(size)}" for role, size in main.parts.items())
+    modules = [m for m in rolled_modules(main)[:_MOST_MODULES] if m.bytes * 50 >= live]
+    tensors = [each for each in main.tensors[:_MOST_TENSORS] if each.bytes * 50 >= live]
+    return [
+        *textwrap.wrap(by_role and f"By role: {by_role}.", _WIDTH, subsequent_indent="  "),
+        *section(f"{moment(usage)}, by line", list(_line_rows(main.lines, live))),
+        *section("The largest tensors", [row for each in tensors for row in _tensor_rows(each)]),
+        *section("By module", [(m.bytes, paths.shorten(printable(m.name), 80)) for m in modules]),
+        *_advice("What to do", [each for each in findings(usage) if not each.is_choice]),
+        *_advice(CHOICES, [each for each in findings(usage) if each.is_choice]),
+    ]
+
+
+def _line_rows(lines: Sequence[Line], live: int) -> Iterator[Row]:
+    shown = [line for line in lines[:_MOST_LINES] if line.bytes * 200 >= live]
+    width = max((len(printable(where(line))) for line in shown), default=0)
+    for line in shown:
+        yield line.bytes, _quoted(line, width)
+        for inner in line.inner[:_MOST_INNER_LINES]:
+            if inner.bytes * 20 >= live:
+                yield inner.bytes, f"  in {_quoted(inner, 0)}"
+    if shown and (rest := live - sum(line.bytes for line in shown)):
+        yield rest, "(everything else)"
+
+
+def _quoted(line: Line, width: int) -> str:
+    name = f"{printable(where(line)):<{width}}"
+    source = paths.shorten(printable(line.source), max(80 - len(name), 56))
+    return f"{name}  {source}{'  (in backward)' if line.backward_bytes * 2 > line.bytes else ''}"
+
+
+def _tensor_rows(use: TensorUse) -> Iterator[Row]:
+    source = where(use.line.inner[0] if use.line.inner else use.line)
+    origin = printable(paths.shorten(use.module.split(".", 1)[-1], 48) or source)
+    operator = printable(use.operator.removeprefix("aten::"))
+    yield use.bytes, f"{form(use)}  {use.role}  {operator}  {origin}"
+    if use.held_by and use.role not in ("weights", "gradients", "optimizer"):
+        yield 0, f"  held by {paths.shorten(printable(holder(use)), 100)}"
+
+
+def form(use: TensorUse) -> str:
+    shape = "raw memory" if use.shape is None else f"{use.dtype} {list(use.shape)}"
+    return f"{use.count:,} x {shape}" if use.count > 1 else shape
+
+
+def holder(use: TensorUse) -> str:
+    growth = f", which gains {format_size(use.bytes_per_pass)} on each pass"
+    return use.held_by + (growth if use.bytes_per_pass else "")
+
+
+def rolled_modules(use: DeviceUse) -> list[ModuleUse]:
+    """The modules, with repeated layers as one. Largest first."""
+    alike = collections.defaultdict(list)
+    for module in use.modules:
+        alike[rolled_up(module.name)].append(module)
+    rolled = (
+        ModuleUse(name, sum(m.bytes for m in each)) if len(each) > 1 else each[0]
+        for name, each in alike.items()
+    )
+    return sorted(rolled, key=lambda module: -module.bytes)
+
+
+def _advice(title: str, findings: Sequence[Finding]) -> list[str]:
+    lines = advice_lines(findings[:_MOST_FINDINGS], None)
+    if rest := findings[_MOST_FINDINGS:]:
+        lines.append(f"  - ... and {len(rest):,} more in .findings")
+    return ["", title, *lines] if lines else []
 
 
 def headline(usage: Usage) -> list[str]:
@@ -60,6 +122,7 @@ def headline(usage: Usage) -> list[str]:
         phase = "in the backward pass of" if failure.backward_bytes else "at"
         source = paths.shorten(failure.source, 94)
         sentences[:0] = f"Memory ran out {phase} {where(failure)}{asked}:", f"    {source}"
+        sentences[2:2] = (f"    in {_quoted(inner, 0)}" for inner in failure.inner)
     if main.unused_bytes is not None:
         sentences.append(f"Another {format_size(main.unused_bytes)} was reserved and unused.")
     if others:
@@ -74,7 +137,7 @@ def moment(usage: Usage) -> str:
 
 
 def where(line: Line) -> str:
-    return f"{_short(line.filename)}:{line.lineno}"
+    return f"{_short(line.filename)}:{line.lineno}" if line.lineno else line.filename
 
 
 def findings(usage: Usage) -> list[Finding]:

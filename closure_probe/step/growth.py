@@ -14,7 +14,7 @@ import statistics
 from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
 
-from closure_probe.step.ledger import Block
+from closure_probe.step.blocks import Block
 
 _HIGHEST_DEGREE = 2
 _NOISE = Fraction(1, 50)

@@ -2,41 +2,26 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import itertools
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from closure_probe.compat.torch_profiler import Allocation
-from closure_probe.step.places import Place
+from closure_probe.step.blocks import Block, Event
+from closure_probe.step.graphs import KeptGraph
+from closure_probe.step.timeline import Point, Timeline
 from closure_probe.tree import Finding
 from closure_probe.usage import Usage
 
-_MOST_POINTS = 1200
+_NEAR_EVENTS = 8000
 
-
-class Event(NamedTuple):
-    time_ns: int
-    allocation: Allocation
-    place: Place
-    """For an allocation in backward, the place in forward that caused it."""
-    is_backward: bool
-    running: Place
-    """Where the thread was, which in a backward pass is not `place`."""
-
-
-@dataclass(slots=True, eq=False)
-class Block:
-    event: Event
-    is_freed: bool = False
-    is_scratch: bool = False
-    """Whether the operator that made it also freed it."""
-
-    @property
-    def size(self) -> int:
-        return self.event.allocation.size
+Handed = Mapping[int, Sequence[int]]
+"""By address, the times at which a tensor was an argument of a whole model."""
 
 
 class Account:
@@ -47,70 +32,71 @@ class Account:
         self.baseline = None if first.device == "cpu" else first.total - first.size
         self.live: dict[int | None, Block] = {}
         self.level = self.peak = self.peak_ns = 0
-        self.at_peak: list[Block] = []
+        self.position = self.peak_position = 0
+        """How many events there have been, now and at the peak."""
         self.unheard = self.most_unheard = 0
         """How far a GPU's own total is above what was reported to us, now and at most."""
-        self.timeline: list[tuple[int, int]] = []
-        self.history: list[tuple[Block, bool]] | None = [] if keeps_history else None
-        """Each block as it comes (True) and as it goes."""
+        self.timeline = Timeline()
+        self.reach = math.inf if keeps_history else _NEAR_EVENTS
+        """Ended blocks are kept if they lived within so many events of the peak, or of now."""
+        self._ended: list[Block] = []
 
-    def enter(self, events: Sequence[Event]) -> None:
-        """Book a run of allocations and frees.
+    @property
+    def blocks(self) -> list[Block]:
+        return sorted([*self._ended, *self.live.values()], key=lambda block: block.born)
 
-        The levels come first, so that the live blocks are copied at most once.
-        """
-        sizes = {address: block.size for address, block in self.live.items()}
-        peak_event = None
+    def enter(self, events: Iterable[Event], handed: Handed) -> None:
+        """Book a run of allocations and frees."""
+        ended, points = [], []
         for event in events:
-            address, size = event.allocation.address, event.allocation.size
-            expected = self.level + size
-            self.level -= sizes.pop(address, 0)
-            if size > 0:
-                sizes[address] = size
-                self.level += size
+            self.position += 1
+            allocation, expected = event.allocation, self.level + event.allocation.size
+            if freed := self.live.pop(allocation.address, None):
+                freed.died, freed.end = self.position, event
+                self.level -= freed.size
+                ended.append(freed)
+            if allocation.size > 0:
+                self.live[allocation.address] = Block(event, allocation.size, self.position)
+                self.level += allocation.size
             if self.baseline is not None:
-                self.level = event.allocation.total - self.baseline
+                self.level = allocation.total - self.baseline
                 self.unheard += self.level - expected
                 self.most_unheard = max(self.most_unheard, self.unheard)
             if self.level > self.peak:
-                self.peak, self.peak_ns, peak_event = self.level, event.time_ns, event
-            self.timeline.append((event.time_ns, self.level))
-        self._thin_timeline()
+                self.peak, self.peak_position = self.level, self.position
+                self.peak_ns = event.time_ns
+            points.append(Point(self.position, event.time_ns, self.level))
+        if handed:
+            _mark_inputs([*ended, *filter(None, map(self.live.get, handed))], handed)
+        self.timeline.extend(points, ended)
+        self._ended += ended
 
-        for event in events:
-            if freed := self.live.pop(event.allocation.address, None):
-                freed.is_freed = True
-                freed.is_scratch = event.allocation.operator is freed.event.allocation.operator
-                self._remember(freed, False)
-            if event.allocation.size > 0:
-                self.live[event.allocation.address] = block = Block(event)
-                self._remember(block, True)
-            if event is peak_event:
-                self.at_peak = list(self.live.values())
+    def forget(self, kept: Iterable[int]) -> None:
+        """Drop the ended blocks that are near neither the peak, nor now, nor a `kept` position."""
+        near, reach = {self.peak_position, self.position, *kept}, self.reach
+        if len(self._ended) > reach:
+            spans = [(position - reach, position + reach) for position in near]
+            self._ended = [
+                block
+                for block in self._ended
+                if any(block.born < last and first < block.died for first, last in spans)
+            ]
 
-    def _remember(self, block: Block, is_new: bool) -> None:
-        if self.history is not None:
-            self.history.append((block, is_new))
 
-    def _thin_timeline(self) -> None:
-        """Keep the lowest and the highest point of each stretch of time."""
-        if len(self.timeline) <= _MOST_POINTS:
-            return
-        start, span = self.timeline[0][0], self.timeline[-1][0] - self.timeline[0][0] + 1
-        stretches = itertools.groupby(
-            self.timeline, lambda p: (p[0] - start) * _MOST_POINTS // 3 // span
-        )
-        by_level = (sorted(points, key=lambda point: point[1]) for _, points in stretches)
-        self.timeline = [p for points in by_level for p in sorted({points[0], points[-1]})]
+def _mark_inputs(blocks: Iterable[Block], handed: Handed) -> None:
+    for block in blocks:
+        times, place = handed.get(block.event.allocation.address or 0), block.place
+        if times and not (block.known_role or place.module or place.makes_graph):
+            later = times[bisect.bisect(times, block.event.time_ns) :][:1]
+            if later and (block.end is None or later[0] < block.end.time_ns):
+                block.known_role = "inputs"
 
 
 class Shortage(NamedTuple):
-    """A failed allocation, and what each device held at that moment."""
+    """A failed allocation, and each device's position at that moment."""
 
     event: Event
-    live: dict[str, list[Block]]
-    running: tuple[str, int]
-    """The line that was running, which in a backward pass is not the event's."""
+    positions: dict[str, int]
 
 
 class Ledger:
@@ -123,19 +109,43 @@ class Ledger:
         self.gaps: set[str] = set()
         self.has_unreported = False
         self.module_findings: dict[tuple[str, str], Finding] = {}
+        self.kept_graphs: dict[tuple[str, int], KeptGraph] = {}
+        """By the line that made the tensors which keep them."""
+        self.awaited: set[str] = set()
+        """The paths that kept graphs for one backward pass through them all."""
+        self.vocabularies: set[int] = set()
+        """The sizes of the embeddings in the models that ran."""
+        self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The modules and optimizers that ran."""
+        self.backward_passes = self.optimizer_steps = 0
         self._keeps_history = keeps_history
 
-    def enter(self, events: Sequence[Event], end_ns: int) -> None:
+    def enter(self, events: Sequence[Event], handed: Handed, end_ns: int) -> None:
         self.end_ns = end_ns
+        if not events:
+            self._enter_run([], handed)
         for failed, run in itertools.groupby(events, lambda e: e.allocation.address is None):
-            by_device = collections.defaultdict(list)
-            for event in run:
-                by_device[event.allocation.device].append(event)
             if failed:
-                live = {name: list(each.live.values()) for name, each in self.accounts.items()}
-                self.shortage = Shortage(event, live, event.running.line)
-                continue
-            for device, entries in by_device.items():
-                if device not in self.accounts:
-                    self.accounts[device] = Account(entries[0].allocation, self._keeps_history)
-                self.accounts[device].enter(entries)
+                self._enter_failure(list(run)[-1])
+            else:
+                self._enter_run(run, handed)
+        failed_at = self.shortage.positions if self.shortage else {}
+        for device, account in self.accounts.items():
+            account.forget([failed_at[device]] if device in failed_at else [])
+
+    def _enter_run(self, events: Iterable[Event], handed: Handed) -> None:
+        by_device = collections.defaultdict(list)
+        for event in events:
+            by_device[event.allocation.device].append(event)
+        for device in by_device.keys() - self.accounts.keys():
+            self.accounts[device] = Account(by_device[device][0].allocation, self._keeps_history)
+        for device, account in self.accounts.items():
+            account.enter(by_device[device], handed)
+
+    def _enter_failure(self, event: Event) -> None:
+        self.shortage = Shortage(event, {n: each.position for n, each in self.accounts.items()})
+        for account in self.accounts.values():
+            for block in account.live.values():
+                # It will outlive the pass that failed, as otherwise only a gradient does.
+                if event.is_backward and block.event.is_backward:
+                    block.known_role = block.known_role or "temporaries"

@@ -8,6 +8,7 @@ from typing import Any
 from closure_probe.advice import rnn_weights, unregistered_modules
 from closure_probe.capture.describers.torch_objects import module_suffix
 from closure_probe.compat import torch_tensors
+from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding
 
 
@@ -19,7 +20,13 @@ class ModuleNames:
 
     def __init__(self) -> None:
         self.findings: dict[tuple[str, str], Finding] = {}
+        self.vocabularies: set[int] = set()
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    @property
+    def alive(self) -> list[Any]:
+        modules = (reference() for reference, _ in list(self._names.values()))
+        return [module for module in modules if module is not None]
 
     def name_of(self, module: Any, caller: str) -> str:
         """The path of `module`.
@@ -41,6 +48,8 @@ class ModuleNames:
             registered, others = torch_tensors.module_contents(module)
             children = ((key, child) for key, child in registered.items() if id(child) in known)
             pending += [(child, path + module_suffix(module, key)) for key, child in children]
+            if is_a(module, "torch.nn.Embedding"):
+                self.vocabularies.add(others.get("num_embeddings", 0))
             found = [rnn_weights.scattered(module, path)]
             for key, value in others.items():
                 missed = unregistered_modules.missed_in(value, known)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import itertools
 from collections.abc import Sequence
 
 from closure_probe.compat.torch_profiler import Operator
 from closure_probe.step.places import Place
 
-_REMEMBERED_NODES = 20_000
+_REMEMBERED_NODES, _REMEMBERED_PASSES = 20_000, 256
 
 
 class Origins:
@@ -22,6 +23,9 @@ class Origins:
     def __init__(self) -> None:
         self._spans: list[tuple[int, int, Place]] = []
         self._by_thread: dict[int | None, list[tuple[int, Place]]] = {}
+        self.backward_passes = self._last_consumed = 0
+        self._consumed: dict[tuple[str, int], dict[int, int]] = {}
+        """For each line, the latest of its nodes that each backward pass ran, by that pass."""
 
     @property
     def has_other_threads(self) -> bool:
@@ -35,7 +39,24 @@ class Origins:
     def extend(self, trail: Sequence[Place]) -> None:
         for place, following in itertools.pairwise(trail):
             if place.sequence != following.sequence:
+                place.makes_graph = True
                 self._spans.append((place.sequence, following.sequence, place))
+
+    def add_consumed(self, sequence: int, origin: Place) -> None:
+        """Note that a backward pass ran a node. One pass goes from later nodes to earlier ones."""
+        self.backward_passes += sequence >= self._last_consumed
+        self._last_consumed = sequence
+        passes = self._consumed.setdefault(origin.line, {})
+        passes.setdefault(self.backward_passes, sequence)
+        if len(passes) > _REMEMBERED_PASSES:
+            del passes[next(iter(passes))]
+
+    def are_awaited(self, line: tuple[str, int], sequences: Sequence[int]) -> bool:
+        """Whether one line's nodes were kept for a backward pass through most of them together."""
+        latest = sorted(self._consumed.get(line, {}).values())
+        passes = collections.Counter(bisect.bisect_left(latest, each) for each in sequences)
+        del passes[len(latest)]  # no pass has run these
+        return max(passes.values(), default=0) * 2 > len(sequences)
 
     def trim(self) -> None:
         del self._spans[:-_REMEMBERED_NODES]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import enum
 import functools
+import itertools
 import linecache
+import math
 import os
 import re
 import sys
@@ -34,6 +37,27 @@ def is_third_party(filename: str) -> bool:
     return bool(_INSTALLED.search(filename)) and not filename.startswith(_OURS)
 
 
+class Kind(enum.Enum):
+    """What a function is to a trace."""
+
+    USERS = enum.auto()
+    LIBRARY = enum.auto()
+    """Of an installed package, in a file that imports torch."""
+    MODULE = enum.auto()
+    OPTIMIZER = enum.auto()
+    SWAP = enum.auto()
+    PROFILER = enum.auto()
+    UNFOLLOWED = enum.auto()
+
+    @property
+    def is_followed(self) -> bool:
+        return self is not Kind.UNFOLLOWED
+
+    @property
+    def has_lines(self) -> bool:
+        return self in (Kind.USERS, Kind.LIBRARY)
+
+
 @dataclass(slots=True, eq=False)
 class Place:
     """One stay of the thread on one of the user's lines."""
@@ -48,6 +72,7 @@ class Place:
     """The number of the first autograd node that was made here, if any was."""
     visit: int = -1
     """Equal for the places of one execution of one statement."""
+    makes_graph: bool = False
 
     @property
     def line(self) -> tuple[str, int]:
@@ -62,6 +87,10 @@ class Place:
     def module(self) -> str:
         return call.module if (call := self.call) else ""
 
+    @property
+    def is_in_optimizer(self) -> bool:
+        return self.scope is not None and self.scope.is_in_optimizer
+
     def again(self) -> Place:
         return Place(self.filename, self.lineno, self.scope, self.inner)
 
@@ -72,20 +101,19 @@ class Scope:
 
     frame_id: int
     code: CodeType
+    kind: Kind
     site: Place
     call: Call | None
-
-    @property
-    def is_function(self) -> bool:
-        """Whether its code is one function's, and not torch's code for calling any module."""
-        return not (self.call and self.call is not self.site.call and self.call.is_module)
+    is_in_optimizer: bool
+    """Whether it is an optimizer's own work, and not that of a closure which one has called."""
+    has_looped: bool = False
 
 
 class Call:
     """One call of a module or function, and how long the graph behind its result lived."""
 
     __slots__ = (
-        *("backward_ns", "callee", "graph_ends", "is_module", "module"),
+        *("backward_ns", "callee", "end_ns", "graph_ends", "is_module", "module"),
         *("outermost", "outputs", "site", "start_ns"),
     )
 
@@ -97,25 +125,30 @@ class Call:
         """The outermost module call around this one."""
         if site.call and site.module:
             self.outermost = site.call.outermost or site.call
-        self.start_ns = time.perf_counter_ns()
+        self.start_ns, self.end_ns = time.perf_counter_ns(), math.inf
         self.backward_ns: int | None = None
         self.outputs: tuple[int, ...] = ()
         self.graph_ends: list[float] = []
 
     def returned(self, result: object) -> None:
         """Leave a token on each result's autograd node, to learn when that node goes."""
-        values: list[Any] = [result]
-        for value in values:
-            if len(values) < _MOST_OUTPUTS and issubclass(type(value), dict | list | tuple):
-                held = dict.values(value) if isinstance(value, dict) else value
-                values += (item for _, item in zip(range(_MOST_OUTPUTS), held, strict=False))
-        for tensor in values:
-            if torch_calls.has_storage(tensor) and (node := tensor.grad_fn) is not None:
-                self.outputs += (tensor.untyped_storage().data_ptr(),)
+        for tensor in tensors_in(result):
+            if (node := tensor.grad_fn) is not None:
+                self.outputs += (torch_calls.address_of(tensor),)
                 node.metadata[id(self)] = _Token(self.graph_ends)
 
     def holds_graph_at(self, time_ns: int) -> bool:
         return any(end > time_ns for end in self.graph_ends)
+
+
+def tensors_in(*arguments: object) -> list[Any]:
+    """The first few tensors in arguments or results, which may be in containers."""
+    values: list[Any] = list(arguments)
+    for value in values:
+        if len(values) < _MOST_OUTPUTS and issubclass(type(value), dict | list | tuple):
+            held = dict.values(value) if isinstance(value, dict) else value
+            values += itertools.islice(held, _MOST_OUTPUTS)
+    return list(filter(torch_calls.has_storage, values))
 
 
 class _Token:

@@ -60,7 +60,7 @@ class PlainCode:
                 self.has_lines = True
 
         scopes = {place.scope for place in trail}
-        codes = [scope.code for scope in scopes if scope and scope.is_function]
+        codes = [scope.code for scope in scopes if scope and scope.kind.has_lines]
         self._calls.update(codes)
         for code in {id(code): code for code in codes}.values():
             if self._calls[code] >= _MANY_RUNS and code not in self._busy_code:

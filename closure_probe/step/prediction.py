@@ -171,7 +171,10 @@ def _run(make_step: MakeStep, size: int) -> Ledger:
 
 def _as_run(ledger: Ledger, device: str) -> Run:
     account = ledger.accounts.get(device)
-    return Run((account and account.history) or [], is_rounded=device != "cpu")
+    blocks = account.blocks if account else []
+    ends = [(b.born, b, True) for b in blocks] + [(b.died, b, False) for b in blocks]
+    ends.sort(key=lambda end: (end[0], end[2]))
+    return Run([end[1:] for end in ends], is_rounded=device != "cpu")
 
 
 def _doubt(runs: Mapping[int, Run], growth: Growth, size: int) -> str:

@@ -13,17 +13,21 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 
 from closure_probe.capture import collector
 from closure_probe.compat import torch_calls, torch_profiler
+from closure_probe.compat.torch_forms import Forms
 from closure_probe.compat.torch_profiler import Operator, Segment
-from closure_probe.step import tracers
+from closure_probe.step import holders, tracers
+from closure_probe.step.blocks import Event, total
+from closure_probe.step.census import Census
 from closure_probe.step.clock import Clock
 from closure_probe.step.follower import Follower, stack
-from closure_probe.step.ledger import Event, Ledger
+from closure_probe.step.ledger import Ledger
 from closure_probe.step.origins import Origins
 from closure_probe.step.places import Place, statement_at
 from closure_probe.step.silence import Counters
@@ -76,7 +80,7 @@ class _Recording:
         self._owner = os.getpid(), threading.get_ident()
         self._tracer, self._is_following = tracers.best_for(self.follower), False
         self._ledgers: dict[Ledger, Counters] = {}
-        self._origins, self._visits = Origins(), itertools.count()
+        self._origins, self._forms, self._visits = Origins(), Forms(), itertools.count()
         self._marks: list[int] = []
         self._segment: object = None
         self._is_held = False
@@ -109,7 +113,9 @@ class _Recording:
 
     def remove(self, ledger: Ledger) -> None:
         if self.is_ours and ledger in self._ledgers:
-            with self._paused():
+            with self._paused(leaving=ledger):
+                failed = traceback.walk_tb(sys.exc_info()[2])
+                self._take_census([*stack(sys._getframe()), *(frame for frame, _ in failed)])
                 self._settle(ledger)
             return
         with _lock:
@@ -122,6 +128,11 @@ class _Recording:
     def _settle(self, ledger: Ledger) -> None:
         counters = self._ledgers.pop(ledger)
         ledger.module_findings.update(self.follower.modules.findings)
+        ledger.vocabularies |= self.follower.modules.vocabularies
+        ledger.owners.update((id(each), each) for each in self.follower.owners)
+        for line, graph in list(ledger.kept_graphs.items()):
+            if self._origins.are_awaited(line, graph.sequences):
+                ledger.awaited.add(ledger.kept_graphs.pop(line).holder)
         if not ledger.gaps:
             ledger.gaps.update(counters.gaps(ledger.accounts, is_suspicious=ledger.has_unreported))
 
@@ -134,7 +145,7 @@ class _Recording:
                     self._settle(ledger)
 
     @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
+    def _paused(self, leaving: Ledger | None = None) -> Iterator[None]:
         """Stop everything, and afterwards go on if there is a ledger.
 
         The collector is paused too, since what it freed would go unseen.
@@ -150,6 +161,8 @@ class _Recording:
                     self._add_gap(_DISPLACED)
                 yield
             finally:
+                if leaving:
+                    self._ledgers.pop(leaving, None)  # also after an interruption
                 if self._ledgers:
                     self._begin_segment()
                     self._is_following, self.follower.is_dismissed = True, False
@@ -178,6 +191,24 @@ class _Recording:
             self._fold()
         else:
             self._mark()
+
+    def on_milestone(self, frame: FrameType, *, is_last_chance: bool) -> None:
+        if self._segment is None or self.follower.is_dismissed or not self.may_fold(frame):
+            return
+        self._fold()
+        accounts = [each for ledger in list(self._ledgers) for each in ledger.accounts.values()]
+        news = (total(b for b in each.live.values() if not b.is_counted) for each in accounts)
+        if is_last_chance or any(n * 20 > a.peak for n, a in zip(news, accounts, strict=True)):
+            self._take_census(stack(frame))
+
+    def _take_census(self, frames: Iterable[FrameType]) -> None:
+        follower, ledgers = self.follower, list(self._ledgers)
+        if not any(account.live for ledger in ledgers for account in ledger.accounts.values()):
+            return
+        with contextlib.suppress(MemoryError), collector.paused():
+            roots = holders.variables_of(follower.users_among(frames))
+            census = Census(roots, follower.owners, follower.is_users)
+            census.enter(ledgers, self._origins)
 
     def on_other_profiler(self) -> None:
         self._end_segment()
@@ -235,8 +266,10 @@ class _Recording:
             return []
         self._mark()
         started, marks, self._segment, self._marks = self._segment, self._marks, None, []
-        trail = self._take_trail()
-        segment = torch_profiler.stop(started, knows_other_threads=self._origins.has_other_threads)
+        handed, trail = self.follower.handed, self._take_trail()
+        segment = torch_profiler.stop(
+            started, self._forms, knows_other_threads=self._origins.has_other_threads
+        )
         clock = Clock(marks, [op.time_ns for op in segment.operators if op.sequence is None])
         times = [place.time_ns for place in trail]
 
@@ -246,6 +279,7 @@ class _Recording:
         self._origins.extend(trail)
         for maker in segment.makers:
             self._origins.add_maker(maker, place_at(maker.time_ns))
+        passes_before = self._origins.backward_passes
         events = list(self._events(segment, clock, place_at))
         self._origins.trim()
         busy = {
@@ -254,9 +288,12 @@ class _Recording:
         }
         self.follower.plain.learn(trail, busy)
         self._tracer.review()
+        steps, self.follower.optimizer_steps = self.follower.optimizer_steps, 0
         with _lock:
             for ledger in self._ledgers:
-                ledger.enter(events, times[-1])
+                ledger.enter(events, handed, times[-1])
+                ledger.backward_passes += self._origins.backward_passes - passes_before
+                ledger.optimizer_steps += steps
                 ledger.has_unreported |= segment.has_unreported
         return events
 
@@ -283,6 +320,8 @@ class _Recording:
             place = self._origins.of(node.sequence, node.thread) if node.sequence >= 0 else place
             if place:
                 forward_places[node] = place
+                if node.sequence >= 0 and node.thread is None:
+                    self._origins.add_consumed(node.sequence, place)
                 if (call := place.call and (place.call.outermost or place.call)) is not None:
                     call.backward_ns = call.backward_ns or clock(node.time_ns)
         for allocation in segment.allocations:

@@ -39,7 +39,8 @@ def is_caused_by(error: BaseException, shortage: Shortage) -> bool:
     if not (_has_the_type(error) or (isinstance(error, RuntimeError) and asked_bytes(error))):
         return False
     statements = {(file, statement_at(file, line)) for file, line in _lines(error)}
-    return (shortage.running[0], statement_at(*shortage.running)) in statements
+    running = shortage.event.running
+    return (running.filename, statement_at(*running.line)) in statements
 
 
 def asked_bytes(error: BaseException) -> int:

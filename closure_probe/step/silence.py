@@ -10,6 +10,7 @@ import sys
 from collections.abc import Container, Iterator
 
 from closure_probe.compat import torch_profiler
+from closure_probe.compat.torch_forms import Forms
 
 _BACKENDS = ("cuda", "xpu")
 
@@ -59,4 +60,4 @@ def _reports(device: str) -> bool:
     torch, segment = sys.modules["torch"], torch_profiler.start()
     with contextlib.suppress(RuntimeError):
         torch.empty(1, dtype=torch.uint8, device=device)
-    return bool(torch_profiler.stop(segment).allocations)
+    return bool(torch_profiler.stop(segment, Forms()).allocations)

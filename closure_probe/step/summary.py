@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from closure_probe.sizes import format_size
-from closure_probe.step import diagnosis, shortages
-from closure_probe.step.diagnosis import Moment
-from closure_probe.step.ledger import Account, Ledger
-from closure_probe.step.places import shown_name, source_at
+from closure_probe.step import diagnosis, shortages, tensors
+from closure_probe.step.blocks import Block, total
+from closure_probe.step.diagnosis import statements
+from closure_probe.step.ledger import Ledger
+from closure_probe.step.moment import Moment
+from closure_probe.step.places import shown_name
+from closure_probe.step.tensors import grouped, line_of
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
 
@@ -23,21 +25,21 @@ def summarise(ledger: Ledger, error: BaseException | None = None) -> Usage:
 
     `error` is the out-of-memory error that ended the trace, if one did.
     """
-    moments = {n: Moment(a.at_peak, a.peak_ns, False) for n, a in ledger.accounts.items()}
+    moments = {device: Moment.of(ledger, device) for device in ledger.accounts}
     failure, main, unused = None, main_device(ledger), None
     findings: list[Finding] = []
     if error is not None:
         main, moment, failure, unused, findings = _ran_out(ledger, error)
         moments[main] = moment
 
-    moment = moments.setdefault(main, Moment([], 0, False))
-    known = {finding.path for finding in findings if finding.code == "mask-indexing"}
+    moment = moments.setdefault(main, Moment(ledger))
+    known = {finding.path for finding in findings if finding.code != "fragmentation"}
     findings += (finding for finding in diagnosis.diagnose(moment) if finding.path not in known)
     order = sorted(moments, key=lambda name: (name != main, name))
-    first, *others = (_use(n, ledger.accounts.get(n), moments[n], ledger.start_ns) for n in order)
+    first, *others = (_traced_use(name, moments[name]) for name in order)
     return Usage(
         (dataclasses.replace(first, unused_bytes=unused), *others),
-        (*findings, *ledger.module_findings.values()),
+        tuple(sorted([*findings, *ledger.module_findings.values()], key=lambda f: f.is_choice)),
         failure,
         tuple(sorted({*ledger.gaps, *_unheard(ledger)})),
     )
@@ -55,27 +57,27 @@ def _ran_out(ledger: Ledger, error: BaseException) -> _RanOut:
     """What the failed allocation says, where the profiler saw it, and else what the error does."""
     asked, accounts = shortages.asked_bytes(error), ledger.accounts
     if not (ledger.shortage and shortages.is_caused_by(error, ledger.shortage)):
-        latest_first = sorted(accounts, key=lambda name: -accounts[name].timeline[-1][0])
+        latest_first = sorted(
+            accounts, key=lambda name: -accounts[name].timeline.points[-1].time_ns
+        )
         device, line = shortages.device_of(error, latest_first), shortages.users_line(error)
-        live = list(accounts[device].live.values()) if device in accounts else []
-        failure = _line(line, asked, 0)
-        return _RanOut(device, Moment(live, ledger.end_ns, True), failure, None, [])
+        now = accounts[device].position if device in accounts else 0, ledger.end_ns
+        return _RanOut(device, Moment.of(ledger, device, now), line_of(line, asked), None, [])
 
-    event, live_by_device, _ = ledger.shortage
+    event, positions = ledger.shortage
     failed, line = event.allocation, event.place.line
     asked, path, findings = failed.size or asked, f"{shown_name(line[0])}:{line[1]}", []
     unused = None if failed.device == "cpu" else failed.reserved - failed.total
     if shortages.is_fragmentation(error, failed):
-        findings.append(diagnosis.fragmentation_finding(path, asked, unused or 0))
-    if diagnosis.is_mask_index(failed.operators):
-        findings.append(diagnosis.mask_finding(path, asked))
-    moment = Moment(live_by_device.get(failed.device, []), event.time_ns, True)
-    failure = _line(line, asked, asked * event.is_backward)
+        findings.append(statements.fragmentation_finding(path, asked, unused or 0))
+    if statements.is_mask_index(failed.operators):
+        findings.append(statements.mask_finding(path, asked))
+    if statements.is_copied_view(failed):
+        findings.append(statements.copy_finding(path, failed, asked, asked))
+    moment = Moment.of(ledger, failed.device, (positions.get(failed.device, 0), event.time_ns))
+    inner = (line_of(event.place.inner, asked),) if event.place.inner else ()
+    failure = line_of(line, asked, asked * event.is_backward, inner)
     return _RanOut(failed.device, moment, failure, unused, findings)
-
-
-def _line(line: tuple[str, int], size: int, backward: int) -> Line:
-    return Line(shown_name(line[0]), line[1], size, backward, source_at(*line))
 
 
 def _unheard(ledger: Ledger) -> Iterator[str]:
@@ -90,23 +92,39 @@ def main_device(ledger: Ledger) -> str:
     return max(peaks, key=peaks.__getitem__) if any(peaks.values()) else "cpu"
 
 
-def _use(device: str, account: Account | None, moment: Moment, start_ns: int) -> DeviceUse:
-    if account is None:
-        return DeviceUse(device)
-    lines: collections.Counter[tuple[str, int]] = collections.Counter()
-    backward: collections.Counter[tuple[str, int]] = collections.Counter()
-    modules: collections.Counter[str] = collections.Counter()
-    for block in moment.blocks:
-        place = block.event.place
-        lines[place.line] += block.size
-        backward[place.line] += block.size * block.event.is_backward
-        modules[place.module] += block.size
-    del modules[""]
+def use_at(device: str, moment: Moment) -> DeviceUse:
+    """What is live at `moment`, taken as the peak."""
+    by_line = grouped(moment.blocks, lambda block: block.place.line)
+    by_module = grouped(moment.blocks, lambda block: block.place.module)
+    by_role = grouped(moment.blocks, lambda block: block.role)
     return DeviceUse(
         device,
-        account.peak,
-        tuple(_line(line, size, backward[line]) for line, size in lines.most_common()),
-        tuple(ModuleUse(*module) for module in modules.most_common()),
-        tuple((max(time_ns - start_ns, 0) / 1e9, level) for time_ns, level in account.timeline),
-        account.baseline,
+        moment.bytes,
+        tuple(_line(line, blocks) for line, blocks in by_line.items()),
+        tuple(ModuleUse(name, total(blocks)) for name, blocks in by_module.items() if name),
+        tensors=tensors.largest(moment),
+        parts={role: total(blocks) for role, blocks in by_role.items()},
+    )
+
+
+def _line(line: tuple[str, int], blocks: Sequence[Block]) -> Line:
+    by_inner = grouped(blocks, lambda block: block.place.inner)
+    inner = (line_of(at, total(each), _backward(each)) for at, each in by_inner.items() if at)
+    return line_of(line, total(blocks), _backward(blocks), tuple(inner))
+
+
+def _backward(blocks: Sequence[Block]) -> int:
+    return total(block for block in blocks if block.event.is_backward)
+
+
+def _traced_use(device: str, moment: Moment) -> DeviceUse:
+    if (account := moment.ledger.accounts.get(device)) is None:
+        return DeviceUse(device)
+    start_ns, timeline = moment.ledger.start_ns, account.timeline
+    return dataclasses.replace(
+        use_at(device, moment),
+        peak_bytes=account.peak,
+        timeline=tuple((max(p.time_ns - start_ns, 0) / 1e9, p.level) for p in timeline.points),
+        timeline_by_role=timeline.by_role(account.live.values()),
+        baseline_bytes=account.baseline,
     )

@@ -9,7 +9,7 @@ import inspect
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
 from closure_probe.capture.wrappers import file_of
@@ -21,7 +21,7 @@ from closure_probe.step.ledger import Ledger
 from closure_probe.step.recorder import recorded
 from closure_probe.step.summary import summarise
 from closure_probe.tree import Finding
-from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
+from closure_probe.usage import DeviceUse, Line, ModuleUse, TensorUse, Usage
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -97,6 +97,16 @@ class Trace:
     @property
     def modules(self) -> tuple[ModuleUse, ...]:
         return self.usage.devices[0].modules
+
+    @property
+    def tensors(self) -> tuple[TensorUse, ...]:
+        """The largest tensors at the peak, with like ones grouped."""
+        return self.usage.devices[0].tensors
+
+    @property
+    def parts(self) -> Mapping[str, int]:
+        """What was live at the peak, by role."""
+        return self.usage.devices[0].parts
 
     @property
     def findings(self) -> tuple[Finding, ...]:

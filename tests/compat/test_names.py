@@ -21,6 +21,7 @@ NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_re
 # These are read with a default, or are mere endings of names.
 OPTIONAL = {"_connect_or_shutdown_lock", "_FrameAction", "_FrameExecStrategy", "_rebuild"}
 OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
+OPTIONAL |= {"_log_softmax", "_scaled_dot_product_attention_math"}  # test_findings.py has these
 OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
 
 
@@ -49,6 +50,7 @@ def test_rays_names_are_in_place(script):
         "python_threads",
         "torch_calls",
         "torch_code",
+        "torch_forms",
         "torch_profiler",
         "torch_tensors",
     ],

@@ -143,7 +143,7 @@ def test_the_peak_is_the_allocators_and_nothing_changes(make, device):
     )
     assert sum(line.bytes for line in trace.lines) == trace.peak_bytes
     assert all("site-packages" not in line.filename for line in trace.lines)
-    assert found(trace) == []
+    assert [finding for finding in trace.findings if not finding.is_choice] == []
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from types import CodeType
 from typing import Any
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.follower import Follower, Kind
+from closure_probe.step.follower import Follower, stack
+from closure_probe.step.places import Kind
 
 _monitoring: Any = vars(sys)["monitoring"]
 _events, _DISABLE = _monitoring.events, _monitoring.DISABLE
@@ -50,7 +51,7 @@ class Monitor:
             torch_calls.never_compile(callback.__code__)
             _monitoring.register_callback(self._tool, event, callback)
         self._follower.catch_up(sys._getframe())
-        for frame in self._follower.users_frames(sys._getframe()):
+        for frame in self._follower.users_among(stack(sys._getframe())):
             self._follow(frame.f_code, Kind.USERS)
         _monitoring.restart_events()  # what an earlier trace switched off
         _monitoring.set_events(self._tool, _EVERYWHERE)

@@ -10,7 +10,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.follower import Follower, Kind, stack
+from closure_probe.step.follower import Follower, stack
+from closure_probe.step.places import Kind
 from closure_probe.step.plain import is_comprehension
 
 Callback = Callable[[FrameType, str, Any], Any]
@@ -40,7 +41,7 @@ class TraceFunction:
         self._too_deep = (sum(1 for _ in stack(here)) + sys.getrecursionlimit()) // 2
         self._skipped.clear()  # more files may be the user's now
         self._outer, self._own = sys.gettrace(), self._call_callback()
-        self._displaced = [(each, each.f_trace) for each in self._follower.users_frames(here)]
+        self._displaced = [(f, f.f_trace) for f in self._follower.users_among(stack(here))]
         for frame, _ in self._displaced:
             frame.f_trace = self._frame_callback(frame.f_code, Kind.USERS, is_plain=False)
         self._follower.catch_up(here)

@@ -1,0 +1,83 @@
+"""The shapes and dtypes of allocations, from the arguments of operators.
+
+Torch's profiler records no operator's result. But nearly every result is soon an argument of
+another operator, where it is known by the address of its storage.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from closure_probe.compat.torch_profiler import Allocation
+
+NAMES = (
+    "torch:_C._profiler._TensorMetadata.storage_data_ptr",
+    "torch:_C._profiler._ExtraFields_TorchOp.inputs",
+)
+
+ROUNDING, LARGEST_SMALL_BLOCK = 512, 2**20
+"""A GPU's block is under 512 bytes above its tensor. A large one may keep up to 1 MiB more."""
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def form_of(sizes: Any, dtype: Any, allocation: Allocation) -> Form | None:
+    """The form of a tensor, if it is the whole of `allocation` and not a part or an expansion."""
+    size = allocation.size
+    slack = 1 if allocation.device == "cpu" else slack_of(size)
+    if not 0 <= size - math.prod(sizes) * dtype.itemsize < slack:
+        return None
+    return Form(tuple(sizes), str(dtype).removeprefix("torch."))
+
+
+def slack_of(block_bytes: int) -> int:
+    return ROUNDING + LARGEST_SMALL_BLOCK * (block_bytes > LARGEST_SMALL_BLOCK)
+
+
+class Forms:
+    """Gives allocations their `form`, as it is shown events in order."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int | None, Allocation] = {}
+        self._metadata = sys.modules["torch"]._C._profiler._TensorMetadata
+
+    def on_allocation(self, allocation: Allocation) -> None:
+        if allocation.size > 0:
+            self._waiting[allocation.address] = allocation
+        else:
+            self._waiting.pop(allocation.address, None)
+
+    def on_operator(self, event: Any) -> None:
+        if waiting := self._waiting:
+            for tensor in self._arguments(event):
+                allocation = waiting.get(tensor.storage_data_ptr)
+                if allocation and (form := form_of(tensor.sizes, tensor.dtype, allocation)):
+                    allocation.form = form
+                    del waiting[allocation.address]
+
+    def guess(self, allocation: Allocation, maker: Any) -> Form | None:
+        """For a result that nothing has read: the form of an argument of the same size."""
+        forms = (form_of(t.sizes, t.dtype, allocation) for t in self._arguments(maker))
+        return next(filter(None, forms), None)
+
+    def repeats_elements(self, clone: Any) -> bool:
+        """Whether a clone's source shows elements twice, as `expand` and `unfold` make it."""
+        for source in self._arguments(clone):
+            steps = zip(source.sizes, source.strides, strict=False)
+            extent = 1 + sum((size - 1) * stride for size, stride in steps)
+            return bool(source.strides) and math.prod(source.sizes) >= 1.5 * extent
+        return False
+
+    def _arguments(self, event: Any) -> Iterator[Any]:
+        for argument in event.extra_fields.inputs:
+            if type(argument) is self._metadata:
+                yield argument
+            elif type(argument) is list:
+                yield from argument

@@ -1,0 +1,126 @@
+"""One allocation from its making to its end, and the role that it played."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from closure_probe.compat.torch_forms import Form
+from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.step.places import Call, Place
+
+Lineage = tuple[str, ...]
+"""A path, after each of the shorter paths that lead to it."""
+
+_FORWARD_ONLY = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("addmm", "batch_norm", "conv1d", "conv2d", "conv3d", "cross_entropy_loss", "gru"),
+        *("layer_norm", "linear", "lstm", "scaled_dot_product_attention"),
+    )
+)
+
+
+class Event(NamedTuple):
+    time_ns: int
+    allocation: Allocation
+    place: Place
+    """For an allocation in backward, the place in forward that caused it."""
+    is_backward: bool
+    running: Place
+    """Where the thread was, which in a backward pass is not `place`."""
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    event: Event
+    size: int
+    born: float
+    """Its position among its device's events, as is `died`."""
+    died: float = math.inf
+    end: Event | None = None
+    known_role: str = ""
+    """What it was seen to be, which goes before what its life suggests."""
+    holder: Lineage = ()
+    """The user's variable that was last seen to hold it."""
+    known_form: Form | None = None
+    is_counted: bool = False
+    """Whether a census has looked for it."""
+
+    @property
+    def place(self) -> Place:
+        return self.event.place
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return self.event.allocation.operators
+
+    @property
+    def operator(self) -> str:
+        """The one that Python called, or the node of the backward pass."""
+        return self.operators[0].rpartition(": ")[2] if self.operators else ""
+
+    @property
+    def form(self) -> Form | None:
+        return self.known_form or self.event.allocation.form
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return form.shape if (form := self.form) else ()
+
+    @property
+    def model_call(self) -> Call | None:
+        """The outermost call of a module that it was made in."""
+        call = self.place.call
+        return (call.outermost or call) if call and call.module else None
+
+    @property
+    def round(self) -> object:
+        """Equal for what one pass of a loop made at one place."""
+        return self.model_call or self.place.visit
+
+    @property
+    def is_scratch(self) -> bool:
+        """Whether the operator that made it also freed it."""
+        return (
+            self.end is not None and self.end.allocation.operator is self.event.allocation.operator
+        )
+
+    @property
+    def is_recomputed(self) -> bool:
+        """Whether a checkpoint made it, running forward again inside the backward pass."""
+        return self.event.is_backward and not _FORWARD_ONLY.isdisjoint(self.operators)
+
+    @property
+    def role(self) -> str:
+        end, place = self.end, self.place
+        if self.known_role:
+            return self.known_role
+        if self.event.is_backward:
+            if end is None or not end.is_backward:
+                return "gradients"
+            return "activations" if self.is_recomputed and not self._is_inner else "temporaries"
+        if place.is_in_optimizer:
+            return "temporaries" if end else "optimizer"
+        if end and end.is_backward:
+            return "activations"
+        if end and self._ended_with_its_statement(end):
+            return "temporaries"
+        return "activations" if place.module or place.makes_graph else "other"
+
+    @property
+    def _is_inner(self) -> bool:
+        """Whether it was freed inside the operator of a recomputation."""
+        return self.end is not None and self.end.allocation.operators[:3] == self.operators[:3]
+
+    def _ended_with_its_statement(self, end: Event) -> bool:
+        call = self.place.call
+        if call and call.is_module:
+            return end.time_ns < call.end_ns
+        return end.running.visit == self.place.visit
+
+
+def total(blocks: Iterable[Block]) -> int:
+    return sum(block.size for block in blocks)

@@ -1,0 +1,45 @@
+"""Findings, from the blocks at and around the peak. Each kind is one function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from closure_probe.step.diagnosis import retained, statements
+from closure_probe.step.moment import Moment
+from closure_probe.tree import Finding
+
+Finder = Callable[[Moment], Iterable[Finding]]
+
+_MISTAKES: tuple[Finder, ...] = (
+    statements.mask_indexing,
+    statements.copied_views,
+    retained.graphs_with_tensors,
+)
+_DESIGNS: tuple[Finder, ...] = ()
+_LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)
+
+
+def diagnose(moment: Moment) -> list[Finding]:
+    """Faults and then choices, each with the largest saving first.
+
+    A line gets only its first mistake, which is the most specific. Where there is a mistake that
+    matters, the rest would be figured from a peak that is about to go, and is left out.
+    """
+    if not moment.bytes:
+        return []
+    mistakes = _first_of_each_line(moment, _MISTAKES)
+    designs = [] if mistakes else [finding for find in _DESIGNS for finding in find(moment)]
+    taken = {*mistakes, *(finding.path for finding in designs if not finding.is_choice)}
+    for path, finding in _first_of_each_line(moment, _LAST_RESORTS).items():
+        if path not in taken:
+            mistakes[path] = finding
+    found = [*mistakes.values(), *designs]
+    return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
+
+
+def _first_of_each_line(moment: Moment, finders: Iterable[Finder]) -> dict[str, Finding]:
+    by_path: dict[str, Finding] = {}
+    for find in finders:
+        for finding in sorted(find(moment), key=lambda finding: -finding.saves_bytes):
+            by_path.setdefault(finding.path, finding)
+    return by_path

@@ -1,0 +1,90 @@
+"""Group the live blocks into like tensors, and say who holds each group."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from closure_probe.step import holders
+from closure_probe.step.blocks import Block, total
+from closure_probe.step.graphs import SEVERAL, KeptGraph
+from closure_probe.step.moment import Moment
+from closure_probe.step.places import shown_name, source_at
+from closure_probe.usage import Line, TensorUse, rolled_up
+
+K = TypeVar("K", bound=Hashable)
+
+MADE_BY_THE_STEP = ("activations", "temporaries", "other")
+
+_MOST_GROUPS = 50
+
+
+def grouped(blocks: Iterable[Block], key: Callable[[Block], K]) -> dict[K, list[Block]]:
+    """Largest first."""
+    groups = collections.defaultdict(list)
+    for block in blocks:
+        groups[key(block)].append(block)
+    return dict(sorted(groups.items(), key=lambda pair: -total(pair[1])))
+
+
+def maker(block: Block) -> Hashable:
+    """Equal for the blocks that one operator in the code makes, in any layer and on any pass."""
+    place = block.place
+    return place.line, place.inner, rolled_up(place.module), block.operator, block.event.is_backward
+
+
+def rounds(blocks: Iterable[Block]) -> int:
+    """How many passes of a loop made `blocks`, going by the place that had the most."""
+    by_place = grouped(blocks, lambda block: (block.place.line, block.place.module))
+    return max((len({block.round for block in each}) for each in by_place.values()), default=0)
+
+
+def container_of(blocks: Sequence[Block]) -> str:
+    """The path that holds like blocks, or nothing.
+
+    A census sees only some of them: the last of a long list, and those made by then.
+    """
+    seen = list({block.holder for block in blocks if block.holder})
+    is_enough = len(seen) >= max(min(len(blocks), holders.SAMPLE) / 5, min(len(blocks), 2))
+    return holders.common_holder(seen) if is_enough else ""
+
+
+def is_in_graph(block: Block, graph: KeptGraph) -> bool:
+    """Whether `block` may be one that the nodes of `graph` have saved."""
+    is_own = (block.place.line, block.place.module) in graph.makers
+    return is_own and not block.event.is_backward and block.role != "weights"
+
+
+def largest(moment: Moment) -> tuple[TensorUse, ...]:
+    groups = grouped(moment.blocks, lambda block: (maker(block), block.form, block.role))
+    return tuple(_use(blocks, moment) for blocks in list(groups.values())[:_MOST_GROUPS])
+
+
+def _use(blocks: list[Block], moment: Moment) -> TensorUse:
+    first, size, passes = blocks[0], total(blocks), rounds(blocks)
+    held_by = container_of(blocks)
+    if passes >= SEVERAL and not held_by:
+        held_by = next((g.holder for g in moment.kept_graphs if is_in_graph(first, g)), "")
+    modules = {block.place.module for block in blocks}
+    inner = (line_of(first.place.inner, size),) if first.place.inner else ()
+    backward = size * first.event.is_backward
+    is_pile = held_by and passes >= SEVERAL and first.role in MADE_BY_THE_STEP
+    return TensorUse(
+        bytes=size,
+        count=len(blocks),
+        shape=first.form.shape if first.form else None,
+        dtype=first.form.dtype if first.form else "",
+        operator=first.operator,
+        line=line_of(first.place.line, size, backward, inner),
+        module=rolled_up(first.place.module) if len(modules) > 1 else first.place.module,
+        role=first.role,
+        held_by=held_by,
+        bytes_per_pass=size // passes if is_pile else 0,
+    )
+
+
+def line_of(
+    line: tuple[str, int], size: int, backward: int = 0, inner: tuple[Line, ...] = ()
+) -> Line:
+    return Line(shown_name(line[0]), line[1], size, backward, source_at(*line), inner)
