@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from closure_probe.step.diagnosis import retained, statements
+from closure_probe.step.diagnosis import piles, retained, statements
 from closure_probe.step.moment import Moment
 from closure_probe.tree import Finding
 
@@ -14,6 +14,8 @@ _MISTAKES: tuple[Finder, ...] = (
     statements.mask_indexing,
     statements.copied_views,
     retained.graphs_with_tensors,
+    piles.gathered_by_library,
+    piles.in_containers,
 )
 _DESIGNS: tuple[Finder, ...] = ()
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)

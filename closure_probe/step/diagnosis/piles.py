@@ -1,0 +1,103 @@
+"""Tensors that a loop keeps from each of its passes."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from closure_probe.sizes import format_size
+from closure_probe.step import tensors
+from closure_probe.step.blocks import Block, total
+from closure_probe.step.graphs import SEVERAL
+from closure_probe.step.moment import Moment, main_path, shrunk
+from closure_probe.tree import Finding
+
+_SMALLEST_PILE = 2**16
+_JOINING = ("aten::cat", "aten::concat", "aten::concatenate", "aten::stack", "aten::vstack")
+_TRAINERS_FILE = re.compile(r"transformers[/\\]trainer\w*\.py$")
+
+_REDUCE_EACH = (
+    "Reduce each batch before keeping it, as with logits.argmax(-1), or update the metric batch "
+    "by batch."
+)
+_REDUCE_IN_TRAINER = (
+    "Pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1) to the Trainer, "
+    "or set prediction_loss_only=True. On a GPU, eval_accumulation_steps moves them to the CPU."
+)
+
+
+def in_containers(moment: Moment) -> Iterator[Finding]:
+    by_holder: dict[str, list[Block]] = collections.defaultdict(list)
+    made = (block for block in moment.blocks if block.role in tensors.MADE_BY_THE_STEP)
+    for blocks in tensors.grouped(made, tensors.maker).values():
+        if len(blocks) >= SEVERAL and (holder := tensors.container_of(blocks)):
+            by_holder[holder] += blocks
+    for holder, blocks in by_holder.items():
+        passes, size = tensors.rounds(blocks), total(blocks)
+        is_heavy = size >= max(moment.bytes / 4, _SMALLEST_PILE)
+        if passes < SEVERAL or not is_heavy or holder in moment.ledger.awaited:
+            continue
+        earlier = [block for block in blocks if block.round != blocks[-1].round]
+        message = (
+            f"{holder} holds {len(blocks):,} tensors from {passes:,} passes, "
+            f"{format_size(size)} in all. Each pass adds {format_size(size // passes)}."
+        )
+        joined = [b for b in moment.around if b.operator in _JOINING and b.size * 2 > size]
+        if joined:
+            saving = moment.saving(shrunk([*earlier, *joined], 0))
+            message += " Joining them takes as much again."
+            yield Finding("gathered-predictions", main_path(blocks), message, _REDUCE_EACH, saving)
+        else:
+            fix = (
+                "Keep only what is needed of each, such as a mean or an .item(), or empty it after "
+                "each pass. If a hook fills it, remove() the hook when it has served."
+            )
+            saving = moment.saving(shrunk(earlier, 0))
+            yield Finding("piled-up", main_path(blocks), message, fix, saving)
+
+
+def gathered_by_library(moment: Moment) -> Iterator[Finding]:
+    """Predictions that no variable shows: one tensor that is joined ever longer, or a Trainer's."""
+    made = [block for block in moment.around if block.role in tensors.MADE_BY_THE_STEP]
+    gathered = [*_lengthened(made), *_kept_by_trainer(moment.live(made))]
+    if gathered and (live := moment.live(gathered)) and total(live) >= moment.bytes / 4:
+        is_trainers = any(map(_is_trainers, live))
+        yield Finding(
+            "gathered-predictions",
+            main_path(live),
+            f"The outputs of all batches are gathered, and take {format_size(total(live))}.",
+            _REDUCE_IN_TRAINER if is_trainers else _REDUCE_EACH,
+            moment.saving(shrunk(gathered, 0)),
+        )
+
+
+def _lengthened(blocks: Sequence[Block]) -> Iterator[Block]:
+    """The forms that one tensor took, where a line outside any model joined a batch onto it."""
+    outside = (b for b in blocks if not (b.place.module or b.place.makes_graph))
+    joined = (b for b in outside if b.operator in _JOINING or _is_trainers(b))
+    for each in tensors.grouped(joined, tensors.maker).values():
+        largest = max(block.size for block in each)
+        # One line may join predictions and labels in turn.
+        large = [block for block in each if block.size * 4 >= largest]
+        growing = sum(a.size < b.size and b.born < a.died for a, b in itertools.pairwise(large))
+        if growing + 1 >= SEVERAL:
+            yield from each
+
+
+def _kept_by_trainer(live: Sequence[Block]) -> Iterator[Block]:
+    """With `eval_do_concat_batches=False` they stay as the model made them."""
+    outputs = (b for b in live if b.model_call and _is_trainers_file(b.model_call.site.inner))
+    for each in tensors.grouped(outputs, tensors.maker).values():
+        if tensors.rounds(each) >= SEVERAL and not each[0].place.makes_graph:
+            yield from each[:-1]
+
+
+def _is_trainers(block: Block) -> bool:
+    call = block.model_call
+    return _is_trainers_file(call.site.inner if call else block.place.inner)
+
+
+def _is_trainers_file(line: tuple[str, int] | None) -> bool:
+    return bool(line and _TRAINERS_FILE.search(line[0]))
