@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from closure_probe.step.diagnosis import piles, retained, statements
+from closure_probe.step.diagnosis import models, piles, retained, statements
 from closure_probe.step.moment import Moment
 from closure_probe.tree import Finding
 
@@ -17,7 +17,7 @@ _MISTAKES: tuple[Finder, ...] = (
     piles.gathered_by_library,
     piles.in_containers,
 )
-_DESIGNS: tuple[Finder, ...] = ()
+_DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)
 
 
