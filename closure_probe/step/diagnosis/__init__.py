@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from closure_probe.step.diagnosis import models, piles, retained, statements
+from closure_probe.step.diagnosis import choices, models, piles, retained, statements
 from closure_probe.step.moment import Moment
 from closure_probe.tree import Finding
 
@@ -35,7 +35,8 @@ def diagnose(moment: Moment) -> list[Finding]:
     for path, finding in _first_of_each_line(moment, _LAST_RESORTS).items():
         if path not in taken:
             mistakes[path] = finding
-    found = [*mistakes.values(), *designs]
+    matters = any(finding.saves_bytes * 5 > moment.bytes for finding in mistakes.values())
+    found = [*mistakes.values(), *designs, *(() if matters else choices.for_main_role(moment))]
     return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
 
 
