@@ -69,6 +69,8 @@ def test_a_prediction():
     prediction = load("prediction")
     assert (type(prediction), prediction.reliable) == (cp.Prediction, True)
     assert prediction.largest_size_within("8.1MiB") == 1036
+    assert prediction.total_bytes == sum(prediction.parts.values()) == prediction.peak_bytes
+    assert all("besides the model" in text for text in (str(prediction), prediction.to_html()))
 
 
 def test_a_decorators_state_still_answers_to_its_former_path():

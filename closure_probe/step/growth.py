@@ -8,158 +8,173 @@ and the largest run is replayed with the sizes that those give.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
-import itertools
-import statistics
+import math
 from collections.abc import Hashable, Mapping, Sequence
-from fractions import Fraction
 
+from closure_probe.compat.torch_forms import ROUNDING, Form
+from closure_probe.step import polynomials
 from closure_probe.step.blocks import Block
+from closure_probe.step.moment import most_of
+from closure_probe.step.polynomials import HIGHEST_DEGREE, Points
 
-_HIGHEST_DEGREE = 2
-_NOISE = Fraction(1, 50)
-_ROUNDING, _LARGEST_SMALL_BLOCK = 512, 2**20
+Point = tuple[int, ...]
+"""A size, with one number for each of its axes."""
 
-Polynomial = tuple[Fraction, ...]
-"""Coefficients, from the constant up."""
-
-Curve = list[float]
-Points = tuple[tuple[int, int], ...]
+Curve = tuple[float, ...]
+"""A polynomial's coefficients, from the constant up."""
 
 
 class Run:
-    """One run's allocations, grouped by the place and operator that made them."""
+    """One device's blocks, from the building of a step and two calls of it."""
 
-    def __init__(self, history: Sequence[tuple[Block, bool]], *, is_rounded: bool) -> None:
+    def __init__(self, blocks: Sequence[Block], built: int, stepped: int, *, is_rounded: bool):
+        """The positions `built` and `stepped` are those of the start and end of the first call."""
+        self.blocks, self.built, self.stepped = blocks, built, stepped
         self.is_rounded = is_rounded
         """Whether the sizes are those of a GPU's blocks, and so above what was asked for."""
-        self.sizes: dict[Hashable, list[int]] = collections.defaultdict(list)
-        self.most_live: collections.Counter[Hashable] = collections.Counter()
-        self.changes: list[tuple[Hashable, int, int]] = []
-        """A kind, the block's position among its kind, and 1 or -1."""
-        names: dict[Block, tuple[Hashable, int]] = {}
-        live: collections.Counter[Hashable] = collections.Counter()
-        for block, is_new in history:
-            if is_new:
-                event = block.event
-                maker = event.place.line, event.place.module, event.allocation.operators
-                kind = maker, block.is_scratch
-                names[block] = kind, len(self.sizes[kind])
-                self.sizes[kind].append(block.size)
-            name, sign = names[block], 1 if is_new else -1
-            live[name[0]] += sign * block.size
-            self.most_live[name[0]] = max(self.most_live[name[0]], live[name[0]])
-            self.changes.append((*name, sign))
-        self.peak = max(
-            itertools.accumulate(self.sizes[k][n] * s for k, n, s in self.changes), default=0
-        )
+
+    @functools.cached_property
+    def kinds(self) -> dict[Hashable, list[Block]]:
+        """The blocks, by the stage, the place and the operator that made them."""
+        found: dict[Hashable, list[Block]] = collections.defaultdict(list)
+        for block in self.blocks:
+            stage = (block.born > self.built) + (block.born > self.stepped)
+            maker = block.place.line, block.place.module, block.operators
+            found[stage, maker, block.is_scratch if block.born else block.role].append(block)
+        return dict(found)
+
+    @functools.cached_property
+    def most_live(self) -> collections.Counter[Hashable]:
+        return collections.Counter({k: round(most_of(each)) for k, each in self.kinds.items()})
+
+    @functools.cached_property
+    def peak(self) -> int:
+        return round(most_of(self.blocks))
+
+    @functools.cached_property
+    def first_peak(self) -> int:
+        """That of the first call, above what was built."""
+        own = (block for block in self.blocks if self.built < block.born <= self.stepped)
+        return round(most_of(own))
+
+    @property
+    def rounding(self) -> int:
+        """The most by which rounding small blocks can have raised their sum."""
+        return ROUNDING * len(self.blocks) * self.is_rounded
 
 
 class Growth:
-    def __init__(self, runs: Mapping[int, Run]) -> None:
-        largest = runs[max(runs)]
-        curves = {kind: _curves(kind, runs) for kind in largest.sizes}
-        self._levels, self._highest_levels = (_replayed(largest, curves, end) for end in (0, -1))
+    """The peak as a function of the first axis. Predictions keep this, and are pickled with it."""
+
+    headroom = 0.0
+    """The share of a budget to leave free, for what the fit cannot know."""
+
+    def __init__(self, levels: set[Curve], headroom: float) -> None:
+        self._levels, self.headroom = levels, headroom
 
     def peak_at(self, size: int) -> int:
-        return _highest(self._levels, size)
-
-    def most_at(self, size: int) -> int:
-        """The peak if each block that could grow in several ways grows in the fastest."""
-        return _highest(self._highest_levels, size)
+        return round(max(_value(level, size) for level in self._levels))
 
 
-def _highest(levels: set[tuple[float, ...]], size: int) -> int:
-    return round(max(a + (b + c * size) * size for a, b, c in levels))
+class Fit:
+    """How each block of the largest run grows along each axis. The axes' effects multiply."""
 
+    def __init__(self, runs: Mapping[Point, Run]) -> None:
+        self.corner = max(runs)
+        self.run = runs[self.corner]
+        self.arms = [
+            {p[n]: run for p, run in sorted(runs.items()) if _is_on_arm(p, self.corner, n)}
+            for n in range(len(self.corner))
+        ]
+        """For each axis, the runs that differ from the largest only there."""
+        self._twins: list[dict[Block, list[tuple[int, Block]]]] = []
+        self._curves: list[dict[Block, list[Curve]]] = []
+        for arm in self.arms:
+            self._add_axis(arm)
 
-def _replayed(
-    run: Run, curves: Mapping[Hashable, list[list[Curve]]], choice: int
-) -> set[tuple[float, ...]]:
-    """The polynomial of each level that `run` reaches, with one `choice` of a block's curves."""
-    totals = [0.0] * (_HIGHEST_DEGREE + 1)
-    levels = {tuple(totals)}
-    for kind, position, sign in run.changes:
-        for degree, coefficient in enumerate(curves[kind][position][choice]):
-            totals[degree] += sign * coefficient
-        if sign > 0:
-            levels.add(tuple(totals))
-    return levels
+    def _add_axis(self, arm: Mapping[int, Run]) -> None:
+        twins: dict[Block, list[tuple[int, Block]]] = {}
+        curves: dict[Block, list[Curve]] = {}
+        for kind, blocks in self.run.kinds.items():
+            having = {size: run.kinds[kind] for size, run in arm.items() if kind in run.kinds}
+            alike = {size: each for size, each in having.items() if len(each) == len(blocks)}
+            # At size 1 torch makes views where it otherwise makes copies.
+            if having.keys() - alike.keys() <= ({1} if len(alike) > 2 else set()):
+                for n, block in enumerate(blocks):
+                    twins[block] = [(size, each[n]) for size, each in alike.items()]
+                    points = tuple((size, twin.size) for size, twin in twins[block])
+                    curves[block] = _curves(points, self.run.is_rounded)
+            else:
+                # A loop whose length depends on the size grows as the most that it holds at once.
+                [whole] = _curves(tuple((s, arm[s].most_live[kind]) for s in having), False)
+                held = self.run.most_live[kind]
+                curves |= {b: [tuple(c * b.size / held for c in whole)] for b in blocks}
+        self._twins.append(twins)
+        self._curves.append(curves)
 
+    def at(self, size: Point, *, fastest: bool = False) -> Run:
+        """The run at `size`. Of the ways in which a rounded block may grow it takes the slowest."""
+        run = self.run
+        sizes = (round(_value(self._curve(block, size, fastest), size[0])) for block in run.blocks)
+        blocks = [
+            dataclasses.replace(block, size=max(each, 0))
+            for block, each in zip(run.blocks, sizes, strict=True)
+        ]
+        return Run(blocks, run.built, run.stepped, is_rounded=run.is_rounded)
 
-def _curves(kind: Hashable, runs: Mapping[int, Run]) -> list[list[Curve]]:
-    """For each block of one kind in the largest run, the ways in which it may grow."""
-    having, largest = {s: run for s, run in runs.items() if kind in run.sizes}, runs[max(runs)]
-    blocks = largest.sizes[kind]
-    if len(having) > 1 and all(len(run.sizes[kind]) == len(blocks) for run in having.values()):
-        series = (
-            tuple((s, run.sizes[kind][n]) for s, run in having.items()) for n in range(len(blocks))
-        )
-        fits = (fits_of_rounded(each) if largest.is_rounded else [fit(each)] for each in series)
-        return [[list(map(float, polynomial)) for polynomial in each] for each in fits]
-    # A loop whose length depends on the size: its blocks grow as the most that it holds at once.
-    whole = fit(tuple((size, run.most_live[kind]) for size, run in having.items()))
-    held = largest.most_live[kind]
-    return [[[float(coefficient) * block / held for coefficient in whole]] for block in blocks]
+    def with_shapes_at(self, size: Point) -> Run:
+        scaled = self.at(size)
+        for block, own in zip(scaled.blocks, self.run.blocks, strict=True):
+            if block.size != own.size and (form := own.form):
+                sides = (self._side(own, side, size) for side in range(len(form.shape)))
+                block.known_form = Form(tuple(sides), form.dtype)
+        return scaled
 
-
-@functools.lru_cache(maxsize=4096)
-def fits_of_rounded(points: Points) -> list[Polynomial]:
-    """The ways to grow that a GPU's allocator could have rounded up to `points`, slowest first.
-
-    A small block is less than 512 bytes above its tensor. A large one may also keep a remainder of
-    up to 1 MiB. Most tensors grow as a plain power of the size, so those are tried first.
-    """
-    slack = [_ROUNDING + _LARGEST_SMALL_BLOCK * (y > _LARGEST_SMALL_BLOCK) for _, y in points]
-
-    def explains(polynomial: Polynomial, *, either_way: bool = False) -> bool:
-        errors = (y - _value(polynomial, x) for x, y in points)
-        return all((abs(e) if either_way else e) < s for e, s in zip(errors, slack, strict=True))
-
-    degrees = range(min(_HIGHEST_DEGREE, len(points) - 1) + 1)
-    powers = [(*[Fraction(0)] * d, min(Fraction(y, x**d) for x, y in points)) for d in degrees]
-    if found := list(filter(explains, powers)):
+    def levels(self, size: Point) -> set[Curve]:
+        """Each level that the run reaches, by its first axis, with the others as in `size`."""
+        curves = ((block, self._curve(block, size, False)) for block in self.run.blocks)
+        ends = [(at, sign, c) for b, c in curves for at, sign in ((b.born, 1), (b.died, -1))]
+        level: Curve = (0.0,) * (HIGHEST_DEGREE + 1)
+        found = {level}
+        for _, sign, curve in sorted(ends, key=lambda end: end[:2]):
+            level = tuple(a + sign * b for a, b in zip(level, curve, strict=True))
+            if sign > 0:
+                found.add(level)
         return found
-    mixed = (_least_squares(points, degree) for degree in degrees[1 : len(points) - 1])
-    return [each for each in mixed if explains(each, either_way=True)][:1] or [fit(points)]
+
+    def _curve(self, block: Block, size: Point, fastest: bool) -> Curve:
+        first, *others = (curves[block][-1 if fastest else 0] for curves in self._curves)
+        factor = math.prod(map(_ratio, others, size[1:], self.corner[1:]))
+        return tuple(coefficient * factor for coefficient in first) if others else first
+
+    def _side(self, block: Block, side: int, size: Point) -> int:
+        length = float(block.shape[side])
+        for twins, wanted, run in zip(self._twins, size, self.corner, strict=True):
+            alike = (
+                pair for pair in twins.get(block, ()) if len(pair[1].shape) == len(block.shape)
+            )
+            if points := tuple((at, twin.shape[side]) for at, twin in alike):
+                length *= _ratio(_curves(points, False)[0], wanted, run)
+        return round(length)
+
+
+def _is_on_arm(point: Point, corner: Point, axis: int) -> bool:
+    return all(a == b for n, (a, b) in enumerate(zip(point, corner, strict=True)) if n != axis)
 
 
 @functools.lru_cache(maxsize=4096)
-def fit(points: Points) -> Polynomial:
-    """The lowest degree that fits exactly, since a term that is tiny here may dominate later.
-
-    Where none does, the cause is usually data, or a kernel that changes its scratch space at some
-    size. Then only a curve that bends at every point is taken for one.
-    """
-    checkable = max(len(points) - 2, min(len(points) - 1, 1))
-    for degree in range(min(_HIGHEST_DEGREE, checkable) + 1):
-        polynomial = _least_squares(points, degree)
-        if all(_value(polynomial, x) == y for x, y in points):
-            return polynomial
-    slopes = [Fraction(y1 - y0, x1 - x0) for (x0, y0), (x1, y1) in itertools.pairwise(points)]
-    if all(0 <= a * (1 + _NOISE) < b for a, b in itertools.pairwise(slopes)):
-        return polynomial
-    slope, (x, y) = max(statistics.median_low(slopes), Fraction(0)), points[-1]
-    return y - slope * x, slope
+def _curves(points: Points, is_rounded: bool) -> list[Curve]:
+    """The ways in which a block may grow, slowest first."""
+    fits = polynomials.fits_of_rounded(points) if is_rounded else [polynomials.fit(points)]
+    return [(*map(float, each), *[0.0] * (HIGHEST_DEGREE + 1 - len(each))) for each in fits]
 
 
-def _value(polynomial: Polynomial, x: int) -> Fraction:
-    return sum((c * x**degree for degree, c in enumerate(polynomial)), Fraction(0))
+def _value(curve: Curve, size: int) -> float:
+    constant, linear, quadratic = curve
+    return constant + (linear + quadratic * size) * size
 
 
-def _least_squares(points: Points, degree: int) -> Polynomial:
-    """Solved in fractions, so that an exact fit has an error of exactly zero."""
-    terms = range(degree + 1)
-    rows = [
-        [Fraction(sum(x ** (i + j) for x, _ in points)) for j in terms]
-        + [Fraction(sum(y * x**i for x, y in points))]
-        for i in terms
-    ]
-    for i in terms:
-        rows[i] = [value / rows[i][i] for value in rows[i]]
-        for other in terms:
-            if other != i:
-                rows[other] = [
-                    a - rows[other][i] * b for a, b in zip(rows[other], rows[i], strict=True)
-                ]
-    return tuple(row[-1] for row in rows)
+def _ratio(curve: Curve, size: int, run: int) -> float:
+    return _value(curve, size) / (_value(curve, run) or 1)

@@ -1,4 +1,4 @@
-"""`predict_memory`: the peak of a step at a size that is never run."""
+"""`predict_memory`: what a step needs at a size that is never run."""
 
 from __future__ import annotations
 
@@ -9,40 +9,82 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from closure_probe.capture.wrappers import file_of
 from closure_probe.errors import ClosureProbeError
+from closure_probe.paths import printable
+from closure_probe.report import html, trace_html, trace_text
 from closure_probe.sizes import Size, format_size, parse_size
-from closure_probe.step.growth import Growth, Run
-from closure_probe.step.ledger import Ledger
-from closure_probe.step.recorder import recorded
-from closure_probe.step.summary import main_device
+from closure_probe.step import diagnosis, trial_sizes
+from closure_probe.step.doubts import doubts
+from closure_probe.step.growth import Fit, Growth, Point, Run
+from closure_probe.step.moment import Moment
+from closure_probe.step.rehearsal import Rehearsal
+from closure_probe.step.summary import use_at
 from closure_probe.step.trace import require_torch
+from closure_probe.tree import Finding
+from closure_probe.usage import ROLES, DeviceUse, Line, ModuleUse, TensorUse, Usage
 
-MakeStep = Callable[[int], Callable[[], object]]
+MakeStep = Callable[[Any], Callable[[], object]]
 
-_FEWEST_RUNS = 5
-_TOLERANCE = 0.05
-_COMFORTABLE_BYTES = 2**31
 _LARGEST_SIZE = 2**40
+_HEADROOM = 0.02
 
 
 @dataclass(frozen=True)
 class Prediction:
-    size: int
+    size: Any
+    """A whole number, or a tuple of them, as it was asked for."""
     peak_bytes: int
-    """Above what is held once `make_step` has returned, so without the model and the inputs."""
+    """That of the first call, above the model and the inputs that `make_step` has built."""
     reliable: bool
     doubt: str
     """Why it is not reliable, or empty."""
     device: str
-    measured: Mapping[int, int]
-    """The real peak at each size that was run."""
+    measured: Mapping[Any, int]
+    """The real `peak_bytes` at each size that was run."""
     _growth: Growth = field(repr=False, compare=False)
+    _usage: Usage | None = field(default=None, repr=False, compare=False)
+    """None in a pickle from release 0.1.0, which knew only the first call."""
+
+    @property
+    def _main(self) -> DeviceUse:
+        if self._usage is None:
+            return DeviceUse(self.device, self.peak_bytes, parts={"other": self.peak_bytes})
+        return self._usage.devices[0]
+
+    @property
+    def total_bytes(self) -> int:
+        """The peak of steady training, with the model, the inputs and the optimizer's state."""
+        return self._main.peak_bytes
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """`total_bytes` by role."""
+        return {role: self._main.parts.get(role, 0) for role in ROLES}
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        return self._main.lines
+
+    @property
+    def modules(self) -> tuple[ModuleUse, ...]:
+        return self._main.modules
+
+    @property
+    def tensors(self) -> tuple[TensorUse, ...]:
+        return self._main.tensors
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self._usage.findings if self._usage else ()
+
+    def fits(self, budget: Size) -> bool:
+        return self.total_bytes <= parse_size(budget)
 
     def largest_size_within(self, budget: Size) -> int:
-        """The largest size whose peak fits, or 0 if none does."""
-        allowed = parse_size(budget)
+        """The largest size whose total fits, or 0 if none does. Of a tuple, the first number."""
+        allowed = parse_size(budget) * (1 - self._growth.headroom)
         largest = bisect.bisect(range(1, _LARGEST_SIZE + 1), allowed, key=self._growth.peak_at)
         if largest == _LARGEST_SIZE:
             raise ClosureProbeError(
@@ -50,87 +92,113 @@ class Prediction:
             )
         return largest
 
+    def to_html(self) -> str:
+        usage = self._usage or Usage((self._main,))
+        return trace_html.page(usage, [*self._opening(), *self._closing()])
+
     def __str__(self) -> str:
-        runs = ", ".join(f"{format_size(peak)} at {size:,}" for size, peak in self.measured.items())
-        sentences = [
-            f"At size {self.size:,} the step needs about {format_size(self.peak_bytes)} on "
-            f"{self.device}, besides the model and inputs that make_step builds.",
-            f"Measured: {runs}.",
-        ]
+        opening, closing = (
+            [textwrap.fill(printable(sentence), 100) for sentence in sentences]
+            for sentences in (self._opening(), self._closing())
+        )
+        details = [*trace_text.details(self._usage), ""] if self._usage else []
+        return "\n".join([*opening, *details, *closing])
+
+    def _repr_html_(self) -> str:
+        return html.embedded(self.to_html())
+
+    def _opening(self) -> Iterator[str]:
+        what = "in all" if self._usage else "besides the model and inputs that make_step builds"
+        yield (
+            f"At size {_spelled(self.size)} the step needs about {format_size(self.total_bytes)} "
+            f"on {self.device}, {what}."
+        )
         if self.doubt:
-            sentences.insert(1, f"This is not reliable: {self.doubt}.")
+            yield f"This is not reliable: {self.doubt}."
+
+    def _closing(self) -> Iterator[str]:
+        largest = _spelled(max(self.measured))
+        yield (
+            f"It was run at {len(self.measured)} sizes, up to {largest}. Its first call "
+            f"alone would add {format_size(self.peak_bytes)} to the model and the inputs."
+        )
         if self.device == "cpu":
-            sentences.append(
+            yield (
                 "A CPU figure leaves out cuDNN's workspace, and a GPU's kernels may save other "
                 "tensors for backward."
             )
-        return "\n".join(textwrap.fill(sentence, 100) for sentence in sentences)
+        else:
+            yield "Leave room for CUDA's context, and for what its allocator reserves unused."
+
+
+def _spelled(size: int | Point) -> str:
+    return f"{size:,}" if isinstance(size, int) else str(size)
 
 
 def predict_memory(
-    make_step: MakeStep, size: int, *, sizes: Iterable[int] | None = None
+    make_step: MakeStep,
+    size: int | tuple[int, ...],
+    *,
+    sizes: Iterable[int] | Iterable[tuple[int, ...]] | None = None,
 ) -> Prediction:
-    """Predict a step's peak at `size` from real runs at small sizes.
+    """Predict what a step needs at `size`, from real runs at small sizes.
 
     Args:
-        make_step: Builds the model and inputs for a size, and returns the step to run.
-        size: A batch size, a sequence length, or whatever else `make_step` takes.
+        make_step: Builds the model and inputs for a size, and returns the step, to be called twice.
+        size: A batch size, a tuple such as batch and length, or whatever else `make_step` takes.
         sizes: Those to run, where the model accepts only some. Five are needed to check the fit.
+            Of tuples, the numbers are recombined, and five are needed in each position that varies.
             By default they reach an eighth of `size` at most, and less where it is large.
     """
     if not callable(make_step):
         raise TypeError("make_step must be a function from a size to the step to run.")
-    if type(size) is not int or size < 3:
-        raise ValueError(
-            f"size must be a whole number from 3 up, not {size!r}. Trace a smaller one."
-        )
-    chosen = None if sizes is None else sorted(set(sizes))
-    if chosen is not None and (
-        len(chosen) < 2 or not all(type(s) is int and 0 < s < size for s in chosen)
-    ):
-        raise ValueError(
-            f"sizes must be two or more whole numbers from 1 to {size - 1}, not {chosen}."
-        )
+    target = trial_sizes.checked_target(size)
+    chosen = None if sizes is None else trial_sizes.checked_axes(sizes, size)
     require_torch("predict_memory")
 
+    def as_asked(point: Point) -> Any:
+        return point if isinstance(size, tuple) else point[0]
+
     with _random_state_kept():
-        run = functools.cache(functools.partial(_run, make_step))
-        first = run((chosen or _sizes_of(_small_unit(size), size))[0])
-        if main_device(first) != "cpu":
-            run.cache_clear()  # that run also made the libraries' workspaces, which stay
-        chosen = chosen or _affordable_sizes(first, size)
-        ledgers = {each: run(each) for each in chosen}
-    device = main_device(ledgers[chosen[-1]])
-    runs = {each: _as_run(ledger, device) for each, ledger in ledgers.items()}
-    growth = Growth(runs)
-    doubt = _doubt(runs, growth, size)
-    measured = {each: run.peak for each, run in runs.items()}
-    return Prediction(size, growth.peak_at(size), not doubt, doubt, device, measured, growth)
+        rehearsals = _rehearsals(
+            lambda point: Rehearsal(make_step, as_asked(point)), target, chosen
+        )
+    largest = rehearsals[max(rehearsals)]
+    runs = {point: each.on(largest.device) for point, each in rehearsals.items()}
+    fit = Fit(runs)
+    scaled = fit.with_shapes_at(target)
+    moment = Moment.at_peak_of(largest.ledger, scaled.blocks)
+    findings = (*largest.ledger.module_findings.values(), *diagnosis.diagnose(moment))
+    doubt = next(doubts(fit, runs, target, scaled), "")
+    if largest.second_error and largest.ledger.optimizer_steps:
+        doubt = f"a second call of the step raised {largest.second_error}"
+    return Prediction(
+        size,
+        scaled.first_peak,
+        not doubt,
+        doubt,
+        largest.device,
+        {as_asked(point): run.first_peak for point, run in runs.items()},
+        Growth(fit.levels(target), 0 if _is_exact(fit, runs) else _HEADROOM),
+        Usage((use_at(largest.device, moment),), findings),
+    )
 
 
-def _affordable_sizes(first: Ledger, size: int) -> list[int]:
-    """The sizes to run, given a first run. They are lower where the last would be heavy."""
-    device, unit = main_device(first), _small_unit(size)
-    if size < 64:
-        return _sizes_of(unit, size)
-    expected = 4 * _as_run(first, device).peak
-    while expected > _COMFORTABLE_BYTES and unit:
-        expected, unit = expected // 2, unit // 2
-    # A GPU rounds small blocks up so far that their growth does not show. It may be quadratic.
-    while device != "cpu" and 0 < unit <= size // 128 and expected * 16 <= _COMFORTABLE_BYTES:
-        expected, unit = expected * 4, unit * 2
-    return _sizes_of(unit, size)
+def _rehearsals(
+    rehearse: Callable[[Point], Rehearsal], target: Point, chosen: trial_sizes.Axes | None
+) -> dict[Point, Rehearsal]:
+    run, axes = functools.cache(rehearse), chosen or trial_sizes.default_axes(target)
+    first = run(trial_sizes.points(axes)[0])
+    if is_gpu := first.device != "cpu":
+        run.cache_clear()  # that run also made the libraries' workspaces, which stay
+    if not chosen and len(target) == 1:
+        axes = trial_sizes.affordable(target, first.on(first.device).first_peak, is_rounded=is_gpu)
+    return {point: run(point) for point in trial_sizes.points(axes)}
 
 
-def _small_unit(size: int) -> int:
-    """A power of two, whose multiples suit most models."""
-    return 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
-
-
-def _sizes_of(unit: int, size: int) -> list[int]:
-    if size < 64:
-        return [each for each in range(1, _FEWEST_RUNS + 1) if each < size]
-    return [unit * each for each in (2, 3, 4, 6, 8)] if unit else [2, 3, 4, 5, 6]
+def _is_exact(fit: Fit, runs: Mapping[Point, Run]) -> bool:
+    """Whether the fit gives every run to the byte, with no allocator to round the real size up."""
+    return not fit.run.is_rounded and all(fit.at(p).peak == run.peak for p, run in runs.items())
 
 
 @contextlib.contextmanager
@@ -144,61 +212,3 @@ def _random_state_kept() -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
-
-
-@contextlib.contextmanager
-def _without_cudnn_search() -> Iterator[None]:
-    """With `benchmark`, each new shape tries plans in a workspace as large as the GPU allows."""
-    cudnn = sys.modules["torch"].backends.cudnn
-    before, cudnn.benchmark = cudnn.benchmark, False
-    try:
-        yield
-    finally:
-        cudnn.benchmark = before
-
-
-def _run(make_step: MakeStep, size: int) -> Ledger:
-    step = make_step(size)
-    if not callable(step):
-        raise TypeError(f"make_step must return the step to run, not a {type(step).__name__}.")
-    ledger = Ledger(keeps_history=True)
-    with _without_cudnn_search(), recorded(ledger, file_of(step)):
-        step()
-    if ledger.gaps:
-        raise ClosureProbeError(f"predict_memory cannot measure here. {' '.join(ledger.gaps)}")
-    return ledger
-
-
-def _as_run(ledger: Ledger, device: str) -> Run:
-    account = ledger.accounts.get(device)
-    blocks = account.blocks if account else []
-    ends = [(b.born, b, True) for b in blocks] + [(b.died, b, False) for b in blocks]
-    ends.sort(key=lambda end: (end[0], end[2]))
-    return Run([end[1:] for end in ends], is_rounded=device != "cpu")
-
-
-def _doubt(runs: Mapping[int, Run], growth: Growth, size: int) -> str:
-    """Why the prediction is not reliable, or nothing.
-
-    A fit without the largest run must give that run, and agree about `size`.
-    """
-    if len(runs) < _FEWEST_RUNS:
-        return f"checking the fit takes {_FEWEST_RUNS} sizes, and {len(runs)} were run"
-    last = max(runs)
-    if not runs[last].peak:
-        return "torch allocated nothing in this thread"
-    if (most := growth.most_at(size)) > growth.peak_at(size) * (1 + _TOLERANCE):
-        return (
-            "the sizes that were run are so small that the allocator's rounding could hide growth "
-            f"up to {format_size(most)}"
-        )
-    # On a GPU a run's peak also has what its blocks were rounded up by, which is no growth.
-    at_last = growth.peak_at(last) if runs[last].is_rounded else runs[last].peak
-    earlier = Growth({each: run for each, run in runs.items() if each != last})
-    for at, expected in ((last, at_last), (size, growth.peak_at(size))):
-        if abs(earlier.peak_at(at) - expected) > abs(expected) * _TOLERANCE:
-            return (
-                f"the smaller runs give {format_size(earlier.peak_at(at))} for size {at:,}, and "
-                f"with the largest it is {format_size(expected)}"
-            )
-    return ""

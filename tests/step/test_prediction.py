@@ -1,5 +1,9 @@
 """`predict_memory`, against real runs at the size that it predicts."""
 
+import math
+import pickle
+
+import numpy as np
 import pytest
 import step_faults
 import torch
@@ -109,6 +113,9 @@ def test_chosen_sizes_are_run_and_too_few_are_not_reliable():
         ({"make_step": lambda size: size}, "must return the step"),
         ({"size": 0}, "whole number"),
         ({"size": "64"}, "whole number"),
+        ({"size": (64, 0)}, "whole number"),
+        ({"size": (8, 64), "sizes": [2, 4]}, "tuples of 2"),
+        ({"size": (8, 64), "sizes": [(2, 8), (4, 8)]}, "in position 1, or only 64"),
         ({"sizes": [1, 64]}, "from 1 to 63"),
     ],
 )
@@ -150,3 +157,151 @@ def test_cudas_random_state_is_kept_and_cudnn_does_not_search(monkeypatch):
     cp.predict_memory(lambda size: step, 64)
     assert torch.equal(state, generator.get_state())
     assert (set(searches), torch.backends.cudnn.benchmark) == ({False}, True)
+
+
+def real_total(make_step, size):
+    with cp.trace_memory() as trace:
+        step = make_step(size)
+        step()
+        step()
+    return trace
+
+
+def mlp(batch, model=None):
+    model = model or nn.Sequential(*(m for _ in range(6) for m in (nn.Linear(256, 256), nn.GELU())))
+    return training(model, torch.randn(batch, 8, 256))
+
+
+def language_model(size):
+    batch, length = size
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.Sequential(nn.Embedding(1200, 16), layer, nn.Linear(16, 1200))
+    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(1200, (batch, length))
+
+    def step():
+        logits = model(ids)[:, :-1].flatten(0, 1)
+        nn.functional.cross_entropy(logits, ids[:, 1:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("make_step", "size"),
+    [(mlp, 16), (mlp, 256), (language_model, (24, 128)), (language_model, (1, 512))],
+    ids=["optimizer", "activations", "batch and length", "one long sequence"],
+)
+def test_the_total_and_its_parts_are_those_of_a_real_run(make_step, size, device):
+    prediction, real = cp.predict_memory(make_step, size), real_total(make_step, size)
+    assert prediction.reliable or device == "cuda", prediction.doubt
+    about = {"abs": real.peak_bytes * (0.05 if device == "cuda" else 0.01)}
+    assert prediction.total_bytes == pytest.approx(real.peak_bytes, **about)
+    assert prediction.parts == pytest.approx(
+        dict.fromkeys(prediction.parts, 0) | real.parts, **about
+    )
+    assert sum(prediction.parts.values()) == prediction.total_bytes
+    assert sum(line.bytes for line in prediction.lines) == prediction.total_bytes
+    assert math.prod(prediction.tensors[0].shape) == math.prod(real.tensors[0].shape)
+    assert prediction.modules[0].name == real.modules[0].name or size == 16
+    assert {f.code for f in prediction.findings} == {f.code for f in real.findings}
+    assert prediction.fits(prediction.total_bytes) > prediction.fits(prediction.total_bytes - 1)
+
+
+@pytest.mark.parametrize(
+    ("make_step", "size", "with_first"),
+    [(mlp, 256, int), (language_model, (24, 128), lambda batch: (batch, 128))],
+    ids=["batch", "batch and length"],
+)
+def test_the_largest_size_really_fits(make_step, size, with_first, device):
+    largest = cp.predict_memory(make_step, size).largest_size_within("40MiB")
+    assert 35 * MIB < real_total(make_step, with_first(largest)).peak_bytes <= 40 * MIB
+
+
+def test_a_model_and_an_optimizer_from_before_make_step_count(device):
+    model = nn.Sequential(nn.Linear(256, 1024), nn.Linear(1024, 256))
+    optimizer, unrelated = torch.optim.Adam(model.parameters()), nn.Linear(1024, 1024)
+
+    def make_step(batch):
+        inputs = torch.randn(batch, 256)
+
+        def step():
+            optimizer.zero_grad()
+            model(inputs).sum().backward()
+            optimizer.step()
+
+        return step
+
+    parts, weights = cp.predict_memory(make_step, 64).parts, 4 * (2 * 256 * 1024 + 1280)
+    expected = [weights, weights, 2 * weights, 64 * 1024]
+    assert list(parts.values())[:4] == pytest.approx(expected, rel=0.01)
+    assert unrelated.weight.nbytes > weights
+
+
+def test_inputs_that_numpy_made_count_and_grow():
+    def make_step(batch):
+        inputs = torch.from_numpy(np.ones((batch, 1000), np.float32))
+        return lambda: inputs.sum()
+
+    assert cp.predict_memory(make_step, 512).parts["inputs"] == 512 * 4000
+
+
+def test_weights_in_a_mapped_file_count_once(tmp_path):
+    torch.save(nn.Linear(512, 512).state_dict(), tmp_path / "weights.pt")
+
+    def make_step(batch):
+        model = nn.Linear(512, 512, device="meta")
+        model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+        return torch.no_grad()(lambda: model(torch.ones(batch, 512)))
+
+    prediction = cp.predict_memory(make_step, 64)
+    assert prediction.parts["weights"] == pytest.approx(MIB, rel=0.01)
+    assert prediction.total_bytes == pytest.approx(1.25 * MIB, rel=0.01)
+
+
+def test_a_step_that_can_be_called_only_once():
+    def make_step(size):
+        loss = torch.ones(size, 100, requires_grad=True).exp().sum()
+        return loss.backward
+
+    prediction = cp.predict_memory(make_step, 512)
+    assert prediction.reliable
+    assert prediction.peak_bytes == pytest.approx(512 * 400, rel=0.01)
+
+
+def leaking(size):
+    kept = []
+    return lambda: kept.append(torch.empty(size, 100))
+
+
+@pytest.mark.parametrize(
+    ("make_step", "size", "doubt"),
+    [
+        (leaking, 512, "the second step keeps another 200.0 KiB"),
+        (lambda size: lambda: torch.empty(sum(size), 100), (64, 512), "do not simply multiply"),
+        (lambda size: lambda: torch.empty(size[0], size[1] ** 3), (64, 512), "smaller runs give"),
+    ],
+    ids=["leak", "sum of the axes", "cubic axis"],
+)
+def test_a_total_that_cannot_be_trusted_says_why(make_step, size, doubt):
+    assert doubt in cp.predict_memory(make_step, size).doubt
+
+
+def test_chosen_tuples_are_recombined_and_a_short_axis_is_run_as_it_is():
+    def make_step(size):
+        return lambda: torch.empty(size)
+
+    chosen = cp.predict_memory(make_step, (64, 700), sizes=[(n, 7 * n) for n in range(2, 7)])
+    assert {length for _, length in chosen.measured} == {14, 21, 28, 35, 42}
+    assert (chosen.total_bytes, chosen.reliable) == (64 * 700 * 4, True)
+    short = cp.predict_memory(make_step, (512, 3))
+    assert ({side for _, side in short.measured}, short.total_bytes) == ({3}, 512 * 3 * 4)
+
+
+def test_it_shows_itself_and_survives_pickling():
+    prediction = cp.predict_memory(language_model, (64, 512))
+    assert "[large-logits" in str(prediction)
+    assert "over a vocabulary of 1,200" in prediction._repr_html_()
+    again = pickle.loads(pickle.dumps(prediction))
+    assert (again, str(again)) == (prediction, str(prediction))
+    assert again.largest_size_within("1GiB") == prediction.largest_size_within("1GiB") > 0
