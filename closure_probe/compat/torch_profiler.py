@@ -7,6 +7,8 @@ take several times as long to build as the step takes to run.
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import json
 import os
 import sys
@@ -32,7 +34,8 @@ MARKER = "closure_probe"
 LOG_SOFTMAX, UNFUSED_ATTENTION = "aten::_log_softmax", "aten::_scaled_dot_product_attention_math"
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
-_KINETO_LEVEL = "KINETO_LOG_LEVEL"
+_KINETO_LEVEL, _SILENT = "KINETO_LOG_LEVEL", 6
+_KINETO_VARIABLE = "_ZN9libkineto6Logger14severityLevel_E"
 _NO_SEQUENCE = -1
 _WHOLE = "closure_probe segment"
 _FAILURE = "[OutOfMemory]"
@@ -104,10 +107,10 @@ def start() -> Any:
         use_kineto=True, profile_memory=True, record_shapes=True
     ).config()
     activities = {low.ProfilerActivity.CPU}
+    scopes = {low.RecordScope.FUNCTION, low.RecordScope.BACKWARD_FUNCTION}
     with _kineto_silenced():
         autograd._prepare_profiler(config, activities)
-    scopes = {low.RecordScope.FUNCTION, low.RecordScope.BACKWARD_FUNCTION}
-    autograd._enable_profiler(config, activities, scopes)
+        autograd._enable_profiler(config, activities, scopes)
     whole = low._RecordFunctionFast(_WHOLE)
     whole.__enter__()
     return whole
@@ -115,14 +118,29 @@ def start() -> Any:
 
 @contextlib.contextmanager
 def _kineto_silenced() -> Iterator[None]:
-    """Keep Kineto from printing at each start and stop. It reads its level at the first."""
-    is_unset = _KINETO_LEVEL not in os.environ
-    os.environ.setdefault(_KINETO_LEVEL, "6")
+    """Keep Kineto from printing at each start and stop.
+
+    It reads its level from the environment once, which a profiler of the user's may have had it do.
+    """
+    if _KINETO_LEVEL in os.environ:
+        yield
+        return
+    os.environ[_KINETO_LEVEL], level = str(_SILENT), _kineto_level()
+    before, level.value = level.value, _SILENT
     try:
         yield
     finally:
-        if is_unset:
-            del os.environ[_KINETO_LEVEL]
+        level.value = before or _SILENT  # it is 0 until it has been read
+        del os.environ[_KINETO_LEVEL]
+
+
+@functools.cache
+def _kineto_level() -> ctypes.c_int:
+    """Its own variable, or a spare one on a platform that does not export it."""
+    try:
+        return ctypes.c_int.in_dll(ctypes.CDLL(_torch()._C.__file__), _KINETO_VARIABLE)
+    except (OSError, ValueError):
+        return ctypes.c_int()
 
 
 def marker() -> Any:
@@ -133,7 +151,8 @@ def marker() -> Any:
 def stop(whole: Any, forms: Forms, *, knows_other_threads: bool = False) -> Segment:
     """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
     whole.__exit__(None, None, None)
-    result = _torch().autograd._disable_profiler()
+    with _kineto_silenced():
+        result = _torch().autograd._disable_profiler()
     reader = _Reader(result.experimental_event_tree(), forms)
     if reader.makers or knows_other_threads:
         # Only the flat list of events has this, and making that list is slow.
@@ -177,11 +196,10 @@ class _Reader:
 
     def _read(self, roots: list[Any]) -> None:
         kinds = _torch()._C._profiler._EventType
-        is_operator, is_allocation = kinds.TorchOp.__eq__, kinds.Allocation.__eq__
         pending = [(event, _Around(None, None, (), False)) for event in reversed(roots)]
         while pending:
             event, around = pending.pop()
-            if is_operator(kind := event.tag):
+            if (kind := event.tag) == kinds.TorchOp:
                 name, children, names = event.name, event.children, around.names
                 operator = self._operator(event, name, around.operator, names)
                 self._forms.on_operator(event)
@@ -193,7 +211,7 @@ class _Reader:
                     pending += [(child, inside) for child in reversed(children)]
                 elif name in _MAKING:
                     self.has_unreported = True
-            elif is_allocation(kind):
+            elif kind == kinds.Allocation:
                 self._add_allocation(event, around)
             elif event.name == _FAILURE:
                 where = around.operator, around.names

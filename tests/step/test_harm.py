@@ -225,3 +225,27 @@ def test_plain_python_is_let_go_and_the_lines_around_it_stay_right(monkeypatch):
         (4 * MIB, "torch.empty(MIB)"),
         (numbers.nbytes, "numbers = torch."),
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is Kineto's level within reach")
+def test_a_trace_prints_nothing_also_after_a_profiler_of_the_users(script):
+    done = script("""
+        import sys, torch, closure_probe as cp
+        with torch.profiler.profile():
+            pass
+        print("from here", file=sys.stderr, flush=True)
+        with cp.trace_memory():
+            torch.ones(1)
+    """)
+    assert done.stderr.endswith("from here\n")
+
+
+def test_a_profiler_after_a_trace_is_not_made_talkative(script):
+    done = script("""
+        import torch, closure_probe as cp
+        with cp.trace_memory():
+            pass
+        with torch.profiler.profile():
+            pass
+    """)
+    assert "INFO" not in done.stderr
