@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 NAMES = (
+    "torch:_C.DisableTorchFunction",
     "torch:_C._autograd._get_sequence_nr",
     "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch:_C._current_graph_task_id",
@@ -85,6 +86,27 @@ def tensor_swap() -> types.CodeType:
     """The code that refuses a tensor which the profiler has seen, and so refers to weakly."""
     code: types.CodeType = _torch().utils.swap_tensors.__code__
     return code
+
+
+def unobserved() -> Any:
+    """A context manager in which a function mode of the user's does not see our look at tensors."""
+    return _torch()._C.DisableTorchFunction()
+
+
+def node_of(tensor: Any) -> Any:
+    """Its `grad_fn`, or None. Asking for that raises for some views whose base has changed."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def gradient_of(tensor: Any) -> Any:
+    """The `grad` of a leaf. Asking any other tensor for it warns."""
+    try:
+        return tensor.grad if tensor.is_leaf else None
+    except RuntimeError:
+        return None
 
 
 def sequence_of(node: Any) -> int:

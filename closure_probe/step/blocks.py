@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from closure_probe.compat.torch_forms import Form
 from closure_probe.compat.torch_profiler import Allocation
-from closure_probe.step.places import Call, Place
+from closure_probe.step.places import Place
 
 Lineage = tuple[str, ...]
 """A path, after each of the shorter paths that lead to it."""
@@ -69,17 +69,6 @@ class Block:
     @property
     def shape(self) -> tuple[int, ...]:
         return form.shape if (form := self.form) else ()
-
-    @property
-    def model_call(self) -> Call | None:
-        """The outermost call of a module that it was made in."""
-        call = self.place.call
-        return (call.outermost or call) if call and call.module else None
-
-    @property
-    def round(self) -> object:
-        """Equal for what one pass of a loop made at one place."""
-        return self.model_call or self.place.visit
 
     @property
     def is_scratch(self) -> bool:

@@ -35,8 +35,7 @@ class Census:
 
     def enter(self, ledgers: Iterable[Ledger], origins: Origins) -> None:
         """Note on the ledgers' live blocks what was found. All events must have been entered."""
-        with_graphs = (pair for pair in self.tensors if pair[0].grad_fn is not None)
-        kept = list(graphs.kept_graphs(with_graphs, origins))
+        kept = list(graphs.kept_graphs(self.tensors, origins))
         roles = [(torch_calls.address_of(tensor), tensor, role) for tensor, role in self.roles]
         # The longest path goes last: `history[3]` says more than the `output` that is also it.
         held = sorted(self.tensors, key=lambda pair: len(pair[1]))
@@ -94,5 +93,5 @@ def _owned(owner: Any) -> Iterator[tuple[Any, str]]:
             yield from ((each, "optimizer") for each in values if torch_calls.has_storage(each))
     for weight in filter(torch_calls.has_storage, weights):
         yield weight, "weights"
-        if weight.is_leaf and torch_calls.has_storage(weight.grad):
-            yield weight.grad, "gradients"
+        if torch_calls.has_storage(gradient := torch_calls.gradient_of(weight)):
+            yield gradient, "gradients"

@@ -10,6 +10,7 @@ import collections
 import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
 
@@ -37,19 +38,26 @@ class Listener(Protocol):
     def release(self) -> None: ...
 
 
+@dataclass(slots=True)
+class Trail:
+    """What the thread did during one segment."""
+
+    places: list[Place] = field(default_factory=list)
+    handed: dict[int, list[int]] = field(default_factory=dict)
+    """By address, the times at which a tensor was an argument of a whole model."""
+    optimizer_steps: int = 0
+
+
 class Follower:
     """Turns the calls, lines and returns that a tracer tells of into a trail of places."""
 
     def __init__(self, listener: Listener) -> None:
-        self.trail: list[Place] = []
+        self.trail = Trail()
         self.place = Place("<unknown>", 0)
         self.modules, self.plain = ModuleNames(), PlainCode()
         self.own_files: set[str] = set()
         """The user's, wherever they are installed."""
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.handed: dict[int, list[int]] = {}
-        """By address, when a tensor was an argument of a whole model, during this trail."""
-        self.optimizer_steps = 0
         self.is_dismissed = False
         self._passes: collections.Counter[Hashable] = collections.Counter()
         self._listener = listener
@@ -97,17 +105,17 @@ class Follower:
     def users_among(self, frames: Iterable[FrameType]) -> Iterator[FrameType]:
         return filter(self._is_users_frame, frames)
 
-    def take_trail(self) -> list[Place]:
-        """The places so far. The last has no duration, and the next trail begins there."""
+    def take_trail(self) -> Trail:
+        """The trail so far. Its last place has no duration, and the next trail begins there."""
         self._move(self.place.again())
-        trail, self.trail, self.handed = self.trail, [], {}
+        trail, self.trail = self.trail, Trail()
         self._move(self.place.again())
         self._next_pulse_length = _PULSE_PLACES
         return trail
 
     def catch_up(self, frame: FrameType | None) -> None:
         """Move to the user's line below `frame`, after a stretch that was not followed."""
-        running = {(id(each), id(each.f_code)) for each in stack(frame)}
+        running = set(map(identity, stack(frame)))
         scope = self.place.scope
         while scope and (scope.frame_id, id(scope.code)) not in running:
             scope = scope.site.scope
@@ -120,7 +128,7 @@ class Follower:
             self._listener.hold(frame)
         elif kind is Kind.OPTIMIZER:
             self._optimizers.update((id(each), each) for each in frame.f_locals["args"][:1])
-            self.optimizer_steps += 1
+            self.trail.optimizer_steps += 1
         elif kind is Kind.MODULE and not self.place.module:
             self._on_model_call(frame)
 
@@ -143,13 +151,12 @@ class Follower:
         self._count_pass(frame, (self.place.line, Kind.MODULE), first=1)
         self._pulse(frame)
         for tensor in tensors_in(variables["args"], variables["kwargs"]):
-            self.handed.setdefault(torch_calls.address_of(tensor), []).append(
-                time.perf_counter_ns()
-            )
+            times = self.trail.handed.setdefault(torch_calls.address_of(tensor), [])
+            times.append(time.perf_counter_ns())
 
     def on_line(self, frame: FrameType, kind: Kind) -> None:
         place, line = self.place, (frame.f_code.co_filename, frame.f_lineno)
-        if place.time_ns > self._next_pulse_ns or len(self.trail) > self._next_pulse_length:
+        if place.time_ns > self._next_pulse_ns or len(self.trail.places) > self._next_pulse_length:
             self._pulse(frame)
         scope = self._scope()
         if kind is Kind.LIBRARY:
@@ -172,7 +179,7 @@ class Follower:
             if call.outermost is None:
                 call.returned(result)
             if not call.module and (scope.has_looped or site.call is None):
-                self._count_pass(frame, id(scope.code), first=1, is_last_chance=True)
+                self._count_pass(frame, id(scope.code), first=1, is_last_chance=scope.has_looped)
         elif scope.kind is Kind.OPTIMIZER:
             self._count_pass(frame, site.line, first=1)
         elif scope.kind is Kind.SWAP:
@@ -207,12 +214,17 @@ class Follower:
     def _pulse(self, frame: FrameType) -> None:
         self._listener.on_pulse(frame)
         self._next_pulse_ns = 0 if self.is_dismissed else time.perf_counter_ns() + _PULSE_NS
-        self._next_pulse_length = len(self.trail) + _PULSE_PLACES
+        self._next_pulse_length = len(self.trail.places) + _PULSE_PLACES
 
     def _move(self, place: Place) -> None:
         place.sequence, place.time_ns = self._sequence(), time.perf_counter_ns()
-        self.trail.append(place)
+        self.trail.places.append(place)
         self.place = place
+
+
+def identity(frame: FrameType) -> tuple[int, int]:
+    """Stands for a frame. Holding the frame itself would keep its tensors after it has returned."""
+    return id(frame), id(frame.f_code)
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

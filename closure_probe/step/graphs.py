@@ -32,20 +32,15 @@ def kept_graphs(tensors: Iterable[tuple[Any, Lineage]], origins: Origins) -> Ite
     """The graphs of several passes, among those of `tensors`. A backward pass may yet need them."""
     by_line = collections.defaultdict(list)
     for tensor, lineage in tensors:
-        if place := _origin(root := tensor.grad_fn, origins):
+        if (root := torch_calls.node_of(tensor)) and (place := _origin(root, origins)):
             by_line[place.line].append((root, place, lineage))
             if tensor.numel() == 1 and len(terms := _terms(root, place, origins)) >= SEVERAL:
                 yield KeptGraph(lineage[-1], place.line, True, terms, _makers([root], origins))
     for line, held in by_line.items():
-        rounds = {_round(place): torch_calls.sequence_of(root) for root, place, _ in held}
+        rounds = {place.round: torch_calls.sequence_of(root) for root, place, _ in held}
         if len(rounds) >= SEVERAL and (holder := common_holder([each for *_, each in held])):
             makers = _makers([root for root, *_ in held[-SEVERAL:]], origins)
             yield KeptGraph(holder, line, False, tuple(rounds.values()), makers)
-
-
-def _round(place: Place) -> object:
-    call = place.call
-    return (call.outermost or call) if call and call.module else place.visit
 
 
 def _origin(node: Any, origins: Origins) -> Place | None:

@@ -18,7 +18,7 @@ from closure_probe import paths
 from closure_probe.capture import variables
 from closure_probe.capture.describers.torch_objects import module_suffix
 from closure_probe.capture.members import attributes
-from closure_probe.compat import python_frames, torch_tensors
+from closure_probe.compat import python_frames, torch_calls, torch_tensors
 from closure_probe.compat.classes import is_a
 from closure_probe.step.blocks import Lineage
 
@@ -74,8 +74,8 @@ def _is_typable(name: object) -> bool:
 def _members(obj: Any, is_users: Callable[[str], bool]) -> Iterator[Member]:
     cls, torch = type(obj), sys.modules["torch"]
     if issubclass(cls, torch.Tensor):
-        if cls in (torch.Tensor, torch.nn.Parameter) and obj.is_leaf:
-            yield obj.grad, paths.attribute, "grad"
+        if torch_calls.has_storage(obj):
+            yield torch_calls.gradient_of(obj), paths.attribute, "grad"
     elif issubclass(cls, torch.nn.Module) and torch_tensors.is_initialised(obj):
         registered, others = torch_tensors.module_contents(obj)
         yield from ((v, paths.suffix, module_suffix(obj, k)) for k, v in registered.items())

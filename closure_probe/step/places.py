@@ -91,13 +91,24 @@ class Place:
     def is_in_optimizer(self) -> bool:
         return self.scope is not None and self.scope.is_in_optimizer
 
+    @property
+    def model_call(self) -> Call | None:
+        """The outermost call of a module that it is in."""
+        call = self.call
+        return (call.outermost or call) if call and call.module else None
+
+    @property
+    def round(self) -> object:
+        """Equal for what one pass of a loop does on one line."""
+        return self.model_call or self.visit
+
     def again(self) -> Place:
         return Place(self.filename, self.lineno, self.scope, self.inner)
 
 
 @dataclass(slots=True, eq=False)
 class Scope:
-    """A frame that is followed. It does not hold the frame, which would keep its tensors alive."""
+    """A frame that is followed."""
 
     frame_id: int
     code: CodeType
@@ -133,7 +144,7 @@ class Call:
     def returned(self, result: object) -> None:
         """Leave a token on each result's autograd node, to learn when that node goes."""
         for tensor in tensors_in(result):
-            if (node := tensor.grad_fn) is not None:
+            if (node := torch_calls.node_of(tensor)) is not None:
                 self.outputs += (torch_calls.address_of(tensor),)
                 node.metadata[id(self)] = _Token(self.graph_ends)
 

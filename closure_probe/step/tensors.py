@@ -37,7 +37,9 @@ def maker(block: Block) -> Hashable:
 def rounds(blocks: Iterable[Block]) -> int:
     """How many passes of a loop made `blocks`, going by the place that had the most."""
     by_place = grouped(blocks, lambda block: (block.place.line, block.place.module))
-    return max((len({block.round for block in each}) for each in by_place.values()), default=0)
+    return max(
+        (len({block.place.round for block in each}) for each in by_place.values()), default=0
+    )
 
 
 def container_of(blocks: Sequence[Block]) -> str:

@@ -20,10 +20,10 @@ _COMFORTABLE_BYTES = 2**31
 def checked_target(size: object) -> Point:
     target = tuple(size) if isinstance(size, tuple) else (size,)
     is_whole = target and all(type(each) is int and each > 0 for each in target)
-    if not is_whole or max(target) < 3:
+    if not is_whole or (target[0] < 3 and max(target) <= FEWEST_RUNS):
         raise ValueError(
-            f"size must be a whole number from 3 up, or a tuple of whole numbers with one such, "
-            f"not {size!r}. Trace a smaller one."
+            f"size must be a whole number from 3 up, or a tuple of whole numbers that are not all "
+            f"tiny, not {size!r}. Trace a smaller one."
         )
     return target
 

@@ -156,6 +156,18 @@ def test_traces_may_end_in_any_order():
     assert [t.peak_bytes // MIB for t in (first, second, third)] == [0, 4, 4]
 
 
+def test_a_function_with_a_trace_of_its_own_lets_go_of_its_tensors():
+    def inner():
+        tensor = torch.empty(MIB)
+        with cp.trace_memory():
+            return tensor.shape
+
+    with cp.trace_memory() as outer:
+        inner()
+        torch.empty(MIB)
+    assert outer.peak_bytes == 4 * MIB
+
+
 def recurse():
     return recurse()
 
@@ -211,7 +223,9 @@ def rarely(n):
 def test_plain_python_is_let_go_and_the_lines_around_it_stay_right(monkeypatch):
     followed, take = [], recorder.Follower.take_trail
     monkeypatch.setattr(
-        recorder.Follower, "take_trail", lambda self: followed.append(len(self.trail)) or take(self)
+        recorder.Follower,
+        "take_trail",
+        lambda self: followed.append(len(self.trail.places)) or take(self),
     )
     with cp.trace_memory() as trace:
         for n in range(20_000):

@@ -113,6 +113,7 @@ def test_chosen_sizes_are_run_and_too_few_are_not_reliable():
         ({"make_step": lambda size: size}, "must return the step"),
         ({"size": 0}, "whole number"),
         ({"size": "64"}, "whole number"),
+        ({"size": (1, 4)}, "not all tiny"),
         ({"size": (64, 0)}, "whole number"),
         ({"size": (8, 64), "sizes": [2, 4]}, "tuples of 2"),
         ({"size": (8, 64), "sizes": [(2, 8), (4, 8)]}, "in position 1, or only 64"),

@@ -213,6 +213,19 @@ def test_looking_for_holders_keeps_nothing_alive_and_runs_no_code_of_the_users()
     assert type(touchy) is Touchy
 
 
+def test_tensors_that_refuse_questions_do_not_hide_the_others():
+    base = torch.ones(4, requires_grad=True) * 2
+    with torch.no_grad():
+        stale = base[:2]
+    base += 1
+    with pytest.raises(RuntimeError):
+        assert stale.grad_fn
+    odd = [torch.ones(2).to_sparse(), torch.ones(2, device="meta"), nn.LazyLinear(2), stale]
+    with cp.trace_memory() as trace:
+        kept = [*odd, torch.ones(MIB)]
+    assert trace.tensors[0].held_by == f"kept[{len(kept) - 1}]"
+
+
 def test_tensors_can_be_swapped_inside_a_trace(monkeypatch):
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     with cp.trace_memory() as trace:

@@ -95,7 +95,7 @@ def _checkpointing(moment: Moment, layers: dict[str, list[Block]]) -> Offer:
     changes: dict[Block, Life] = {}
     for segment in segments:
         blocks = sorted((b for name in segment for b in layers[name]), key=lambda b: b.born)
-        for *inside, _output in tensors.grouped(blocks, lambda block: block.round).values():
+        for *inside, _output in tensors.grouped(blocks, lambda block: block.place.round).values():
             changes |= _recomputed(inside, segment)
     fix = f"{how}. Each layer's forward pass then runs twice."
     return "consider-checkpointing", fix, moment.saving(changes)

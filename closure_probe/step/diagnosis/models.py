@@ -59,7 +59,7 @@ def logits(moment: Moment) -> Iterator[Finding]:
 
 def _is_chunked(projected: Sequence[Block], made: Sequence[Block]) -> bool:
     """Whether a checkpoint makes them again, or there are several for each call of the model."""
-    calls = {block.model_call for block in made}
+    calls = {block.place.model_call for block in made}
     fewest = min(collections.Counter(c.callee for c in calls if c).values(), default=math.inf)
     heads = {block.event.allocation.operator for block in projected}
     return len(heads) >= 2 * fewest or any(block.is_recomputed for block in projected)

@@ -39,7 +39,7 @@ def in_containers(moment: Moment) -> Iterator[Finding]:
         is_heavy = size >= max(moment.bytes / 4, _SMALLEST_PILE)
         if passes < SEVERAL or not is_heavy or holder in moment.ledger.awaited:
             continue
-        earlier = [block for block in blocks if block.round != blocks[-1].round]
+        earlier = [block for block in blocks if block.place.round != blocks[-1].place.round]
         message = (
             f"{holder} holds {len(blocks):,} tensors from {passes:,} passes, "
             f"{format_size(size)} in all. Each pass adds {format_size(size // passes)}."
@@ -88,14 +88,16 @@ def _lengthened(blocks: Sequence[Block]) -> Iterator[Block]:
 
 def _kept_by_trainer(live: Sequence[Block]) -> Iterator[Block]:
     """With `eval_do_concat_batches=False` they stay as the model made them."""
-    outputs = (b for b in live if b.model_call and _is_trainers_file(b.model_call.site.inner))
+    outputs = (
+        b for b in live if b.place.model_call and _is_trainers_file(b.place.model_call.site.inner)
+    )
     for each in tensors.grouped(outputs, tensors.maker).values():
         if tensors.rounds(each) >= SEVERAL and not each[0].place.makes_graph:
             yield from each[:-1]
 
 
 def _is_trainers(block: Block) -> bool:
-    call = block.model_call
+    call = block.place.model_call
     return _is_trainers_file(call.site.inner if call else block.place.inner)
 
 

@@ -60,9 +60,11 @@ def _of_earlier_passes(moment: Moment, graph: KeptGraph) -> list[Block]:
     held: list[Block] = []
     saved = (block for block in moment.blocks if tensors.is_in_graph(block, graph))
     for blocks in tensors.grouped(saved, tensors.maker).values():
-        if len({block.round for block in blocks}) >= SEVERAL and not tensors.container_of(blocks):
-            latest = {block.place.module: block.round for block in blocks}
-            held += (block for block in blocks if block.round != latest[block.place.module])
+        if len({block.place.round for block in blocks}) >= SEVERAL and not tensors.container_of(
+            blocks
+        ):
+            latest = {block.place.module: block.place.round for block in blocks}
+            held += (block for block in blocks if block.place.round != latest[block.place.module])
     return held
 
 

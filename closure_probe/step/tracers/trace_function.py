@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.follower import Follower, stack
+from closure_probe.step.follower import Follower, identity, stack
 from closure_probe.step.places import Kind
 from closure_probe.step.plain import is_comprehension
 
@@ -31,7 +31,7 @@ class TraceFunction:
         self._skipped: dict[int, CodeType] = {}
         self._followed: dict[int, tuple[CodeType, Kind | None, Callback]] = {}
         """Each code's kind, or None if it is plain, and the callback for its frames."""
-        self._displaced: list[tuple[FrameType, Any]] = []
+        self._displaced: dict[tuple[int, int], Any] = {}
         self._outer: Any = None
         self._own: Callback | None = None
         self._too_deep = 0
@@ -41,8 +41,8 @@ class TraceFunction:
         self._too_deep = (sum(1 for _ in stack(here)) + sys.getrecursionlimit()) // 2
         self._skipped.clear()  # more files may be the user's now
         self._outer, self._own = sys.gettrace(), self._call_callback()
-        self._displaced = [(f, f.f_trace) for f in self._follower.users_among(stack(here))]
-        for frame, _ in self._displaced:
+        for frame in self._follower.users_among(stack(here)):
+            self._displaced[identity(frame)] = frame.f_trace
             frame.f_trace = self._frame_callback(frame.f_code, Kind.USERS, is_plain=False)
         self._follower.catch_up(here)
         sys.settrace(self._own)
@@ -51,8 +51,8 @@ class TraceFunction:
         current, own, self._own = sys.gettrace(), self._own, None
         if current is own or current is None:  # else a debugger has begun, and goes on
             sys.settrace(self._outer)
-            for frame, callback in self._displaced:
-                frame.f_trace = callback
+            for frame in stack(sys._getframe()):
+                frame.f_trace = self._displaced.get(identity(frame), frame.f_trace)
         self._displaced.clear()
         return current is own
 
