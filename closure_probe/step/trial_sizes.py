@@ -56,7 +56,9 @@ def default_axes(target: Point) -> Axes:
     if len(target) == 1 or max(target[1:]) <= FEWEST_RUNS:
         return [_values(_small_unit(target[0]), target[0]), *([each] for each in target[1:])]
     first, *others = target
-    axes = [_values(_small_unit(each), each) if each > FEWEST_RUNS else [each] for each in others]
+    # Beside a small first axis, a later one can afford to stay clear of kernels' padding.
+    units = (max(_small_unit(each), _power_below(min(each // 64, 8))) for each in others)
+    axes = [_values(u, n) if n > FEWEST_RUNS else [n] for u, n in zip(units, others, strict=True)]
     return [_values(_small_unit(first), max(first, FEWEST_RUNS + 1)), *axes]
 
 
@@ -86,7 +88,11 @@ def inner_point(axes: Axes) -> Point:
 
 def _small_unit(size: int) -> int:
     """A power of two, whose multiples suit most models."""
-    return 1 << max(min(size // 64, max(size // 512, 2)).bit_length() - 1, 0)
+    return _power_below(min(size // 64, max(size // 512, 2)))
+
+
+def _power_below(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
 
 
 def _values(unit: int, size: int) -> list[int]:
