@@ -34,7 +34,7 @@ def _device(use: DeviceUse, usage: Usage) -> str:
     ]
     tensors = [
         [
-            *(_code(trace_text.form(each)), format_size(each.bytes), each.role),
+            *(_unbroken(_code(trace_text.form(each))), format_size(each.bytes), each.role),
             *(_code(each.operator), _code(each.module or trace_text.where(each.line))),
             html.escape(trace_text.holder(each)),
         ]
@@ -57,7 +57,11 @@ def _device(use: DeviceUse, usage: Usage) -> str:
 def _line_row(line: Line, indent: str) -> list[str]:
     backward = format_size(line.backward_bytes) if line.backward_bytes else ""
     where = indent + _code(trace_text.where(line))
-    return [where, format_size(line.bytes), backward, _code(line.source)]
+    return [_unbroken(where), format_size(line.bytes), _unbroken(backward), _code(line.source)]
+
+
+def _unbroken(cell: str) -> str:
+    return f'<span class="unbroken">{cell}</span>'
 
 
 def _swatch(role: str) -> str:
