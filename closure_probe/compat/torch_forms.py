@@ -34,7 +34,11 @@ def form_of(sizes: Any, dtype: Any, allocation: Allocation) -> Form | None:
     slack = 1 if allocation.device == "cpu" else slack_of(size)
     if not 0 <= size - math.prod(sizes) * dtype.itemsize < slack:
         return None
-    return Form(tuple(sizes), str(dtype).removeprefix("torch."))
+    return Form(tuple(sizes), name_of(dtype))
+
+
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def slack_of(block_bytes: int) -> int:

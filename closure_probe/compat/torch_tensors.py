@@ -22,6 +22,7 @@ NAMES = (
     "torch:nn.Module.__getattr__@_parameters",
     "torch:nn.Module.__getattr__@_buffers",
     "torch:nn.Module.__getattr__@_modules",
+    "torch:nn.Module.register_forward_hook@_forward_hooks",
 )
 
 _COUNT_BYTES = 8  # torch writes the number of elements between a storage's header and its data
@@ -90,6 +91,10 @@ def dense_parts(tensor: Any) -> list[Any]:
 def is_initialised(module: Any) -> bool:
     """Whether `Module.__init__` has run, which it has not early in a subclass's."""
     return "_modules" in vars(module)
+
+
+def has_forward_hook(module: Any) -> bool:
+    return bool(vars(module).get("_forward_hooks"))
 
 
 def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from closure_probe.compat.torch_forms import Form
 from closure_probe.compat.torch_profiler import Allocation
 from closure_probe.step.places import Place
+from closure_probe.usage import rolled_up
 
 Lineage = tuple[str, ...]
 """A path, after each of the shorter paths that lead to it."""
@@ -69,6 +70,13 @@ class Block:
     @property
     def shape(self) -> tuple[int, ...]:
         return form.shape if (form := self.form) else ()
+
+    @property
+    def maker(self) -> Hashable:
+        """Equal for the blocks that one operator in the code makes, in any layer and any pass."""
+        place = self.place
+        where = place.line, place.inner, rolled_up(place.module)
+        return where, self.operator, self.event.is_backward
 
     @property
     def is_scratch(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from closure_probe.compat import torch_calls, torch_forms, torch_tensors
+from closure_probe.compat.torch_forms import Form
 from closure_probe.step import graphs, holders
 from closure_probe.step.blocks import Block, Lineage
 from closure_probe.step.ledger import Ledger
@@ -35,25 +36,25 @@ class Census:
 
     def enter(self, ledgers: Iterable[Ledger], origins: Origins) -> None:
         """Note on the ledgers' live blocks what was found. All events must have been entered."""
-        kept = list(graphs.kept_graphs(self.tensors, origins))
         roles = [(torch_calls.address_of(tensor), tensor, role) for tensor, role in self.roles]
         # The longest path goes last: `history[3]` says more than the `output` that is also it.
         held = sorted(self.tensors, key=lambda pair: len(pair[1]))
         lineages = [(torch_calls.address_of(tensor), tensor, lineage) for tensor, lineage in held]
         for ledger in ledgers:
+            live = {at: b for each in ledger.accounts.values() for at, b in each.live.items()}
+            kept = graphs.kept_graphs(self.tensors, origins, live)
             ledger.kept_graphs.update((graph.line, graph) for graph in kept)
-            for account in ledger.accounts.values():
-                block_at = block_finder(account.live.values())
-                for address, tensor, role in roles:
-                    if block := block_at(address):
-                        block.known_role = role
-                        _note_form(block, tensor)
-                for address, tensor, lineage in lineages:
-                    if block := account.live.get(address):
-                        block.holder = lineage
-                        _note_form(block, tensor)
-                for block in account.live.values():
-                    block.is_counted = True
+            block_at = block_finder(live.values())
+            for address, tensor, role in roles:
+                if block := block_at(address):
+                    block.known_role = role
+                    _note_form(block, tensor)
+            for address, tensor, lineage in lineages:
+                if block := live.get(address):
+                    block.holder = lineage
+                    _note_form(block, tensor)
+            for block in live.values():
+                block.is_counted = True
 
 
 def block_finder(blocks: Iterable[Block]) -> Callable[[int], Block | None]:
@@ -75,9 +76,8 @@ def _start(block: Block) -> int:
 def _note_form(block: Block, tensor: Any) -> None:
     """A tensor that is only a part of `block` still tells its dtype."""
     if not tensor.is_nested:
-        allocation = block.event.allocation
-        form = torch_forms.form_of(tensor.shape, tensor.dtype, allocation)
-        flat = torch_forms.form_of([block.size // tensor.element_size()], tensor.dtype, allocation)
+        form = torch_forms.form_of(tensor.shape, tensor.dtype, block.event.allocation)
+        flat = Form((block.size // tensor.element_size(),), torch_forms.name_of(tensor.dtype))
         block.known_form = form or block.form or flat
 
 

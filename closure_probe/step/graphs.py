@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.blocks import Lineage
+from closure_probe.step.blocks import Block, Lineage
 from closure_probe.step.holders import common_holder
 from closure_probe.step.origins import Origins
 from closure_probe.step.places import Place
@@ -24,23 +24,37 @@ class KeptGraph(NamedTuple):
     """Whether one value takes in a term on each pass, as in `total += loss`."""
     sequences: tuple[int, ...]
     """Of one node for each pass that was looked at."""
-    makers: frozenset[tuple[tuple[str, int], str]]
+    places: frozenset[tuple[tuple[str, int], str]]
     """The lines and modules that made its nodes."""
+    leaf_makers: frozenset[Hashable]
+    """The makers of its leaves and their gradients, which it keeps even after a backward pass."""
 
 
-def kept_graphs(tensors: Iterable[tuple[Any, Lineage]], origins: Origins) -> Iterator[KeptGraph]:
+def kept_graphs(
+    tensors: Iterable[tuple[Any, Lineage]], origins: Origins, live: Mapping[int | None, Block]
+) -> Iterator[KeptGraph]:
     """The graphs of several passes, among those of `tensors`. A backward pass may yet need them."""
+
+    def contents(roots: list[Any]) -> tuple[frozenset[Any], frozenset[Hashable]]:
+        nodes = list(_nodes(roots, origins, bool))
+        ends = (each for node, _ in nodes for each, _ in node.next_functions)
+        leaves = (each.variable for each in ends if hasattr(each, "variable"))
+        kept = filter(torch_calls.has_storage, (t for leaf in leaves for t in (leaf, leaf.grad)))
+        blocks = filter(None, (live.get(torch_calls.address_of(tensor)) for tensor in kept))
+        places = frozenset((place.line, place.module) for _, place in nodes)
+        return places, frozenset(block.maker for block in blocks)
+
     by_line = collections.defaultdict(list)
     for tensor, lineage in tensors:
         if (root := torch_calls.node_of(tensor)) and (place := _origin(root, origins)):
             by_line[place.line].append((root, place, lineage))
             if tensor.numel() == 1 and len(terms := _terms(root, place, origins)) >= SEVERAL:
-                yield KeptGraph(lineage[-1], place.line, True, terms, _makers([root], origins))
+                yield KeptGraph(lineage[-1], place.line, True, terms, *contents([root]))
     for line, held in by_line.items():
         rounds = {place.round: torch_calls.sequence_of(root) for root, place, _ in held}
         if len(rounds) >= SEVERAL and (holder := common_holder([each for *_, each in held])):
-            makers = _makers([root for root, *_ in held[-SEVERAL:]], origins)
-            yield KeptGraph(holder, line, False, tuple(rounds.values()), makers)
+            latest = [root for root, *_ in held[-SEVERAL:]]
+            yield KeptGraph(holder, line, False, tuple(rounds.values()), *contents(latest))
 
 
 def _origin(node: Any, origins: Origins) -> Place | None:
@@ -55,10 +69,6 @@ def _terms(root: Any, start: Place, origins: Origins) -> tuple[int, ...]:
 
     nodes = _nodes([root], origins, is_own)
     return tuple({place.visit: torch_calls.sequence_of(node) for node, place in nodes}.values())
-
-
-def _makers(roots: list[Any], origins: Origins) -> frozenset[tuple[tuple[str, int], str]]:
-    return frozenset((place.line, place.module) for _, place in _nodes(roots, origins, bool))
 
 
 def _nodes(

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from closure_probe.compat.torch_profiler import Allocation
 from closure_probe.step.blocks import Block, Event
 from closure_probe.step.graphs import KeptGraph
+from closure_probe.step.modules import ModelFacts
 from closure_probe.step.timeline import Point, Timeline
-from closure_probe.tree import Finding
 from closure_probe.usage import Usage
 
 _NEAR_EVENTS = 8000
@@ -108,13 +108,11 @@ class Ledger:
         """The summary that went into an out-of-memory error, if one did."""
         self.gaps: set[str] = set()
         self.has_unreported = False
-        self.module_findings: dict[tuple[str, str], Finding] = {}
+        self.models = ModelFacts()
         self.kept_graphs: dict[tuple[str, int], KeptGraph] = {}
         """By the line that made the tensors which keep them."""
         self.awaited: set[str] = set()
         """The paths that kept graphs for one backward pass through them all."""
-        self.vocabularies: set[int] = set()
-        """The sizes of the embeddings in the models that ran."""
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The modules and optimizers that ran."""
         self.backward_passes = self.optimizer_steps = 0

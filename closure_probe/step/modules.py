@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 from closure_probe.advice import rnn_weights, unregistered_modules
@@ -12,6 +13,22 @@ from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding
 
 
+@dataclass
+class ModelFacts:
+    """What looking over the models that ran has shown."""
+
+    findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
+    vocabularies: set[int] = field(default_factory=set)
+    """The sizes of their embeddings."""
+    hooked: set[str] = field(default_factory=set)
+    """The modules that have a forward hook."""
+
+    def update(self, other: ModelFacts) -> None:
+        self.findings |= other.findings
+        self.vocabularies |= other.vocabularies
+        self.hooked |= other.hooked
+
+
 class ModuleNames:
     """The path of each module that has run.
 
@@ -19,8 +36,7 @@ class ModuleNames:
     """
 
     def __init__(self) -> None:
-        self.findings: dict[tuple[str, str], Finding] = {}
-        self.vocabularies: set[int] = set()
+        self.facts = ModelFacts()
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     @property
@@ -49,13 +65,15 @@ class ModuleNames:
             children = ((key, child) for key, child in registered.items() if id(child) in known)
             pending += [(child, path + module_suffix(module, key)) for key, child in children]
             if is_a(module, "torch.nn.Embedding"):
-                self.vocabularies.add(others.get("num_embeddings", 0))
+                self.facts.vocabularies.add(others.get("num_embeddings", 0))
+            if torch_tensors.has_forward_hook(module):
+                self.facts.hooked.add(path)
             found = [rnn_weights.scattered(module, path)]
             for key, value in others.items():
                 missed = unregistered_modules.missed_in(value, known)
                 pending += ((stray, f"{path}.{key}[{n}]") for n, stray in enumerate(missed))
                 found.append(unregistered_modules.finding(f"{path}.{key}", value, missed))
-            self.findings.update({(f.code, f.path): f for f in found if f})
+            self.facts.findings.update({(f.code, f.path): f for f in found if f})
 
     def _remember(self, module: Any, path: str) -> None:
         key, names = id(module), self._names

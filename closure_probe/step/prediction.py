@@ -168,7 +168,7 @@ def predict_memory(
     fit = Fit(runs)
     scaled = fit.with_shapes_at(target)
     moment = Moment.at_peak_of(largest.ledger, scaled.blocks)
-    findings = (*largest.ledger.module_findings.values(), *diagnosis.diagnose(moment))
+    findings = (*largest.ledger.models.findings.values(), *diagnosis.diagnose(moment))
     doubt = next(doubts(fit, runs, target, scaled), "")
     if largest.second_error and largest.ledger.optimizer_steps:
         doubt = f"a second call of the step raised {largest.second_error}"

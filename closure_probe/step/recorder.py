@@ -121,8 +121,7 @@ class _Recording:
 
     def _settle(self, ledger: Ledger) -> None:
         counters = self._ledgers.pop(ledger)
-        ledger.module_findings.update(self.follower.modules.findings)
-        ledger.vocabularies |= self.follower.modules.vocabularies
+        ledger.models.update(self.follower.modules.facts)
         ledger.owners.update((id(each), each) for each in self.follower.owners)
         for line, graph in list(ledger.kept_graphs.items()):
             if self._segments.origins.are_awaited(line, graph.sequences):

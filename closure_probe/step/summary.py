@@ -39,7 +39,7 @@ def summarise(ledger: Ledger, error: BaseException | None = None) -> Usage:
     first, *others = (_traced_use(name, moments[name]) for name in order)
     return Usage(
         (dataclasses.replace(first, unused_bytes=unused), *others),
-        tuple(sorted([*findings, *ledger.module_findings.values()], key=lambda f: f.is_choice)),
+        tuple(sorted([*findings, *ledger.models.findings.values()], key=lambda f: f.is_choice)),
         failure,
         tuple(sorted({*ledger.gaps, *_unheard(ledger)})),
     )

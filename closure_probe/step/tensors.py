@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -28,18 +29,14 @@ def grouped(blocks: Iterable[Block], key: Callable[[Block], K]) -> dict[K, list[
     return dict(sorted(groups.items(), key=lambda pair: -total(pair[1])))
 
 
-def maker(block: Block) -> Hashable:
-    """Equal for the blocks that one operator in the code makes, in any layer and on any pass."""
-    place = block.place
-    return place.line, place.inner, rolled_up(place.module), block.operator, block.event.is_backward
+def by_maker(blocks: Iterable[Block]) -> Iterable[list[Block]]:
+    return grouped(blocks, lambda block: block.maker).values()
 
 
 def rounds(blocks: Iterable[Block]) -> int:
-    """How many passes of a loop made `blocks`, going by the place that had the most."""
-    by_place = grouped(blocks, lambda block: (block.place.line, block.place.module))
-    return max(
-        (len({block.place.round for block in each}) for each in by_place.values()), default=0
-    )
+    """How many passes of a loop made `blocks`, going by a typical place among theirs."""
+    by_place = grouped(blocks, lambda block: (block.maker, block.place.module))
+    return statistics.median_low(len({b.place.round for b in each}) for each in by_place.values())
 
 
 def container_of(blocks: Sequence[Block]) -> str:
@@ -53,13 +50,18 @@ def container_of(blocks: Sequence[Block]) -> str:
 
 
 def is_in_graph(block: Block, graph: KeptGraph) -> bool:
-    """Whether `block` may be one that the nodes of `graph` have saved."""
-    is_own = (block.place.line, block.place.module) in graph.makers
-    return is_own and not block.event.is_backward and block.role != "weights"
+    """Whether `block` may be one that the nodes of `graph` have saved, or one of its leaves."""
+    is_saved = (
+        block.place.line,
+        block.place.module,
+    ) in graph.places and not block.event.is_backward
+    return block.known_role not in ("weights", "gradients") and (
+        is_saved or block.maker in graph.leaf_makers
+    )
 
 
 def largest(moment: Moment) -> tuple[TensorUse, ...]:
-    groups = grouped(moment.blocks, lambda block: (maker(block), block.form, block.role))
+    groups = grouped(moment.blocks, lambda block: (block.maker, block.form, block.role))
     return tuple(_use(blocks, moment) for blocks in list(groups.values())[:_MOST_GROUPS])
 
 

@@ -58,6 +58,47 @@ def hook(repaired):
         model(torch.ones(1024, 64)).sum().backward()
 
 
+@case("piled-up", "outputs holds 72 tensors from 12 passes")
+def hooks_that_do_not_detach(repaired):
+    model, outputs = mlp(depth=6), {n: [] for n in range(1, 12, 2)}
+    for n in () if repaired else outputs:
+        model[n].register_forward_hook(lambda _m, _i, output, n=n: outputs[n].append(output))
+    for _ in range(12):
+        model(torch.ones(1024, 64)).sum().backward()
+
+
+@case("piled-up", "store holds 24 outputs of hooked modules")
+def hooks_on_every_layer_of_one_pass(repaired):
+    model, store = mlp(depth=12), {}
+    for layer in () if repaired else model:
+        layer.register_forward_hook(lambda module, _, output: store.update({module: output}))
+    with torch.no_grad():
+        model(torch.ones(1024, 64))
+
+
+@case("retained-graph", "total holds the graphs", "total += ")
+def running_loss_that_keeps_inputs_and_their_gradients(repaired):
+    model, total = mlp(depth=3), 0
+    for _ in range(20):
+        inputs = torch.ones(1024, 64, requires_grad=True)
+        (loss := model(inputs).sum()).backward()
+        total += loss.item() if repaired else loss
+
+
+@case("retained-graph", "meter.sum holds the graphs of", "self.sum += ")
+def average_meter_over_large_batches(repaired):
+    class Meter:
+        sum = 0
+
+        def update(self, value, count):
+            self.sum += value * count
+
+    model, meter = mlp(depth=1), Meter()
+    for _ in range(10):
+        batch = torch.ones(1024, 64)
+        meter.update(model(batch).mean().item() if repaired else model(batch).mean(), 1024)
+
+
 @case("gathered-predictions", "Joining them")
 def list_and_cat(repaired):
     model, predictions = nn.Linear(16, 500), []

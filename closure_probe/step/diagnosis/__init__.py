@@ -24,25 +24,23 @@ _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare
 def diagnose(moment: Moment) -> list[Finding]:
     """Faults and then choices, each with the largest saving first.
 
-    A line gets only its first mistake, which is the most specific. Where there is a mistake that
+    A line gets only its first kind of mistake, the most specific. Where there is a mistake that
     matters, the rest would be figured from a peak that is about to go, and is left out.
     """
     if not moment.bytes:
         return []
-    mistakes = _first_of_each_line(moment, _MISTAKES)
+    mistakes = _unless_taken(moment, _MISTAKES, [])
     designs = [] if mistakes else [finding for find in _DESIGNS for finding in find(moment)]
-    taken = {*mistakes, *(finding.path for finding in designs if not finding.is_choice)}
-    for path, finding in _first_of_each_line(moment, _LAST_RESORTS).items():
-        if path not in taken:
-            mistakes[path] = finding
-    matters = any(finding.saves_bytes * 5 > moment.bytes for finding in mistakes.values())
-    found = [*mistakes.values(), *designs, *(() if matters else choices.for_main_role(moment))]
+    mistakes += _unless_taken(moment, _LAST_RESORTS, [*mistakes, *designs])
+    matters = any(finding.saves_bytes * 5 > moment.bytes for finding in mistakes)
+    found = [*mistakes, *designs, *(() if matters else choices.for_main_role(moment))]
     return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
 
 
-def _first_of_each_line(moment: Moment, finders: Iterable[Finder]) -> dict[str, Finding]:
-    by_path: dict[str, Finding] = {}
+def _unless_taken(moment: Moment, finders: Iterable[Finder], known: list[Finding]) -> list[Finding]:
+    """What each of `finders` has to say of lines that have no fault yet."""
+    found: list[Finding] = []
     for find in finders:
-        for finding in sorted(find(moment), key=lambda finding: -finding.saves_bytes):
-            by_path.setdefault(finding.path, finding)
-    return by_path
+        taken = {finding.path for finding in (*known, *found) if not finding.is_choice}
+        found += (finding for finding in find(moment) if finding.path not in taken)
+    return found

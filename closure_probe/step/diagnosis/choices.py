@@ -117,8 +117,8 @@ def _accumulation(moment: Moment, batch: Sequence[Block]) -> Offer:
     brief = {block: Life(block.size, block.born, block.born + 1) for block in gradients}
     saving = moment.saving(shrunk(batch, 1 / _MICRO_BATCHES) | brief, most_of(gradients))
     fix = (
-        f"Split each batch in {_MICRO_BATCHES}, and call backward() on each part's loss / "
-        f"{_MICRO_BATCHES} before one optimizer step, as gradient_accumulation_steps does. Batch "
+        f"Split each batch in {_MICRO_BATCHES}, and call (loss / {_MICRO_BATCHES}).backward() "
+        "for each part before one optimizer step, as gradient_accumulation_steps does. Batch "
         "norm then sees smaller batches."
     )
     return "consider-accumulation", fix, saving

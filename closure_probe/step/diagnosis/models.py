@@ -20,7 +20,7 @@ _PROJECTIONS = ("aten::linear", "aten::matmul", "aten::addmm", "aten::mm", "aten
 def logits(moment: Moment) -> Iterator[Finding]:
     made = _made_by_the_step(moment)
     losses = [block for block in made if LOG_SOFTMAX in block.operators and block.shape]
-    classes = {block.shape[-1] for block in losses} | moment.ledger.vocabularies
+    classes = {block.shape[-1] for block in losses} | moment.ledger.models.vocabularies
     projected = [
         block
         for block in made

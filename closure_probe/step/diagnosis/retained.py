@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from closure_probe.sizes import format_size
 from closure_probe.step import tensors
@@ -24,12 +24,16 @@ _ADD_LESS = "Add loss.item() or loss.detach(), and not the loss itself."
 
 def graphs_with_tensors(moment: Moment) -> Iterator[Finding]:
     """Those whose holder is known, and then any others that calls have left."""
-    named: set[Block] = set()
+    made = (block for block in moment.blocks if block.known_role not in ("weights", "gradients"))
+    named = {block for each in _repeated(made, in_container=True) for block in each}
+    inputs = (block for block in moment.blocks if block.role == "inputs")
+    batches = _earlier(_repeated(inputs, in_container=False))
     for graph in sorted(moment.kept_graphs, key=lambda graph: not graph.is_running):
         held = [block for block in _of_earlier_passes(moment, graph) if block not in named]
         if total(held) >= moment.bytes / 4:
-            named.update(held)
             passes = tensors.rounds(held)
+            held += set(batches) - named - set(held)  # a first layer saves its input
+            named.update(held)
             message = (
                 f"{graph.holder} holds the graphs of {passes:,} earlier passes, and with them "
                 f"{format_size(total(held))}. Each pass adds {format_size(total(held) // passes)}."
@@ -57,15 +61,24 @@ def _finding(graph: KeptGraph, message: str, saving: int) -> Finding:
 
 def _of_earlier_passes(moment: Moment, graph: KeptGraph) -> list[Block]:
     """What `graph` alone keeps, apart from the pass that is under way."""
-    held: list[Block] = []
     saved = (block for block in moment.blocks if tensors.is_in_graph(block, graph))
-    for blocks in tensors.grouped(saved, tensors.maker).values():
-        if len({block.place.round for block in blocks}) >= SEVERAL and not tensors.container_of(
-            blocks
-        ):
-            latest = {block.place.module: block.place.round for block in blocks}
-            held += (block for block in blocks if block.place.round != latest[block.place.module])
-    return held
+    return _earlier(_repeated(saved, in_container=False))
+
+
+def _repeated(blocks: Iterable[Block], *, in_container: bool) -> Iterator[list[Block]]:
+    """Like blocks from several passes. Those in a container would stay without any graph."""
+    for each in tensors.by_maker(blocks):
+        is_repeated = len({block.place.round for block in each}) >= SEVERAL
+        if is_repeated and bool(tensors.container_of(each)) == in_container:
+            yield each
+
+
+def _earlier(groups: Iterable[list[Block]]) -> list[Block]:
+    found: list[Block] = []
+    for blocks in groups:
+        latest = {block.place.module: block.place.round for block in blocks}
+        found += (block for block in blocks if block.place.round != latest[block.place.module])
+    return found
 
 
 def _left_by_calls(moment: Moment, named: set[Block]) -> Iterator[Finding]:

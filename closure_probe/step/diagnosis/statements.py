@@ -90,16 +90,19 @@ def large_temporaries(moment: Moment) -> Iterator[Finding]:
         if (block.end or moment.ran_out) and block.role in MADE_BY_THE_STEP
         if not (block.place.is_in_optimizer or (block.place.call and block.place.call.is_module))
     )
+    blamed: set[str] = set()
     for blocks in grouped(own, lambda block: block.place.visit).values():
         largest = max(block.size for block in blocks)
         large = [block for block in blocks if block.size * 2 >= largest]
         operators = {block.event.allocation.operator: block.event.is_backward for block in large}
         # Even a lean line has a few gradients in flight, so those count half.
         weight = len(operators) - sum(operators.values()) / 2
-        if weight >= SEVERAL and total(large) >= moment.bytes * 0.4:
+        is_heavy = weight >= SEVERAL and total(large) >= moment.bytes * 0.4
+        if is_heavy and (path := path_of(large[0].place.line)) not in blamed:
+            blamed.add(path)
             yield Finding(
                 "large-temporary",
-                path_of(large[0].place.line),
+                path,
                 f"It holds {len(large):,} short-lived tensors of up to {format_size(largest)} at "
                 f"once, which is {total(large) / moment.bytes:.0%} of the peak.",
                 "Use a fused or in-place form, let constants broadcast, or work through the batch "
