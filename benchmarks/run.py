@@ -10,7 +10,8 @@ import sys
 from harness import ROOT
 from local_ray import loopback_only
 
-BENCHMARKS = ["measuring", "shapes", "offloading", "configs", "tasks", "explaining", "steps"]
+BENCHMARKS = ["measuring", "shapes", "offloading", "configs", "tasks", "explaining"]
+BENCHMARKS += ["steps", "training", "tracing"]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
