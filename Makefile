@@ -9,6 +9,7 @@ BIN := $(abspath $(VENV))/bin
 LOCAL := $(BIN)/python docs/examples/local_ray.py $(BIN)/python
 GPU_PYTHON := $(or $(CUDA_PYTHON),$(BIN)/python)
 ON_GPU := PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) docs/examples/local_ray.py $(GPU_PYTHON)
+FETCH := $(BIN)/hf download --include '*.json' --include '*.txt' --include model.safetensors
 # Collecting the others would need packages that a bare machine lacks.
 CUDA_TESTS := $(shell grep -rlE 'mark\.cuda|def test.*\bdevice\b' tests --include 'test_*.py')
 
@@ -18,6 +19,8 @@ CUDA_TESTS := $(shell grep -rlE 'mark\.cuda|def test.*\bdevice\b' tests --includ
 demo: $(VENV)/.demo
 	$(LOCAL) docs/examples/continual_learning.py
 
+# Two processes that each spin a thread for every core take several times as long.
+test: export OMP_NUM_THREADS = 1
 test: $(VENV)/.test
 	$(LOCAL) -m pytest -m "not slow and not cuda" -n 2 --dist loadfile
 	$(LOCAL) -m pytest -m "not slow and cuda" -n 2 --dist loadfile --simulated-cuda $(CUDA_TESTS)
@@ -26,10 +29,10 @@ test-all: $(VENV)/.test
 	$(LOCAL) -m pytest -m "not integration and not cuda"
 	$(LOCAL) -m pytest -m "not integration and cuda" --simulated-cuda
 
-# The tests run without a network, so the model is fetched first.
+# The tests run without a network, so the models are fetched first.
 integrations: $(VENV)/.integrations
-	$(BIN)/hf download distilbert/distilbert-base-uncased --include '*.json' --include '*.txt' \
-		--include model.safetensors
+	$(FETCH) distilbert/distilbert-base-uncased
+	$(FETCH) distilbert/distilgpt2
 	HF_HUB_OFFLINE=1 $(LOCAL) -m pytest -m integration
 
 matrix:
@@ -51,7 +54,8 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict --config-file .mkdocs.yml
 
 bench: $(VENV)/.bench
-	$(LOCAL) benchmarks/run.py $(ONLY)
+	$(FETCH) distilbert/distilgpt2
+	HF_HUB_OFFLINE=1 $(LOCAL) benchmarks/run.py $(ONLY)
 
 clean:
 	rm -rf $(VENV) build dist
