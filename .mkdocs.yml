@@ -19,8 +19,10 @@ nav:
   - budgets.md
   - command-line.md
   - step-memory.md
+  - fitting.md
   - gpus.md
   - api.md
   - formats.md
+  - upgrading.md
   - architecture.md
   - benchmarks.md

@@ -32,7 +32,13 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def with_marks(page):
+    needs_models = "transformers" in "".join(blocks(page, "python"))
+    marks = [pytest.mark.integration, pytest.mark.slow] if needs_models else []
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])
 def test_the_snippets_run(page, script, tmp_path):
     source = WHAT_THE_README_ASSUMES if page.name == "README.md" else ""
     for block in blocks(page, "python"):
@@ -60,9 +66,9 @@ def test_every_public_name_is_in_the_api_page():
 def test_every_finding_has_its_entry():
     sources = [
         *ROOT.glob("closure_probe/advice/*.py"),
-        *ROOT.glob("closure_probe/step/diagnosis/*"),
+        *ROOT.glob("closure_probe/step/diagnosis/*.py"),
     ]
     sources.append(ROOT / "closure_probe/submission/arguments.py")
     code = "".join(path.read_text() for path in sources)
-    codes = set(re.findall(r'(?:Finding\(\s*|CODE = )"([a-z-]+)"', code))
+    codes = set(re.findall(r'(?:Finding\(\s*|CODE = |return (?="consider-))"([a-z-]+)"', code))
     assert codes == set(re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "findings.md").read_text()))

@@ -56,6 +56,8 @@ with cp.trace_memory() as trace:
     step(3)
 assert_type(trace.lines[0].lineno, int)
 assert_type(cp.predict_memory(make_step, 512).largest_size_within("1GiB"), int)
+assert_type(trace.tensors[0].held_by, str)
+assert_type(cp.predict_memory(lambda size: make_step(size[0]), (8, 512)).fits("1GiB"), bool)
 
 try:
     bare({})
