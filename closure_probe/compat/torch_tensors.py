@@ -100,10 +100,12 @@ def has_forward_hook(module: Any) -> bool:
 def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """What is registered on a module, and its other attributes.
 
-    `named_children()` and its kin skip a second name for one object, and can be overridden.
+    `named_children()` and its kin skip a second name for one object, and can be overridden. A
+    module from `torch.jit.trace` has nothing registered on itself.
     """
     others = dict(vars(module))
-    registered = {**others.pop("_parameters"), **others.pop("_buffers"), **others.pop("_modules")}
+    tables = (others.pop(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+    registered = {name: each for table in tables for name, each in table.items()}
     for name in [name for name in others if name.startswith("_")]:
         if name.endswith(("_hooks", "_kwargs", "_called", "_set")) and not others[name]:
             del others[name]  # torch's own hook tables, a dozen to each module

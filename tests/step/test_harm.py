@@ -1,5 +1,6 @@
 """A trace leaves the program as it found it: its children, threads, stack and tools."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import os
@@ -263,3 +264,73 @@ def test_a_profiler_after_a_trace_is_not_made_talkative(script):
             pass
     """)
     assert "INFO" not in done.stderr
+
+
+def sparse_embedding():
+    table = nn.Embedding(2000, 64, sparse=True)
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    table(torch.arange(100)).sum().backward()
+    optimizer.step()
+    return table.weight.detach()
+
+
+def closure_optimizer():
+    weight = torch.ones(64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight], max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (weight - 3).square().sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    return weight.detach()
+
+
+def frames_with_generators():
+    def batches():
+        for number in range(6):
+            with contextlib.suppress(KeyError):
+                yield torch.full((64,), number)
+
+    async def total():
+        return sum([await asyncio.sleep(0, each) for each in batches()])
+
+    next(interrupted := batches())
+    return asyncio.run(total()) + interrupted.throw(KeyError)
+
+
+UNUSUAL = {
+    "sparse": sparse_embedding,
+    "lbfgs": closure_optimizer,
+    "generators": frames_with_generators,
+    "index with gaps": lambda: torch.ones(4, 4, 4)[:, torch.arange(2), None, torch.arange(2)],
+    "complex": lambda: torch.fft.fft(torch.rand(64)).conj().resolve_conj(),
+    "quantised": lambda: torch.quantize_per_tensor(
+        torch.rand(64), 0.1, 0, torch.qint8
+    ).dequantize(),
+    "jagged": lambda: nn.Linear(4, 4)(
+        torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+    ).values(),
+    "vmap": lambda: torch.vmap(torch.func.grad(nn.Sigmoid()))(torch.rand(64)),
+    "jit": lambda: torch.jit.trace(nn.Linear(4, 4), torch.ones(4))(torch.ones(4)),
+    "script": lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 4)))(torch.ones(4)),
+    "lazy": lambda: nn.LazyLinear(4)(torch.ones(4)),
+    "inference": lambda: torch.inference_mode()(nn.Linear(4, 4))(torch.ones(2, 4)),
+    "meta": lambda: torch.tensor(nn.Linear(4, 4).to("meta")(torch.ones(4, device="meta")).shape),
+    "mkldnn": lambda: torch.rand(8, 8).to_mkldnn().clone().to_dense(),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("run", UNUSUAL.values(), ids=UNUSUAL)
+def test_unusual_tensors_and_frames_give_the_same_results(run):
+    torch.manual_seed(0)
+    expected = run()
+    torch.manual_seed(0)
+    with cp.trace_memory() as trace:
+        result = run()
+        last = torch.empty(MIB)
+    assert torch.equal(result, expected)
+    assert (trace.tensors[0].held_by, trace.tensors[0].bytes) == ("last", last.nbytes)
+    assert (trace.lines[0].source, trace.gaps) == ("last = torch.empty(MIB)", ())
