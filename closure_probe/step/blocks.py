@@ -79,6 +79,11 @@ class Block:
         return where, self.operator, self.event.is_backward
 
     @property
+    def is_the_models(self) -> bool:
+        """Whether it was seen to be a weight, or a weight's gradient."""
+        return self.known_role in ("weights", "gradients")
+
+    @property
     def is_scratch(self) -> bool:
         """Whether the operator that made it also freed it."""
         return (

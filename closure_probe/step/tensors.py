@@ -51,13 +51,10 @@ def container_of(blocks: Sequence[Block]) -> str:
 
 def is_in_graph(block: Block, graph: KeptGraph) -> bool:
     """Whether `block` may be one that the nodes of `graph` have saved, or one of its leaves."""
-    is_saved = (
-        block.place.line,
-        block.place.module,
-    ) in graph.places and not block.event.is_backward
-    return block.known_role not in ("weights", "gradients") and (
-        is_saved or block.maker in graph.leaf_makers
-    )
+    if block.is_the_models:
+        return False
+    is_forwards = (block.place.line, block.place.module) in graph.places
+    return (is_forwards and not block.event.is_backward) or block.maker in graph.leaf_makers
 
 
 def largest(moment: Moment) -> tuple[TensorUse, ...]:

@@ -17,6 +17,9 @@ _INDEX = re.compile(r"\[\d+\]")
 _HALF_PRECISION = ("bfloat16", "float16")
 _STAYS_FLOAT32 = re.compile(r"softmax|embedding|loss", re.IGNORECASE)
 
+Offer = tuple[str, str, int] | None
+"""A code, a fix and a saving, or nothing where the step has that remedy already."""
+
 
 def for_main_role(moment: Moment) -> Iterator[Finding]:
     batch = _of_the_batch(moment)
@@ -44,10 +47,6 @@ def for_main_role(moment: Moment) -> Iterator[Finding]:
     for code, fix, saving in filter(None, offers):
         if saving >= max(moment.bytes / 6, _SMALLEST_SAVING):
             yield Finding(code, main_path(shares[role]), message, fix, saving)
-
-
-Offer = tuple[str, str, int] | None
-"""A code, a fix and a saving, or nothing where the step has that remedy already."""
 
 
 def _of_the_batch(moment: Moment) -> list[Block]:
@@ -78,10 +77,8 @@ def _checkpointing(moment: Moment, layers: dict[str, list[Block]]) -> Offer:
     if not layers or any(block.is_recomputed for block in moment.around):
         return None
     names, example = list(layers), rolled_up(max(layers, key=lambda name: total(layers[name])))
-    is_flat = all(
-        len({(b.place.module, b.operator) for b in each}) == 1 for each in layers.values()
-    )
-    if is_flat:  # a single operator has nothing inside it to drop
+    makers = ({(b.place.module, b.operator) for b in each} for each in layers.values())
+    if max(map(len, makers)) == 1:  # a single operator has nothing inside it to drop
         count = max(round(math.sqrt(len(names))), 2)
         length = len(names) // count
         segments = [names[n * length : (n + 1) * length] for n in range(count - 1)]
@@ -128,11 +125,10 @@ def _autocast(moment: Moment, batch: Sequence[Block]) -> Offer:
     if any(block.form and block.form.dtype in _HALF_PRECISION for block in batch):
         return None
     # Embeddings stay in float32, and so does the stream that layer norms read them from.
-    has_stream = any(block.operator == "aten::layer_norm" for block in batch)
     streams = {block.size for block in batch if block.operator == "aten::layer_norm"}
 
     def is_halved(block: Block) -> bool:
-        is_stream = has_stream and block.operator == "aten::add" and block.size in streams
+        is_stream = block.operator == "aten::add" and block.size in streams
         return _is_float32(block) and not (is_stream or _STAYS_FLOAT32.search(block.operator))
 
     weights = max(most_of(moment.by_role[role]) for role in ("weights", "gradients"))

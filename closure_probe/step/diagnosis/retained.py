@@ -24,7 +24,7 @@ _ADD_LESS = "Add loss.item() or loss.detach(), and not the loss itself."
 
 def graphs_with_tensors(moment: Moment) -> Iterator[Finding]:
     """Those whose holder is known, and then any others that calls have left."""
-    made = (block for block in moment.blocks if block.known_role not in ("weights", "gradients"))
+    made = (block for block in moment.blocks if not block.is_the_models)
     named = {block for each in _repeated(made, in_container=True) for block in each}
     inputs = (block for block in moment.blocks if block.role == "inputs")
     batches = _earlier(_repeated(inputs, in_container=False))
