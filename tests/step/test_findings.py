@@ -183,6 +183,16 @@ def logits_of_which_only_the_last_are_used(repaired):
         return head(hidden[:, -1]) if repaired else head(hidden)[:, -1]
 
 
+@case("large-logits", "vocabulary of 16,000")
+def logits_beside_layers_as_wide_as_the_table_of_positions(repaired):
+    body = nn.Sequential(nn.Embedding(16_000, 8), nn.Linear(8, 1024), nn.Linear(1024, 8))
+    body.extend([nn.Linear(8, 1024), nn.Linear(1024, 8)])
+    body[0].positions, head = nn.Embedding(1024, 8), nn.Linear(8, 16_000)
+    with torch.no_grad():
+        hidden = body(torch.randint(16_000, (2, 128)))
+        return head(hidden[:, -1]) if repaired else head(hidden)[:, -1]
+
+
 @case("attention-matrix", "(2, 4, 256, 256)")
 def attention_by_hand(repaired):
     q, k, v = (torch.ones(2, 4, 256, 16, requires_grad=True) for _ in range(3))

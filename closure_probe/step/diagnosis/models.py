@@ -20,15 +20,16 @@ _PROJECTIONS = ("aten::linear", "aten::matmul", "aten::addmm", "aten::mm", "aten
 def logits(moment: Moment) -> Iterator[Finding]:
     made = _made_by_the_step(moment)
     losses = [block for block in made if LOG_SOFTMAX in block.operators and block.shape]
-    classes = {block.shape[-1] for block in losses} | moment.ledger.models.vocabularies
+    # The largest only: a table of positions may be as long as a hidden layer is wide.
+    sizes = [block.shape[-1] for block in losses] or moment.ledger.models.vocabularies
+    classes = max(sizes, default=0)
     projected = [
         block
         for block in made
         if block.operator in _PROJECTIONS or block.is_recomputed
-        if len(block.shape) > 1 and block.shape[-1] in classes
-        if block.shape[-1] >= _LARGE_VOCABULARY and LOG_SOFTMAX not in block.operators
+        if block.shape[1:][-1:] == (classes,) and LOG_SOFTMAX not in block.operators
     ]
-    if not projected or _is_chunked(projected, made):
+    if classes < _LARGE_VOCABULARY or not projected or _is_chunked(projected, made):
         return
     shape = max(projected, key=lambda block: block.size).shape
     # A shift by one token leaves a little less, and a weight's gradient may have that axis too.
