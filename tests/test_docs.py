@@ -70,5 +70,5 @@ def test_every_finding_has_its_entry():
     ]
     sources.append(ROOT / "closure_probe/submission/arguments.py")
     code = "".join(path.read_text() for path in sources)
-    codes = set(re.findall(r'(?:Finding\(\s*|CODE = |return (?="consider-))"([a-z-]+)"', code))
+    codes = set(re.findall(r'(?:Finding\(\s*|CODE = |return (?="consider-))"([a-z0-9-]+)"', code))
     assert codes == set(re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "findings.md").read_text()))

@@ -158,5 +158,6 @@ def test_a_memory_trace_marks_its_peak(visit):
     expect(page.locator("svg text.peak")).to_have_text(
         f"peak: {step.trace.peak_bytes / 2**20:.1f} MiB"
     )
-    expect(page.locator("table").first).to_contain_text("x[x > 1] *= 0.1")
+    expect(page.locator("table").nth(1)).to_contain_text("x[x > 1] *= 0.1")
+    expect(page.locator("svg path.temporaries")).to_have_css("fill", "rgb(217, 100, 74)")
     expect(page.locator(".findings")).to_contain_text("mask-indexing")
