@@ -247,6 +247,17 @@ def checkpointed_segments(repaired):
     train(model, torch.ones(4096, 64), repaired and forward)
 
 
+@case("consider-checkpointing", "Sequential.stem[*], Sequential.layer1[*], ")
+def checkpointed_resnet(repaired):
+    def forward(x):
+        for stage in model:
+            for layer in stage:
+                x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+    train(model := resnet18(), torch.ones(48, 3, 96, 96), repaired and forward, torch.optim.SGD)
+
+
 @case("consider-accumulation")
 def accumulated_gradients(repaired):
     train(encoder(), torch.ones(32, 48, 64), parts=4 if repaired else 1)

@@ -74,36 +74,49 @@ def _layers(activations: Sequence[Block]) -> dict[str, list[Block]]:
 
 
 def _checkpointing(moment: Moment, layers: dict[str, list[Block]]) -> Offer:
-    if not layers or any(block.is_recomputed for block in moment.around):
+    recomputed = (block.place.module for block in moment.around if block.is_recomputed)
+    if not layers or any(map(_INDEX.search, recomputed)):
         return None
-    names, example = list(layers), rolled_up(max(layers, key=lambda name: total(layers[name])))
+    names = list(layers)
+    lists = list(dict.fromkeys(map(rolled_up, names)))
     makers = ({(b.place.module, b.operator) for b in each} for each in layers.values())
     if max(map(len, makers)) == 1:  # a single operator has nothing inside it to drop
         count = max(round(math.sqrt(len(names))), 2)
         length = len(names) // count
         segments = [names[n * length : (n + 1) * length] for n in range(count - 1)]
-        how = f"Call checkpoint_sequential({example[:-3]}, {count}, x, use_reentrant=False)"
+        how = f"Call checkpoint_sequential({lists[0][:-3]}, {count}, x, use_reentrant=False)"
     else:
         segments = [[name] for name in names]
         how = (
-            f"Call each of {example} through checkpoint(layer, x, use_reentrant=False), or call "
-            "gradient_checkpointing_enable() on a Hugging Face model"
+            f"Call each of {', '.join(lists)} through checkpoint(layer, x, use_reentrant=False), "
+            "or call gradient_checkpointing_enable() on a Hugging Face model"
         )
     changes: dict[Block, Life] = {}
     for segment in segments:
         blocks = sorted((b for name in segment for b in layers[name]), key=lambda b: b.born)
-        for *inside, _output in tensors.grouped(blocks, lambda block: block.place.round).values():
-            changes |= _recomputed(inside, segment)
+        for of_one_pass in tensors.grouped(blocks, lambda block: block.place.round).values():
+            changes |= _recomputed(of_one_pass, segment)
     fix = f"{how}. Each layer's forward pass then runs twice."
     return "consider-checkpointing", fix, moment.saving(changes)
 
 
 def _recomputed(blocks: Sequence[Block], segment: Sequence[str]) -> dict[Block, Life]:
-    """A checkpoint's blocks live only from the start of its own backward pass."""
+    """A checkpoint's blocks live only from the start of its own backward pass.
+
+    Its output lives until then at least, as the next one's input.
+    """
+    outputs = list(filter(_may_be_an_output, blocks))[-1:]
     saved = ((block, block.end) for block in blocks if block.end and block.end.is_backward)
     own = [block for block, end in saved if end.place.module.startswith(tuple(segment))]
     start = min((block.died for block in own), default=0) - 1
-    return {block: Life(block.size, start, block.died) for block in own}
+    changes = {block: Life(block.size, start, block.died) for block in own}
+    return changes | {b: Life(b.size, b.born, max(b.died, start)) for b in outputs}
+
+
+def _may_be_an_output(block: Block) -> bool:
+    """A norm's statistics and a pooling's indices are made after it."""
+    is_float = block.form is not None and "float" in block.form.dtype
+    return is_float and len(block.shape) > 1 and block.shape[-1] > 1
 
 
 def _accumulation(moment: Moment, batch: Sequence[Block]) -> Offer:
