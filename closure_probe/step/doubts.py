@@ -19,7 +19,8 @@ def doubts(fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run) -> I
             yield f"checking the fit takes {FEWEST_RUNS} sizes, and {len(arm)} were run"
     if not fit.run.first_peak:
         yield "torch allocated nothing in this thread"
-    if (most := fit.at(target, fastest=True).peak) > scaled.peak * (1 + _TOLERANCE):
+    most = fit.at(target, fastest=True).peak if scaled.is_rounded else scaled.peak
+    if most > scaled.peak * (1 + _TOLERANCE):
         yield (
             "the sizes that were run are so small that the allocator's rounding could hide growth "
             f"up to {format_size(most)}"

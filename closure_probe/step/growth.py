@@ -147,7 +147,7 @@ class Fit:
     def _curve(self, block: Block, size: Point, fastest: bool) -> Curve:
         first, *others = (curves[block][-1 if fastest else 0] for curves in self._curves)
         factor = math.prod(map(_ratio, others, size[1:], self.corner[1:]))
-        return tuple(coefficient * factor for coefficient in first) if others else first
+        return tuple(coefficient * factor for coefficient in first)
 
     def _side(self, block: Block, side: int, size: Point) -> int:
         length = float(block.shape[side])
