@@ -51,8 +51,7 @@ class Moment:
     @classmethod
     def at_peak_of(cls, ledger: Ledger, blocks: Sequence[Block]) -> Moment:
         """For blocks that have other sizes than those which `ledger` recorded."""
-        ends = [(at, size) for b in blocks for at, size in ((b.born, b.size), (b.died, -b.size))]
-        ends.sort()
+        ends = _ends(blocks)
         levels = [0, *itertools.accumulate(size for _, size in ends)]
         position = ends[peak - 1][0] if (peak := levels.index(max(levels))) else -1
         times = (block.event.time_ns for block in blocks if block.born == position)
@@ -61,7 +60,7 @@ class Moment:
     @functools.cached_property
     def blocks(self) -> list[Block]:
         """Those that are live."""
-        return [block for block in self.around if block.born <= self.position < block.died]
+        return self.live(self.around)
 
     @functools.cached_property
     def bytes(self) -> int:
@@ -93,8 +92,14 @@ class Moment:
 
 def most_of(lives: Iterable[Life | Block]) -> float:
     """The most that `lives` hold at once."""
-    ends = (each for life in lives for each in ((life.born, life.size), (life.died, -life.size)))
-    return max(itertools.accumulate(size for _, size in sorted(ends)), default=0)
+    return max(itertools.accumulate(size for _, size in _ends(lives)), default=0)
+
+
+def _ends(lives: Iterable[Life | Block]) -> list[tuple[float, float]]:
+    """The position of each birth and death, in order, with the change that it makes."""
+    return sorted(
+        end for each in lives for end in ((each.born, each.size), (each.died, -each.size))
+    )
 
 
 def path_of(line: tuple[str, int]) -> str:

@@ -94,8 +94,7 @@ class Place:
     @property
     def model_call(self) -> Call | None:
         """The outermost call of a module that it is in."""
-        call = self.call
-        return (call.outermost or call) if call and call.module else None
+        return call.root if (call := self.call) and call.module else None
 
     @property
     def round(self) -> object:
@@ -132,14 +131,17 @@ class Call:
         self.site, self.callee = site, callee
         self.is_module = module is not None
         self.module = site.module if module is None else module
-        self.outermost: Call | None = None
+        self.outermost = site.model_call
         """The outermost module call around this one."""
-        if site.call and site.module:
-            self.outermost = site.call.outermost or site.call
         self.start_ns, self.end_ns = time.perf_counter_ns(), math.inf
         self.backward_ns: int | None = None
         self.outputs: tuple[int, ...] = ()
         self.graph_ends: list[float] = []
+
+    @property
+    def root(self) -> Call:
+        """The outermost module call around this one, or else this one."""
+        return self.outermost or self
 
     def returned(self, result: object) -> None:
         """Leave a token on each result's autograd node, to learn when that node goes."""

@@ -91,7 +91,7 @@ class Segments:
                 found[node] = place
                 if node.sequence >= 0 and node.thread is None:
                     self.origins.add_consumed(node.sequence, place)
-                if (call := place.call and (place.call.outermost or place.call)) is not None:
+                if call := place.call and place.call.root:
                     call.backward_ns = call.backward_ns or clock(node.time_ns)
         return found
 

@@ -85,8 +85,7 @@ def _left_by_calls(moment: Moment, named: set[Block]) -> Iterator[Finding]:
     """Find repeated calls whose graphs are alive, and not waiting for one backward pass."""
     held: collections.Counter[Call] = collections.Counter()
     for block in moment.blocks:
-        inner = block.place.call
-        call = inner and (inner.outermost or inner)
+        call = block.place.call and block.place.call.root
         is_saved = not block.event.is_backward and block not in named
         if call and is_saved and block.event.allocation.address not in call.outputs:
             held[call] += block.size
