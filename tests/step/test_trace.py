@@ -225,6 +225,7 @@ def test_faults_in_the_modules_that_ran():
 
 
 def test_traces_nest_and_the_trace_function_is_put_back(device):
+    gc.collect()  # on a GPU, freeing earlier tests' garbage would lower the level
     before = sys.gettrace()
     with cp.trace_memory() as outer:
         kept = torch.ones(MIB)
