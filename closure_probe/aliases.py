@@ -1,13 +1,20 @@
 """The former names of modules, which pickles from earlier releases still spell out."""
 
+import importlib
 import sys
 
-from closure_probe.report import changes
-from closure_probe.step import prediction, trace
-
-_FORMER_NAMES = {"diffing": changes, "step.predicting": prediction, "step.tracing": trace}
+_FORMER_NAMES = {
+    "diffing": "report.changes",
+    "explaining": "report.explanation",
+    "guarding": "api.guards",
+    "measuring": "report.measurement",
+    "probing": "api.probes",
+    "step.predicting": "step.prediction",
+    "step.tracing": "step.trace",
+}
 
 
 def register() -> None:
     """Let `pickle.load` find each module under its former name."""
-    sys.modules.update({f"closure_probe.{old}": new for old, new in _FORMER_NAMES.items()})
+    for old, new in _FORMER_NAMES.items():
+        sys.modules[f"closure_probe.{old}"] = importlib.import_module(f"closure_probe.{new}")

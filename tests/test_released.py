@@ -1,8 +1,10 @@
-"""What release 0.1.0 pickled. Tune keeps such errors, with their reports, in users' results."""
+"""What earlier releases pickled. Tune keeps such errors, with their reports, in users' results."""
 
 import functools
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,11 +13,11 @@ from helpers import culprits, found
 import closure_probe as cp
 from closure_probe.pytest_plugin.budgets import Budget
 
-PICKLES = Path(__file__).parent / "released" / "pickles-0.1.0"
+RELEASED = Path(__file__).parent / "released"
 
 
-def load(name):
-    return pickle.loads((PICKLES / f"{name}.pkl").read_bytes())
+def load(name, release="0.1.0"):
+    return pickle.loads((RELEASED / f"pickles-{release}" / f"{name}.pkl").read_bytes())
 
 
 def test_a_report():
@@ -88,3 +90,44 @@ def test_a_decorators_state_still_answers_to_its_former_path():
     assert "over its budget" in Budget.parse("1MB", {"wrapper:*": 10}).breaches(report)[0]
     saved = json.dumps(report.to_dict()).replace("lambda:cache", "wrapper:cache")
     assert report.diff(cp.Report.from_dict({**json.loads(saved), "renamed": {}})).changes == ()
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_every_public_name_loads_from_its_former_module(release):
+    """A trainable that mentions one of our functions is pickled with that function's module."""
+    names = load("public-names", release)
+    assert len(names) > 20
+    assert names == {name: getattr(cp, name) for name in names}
+
+
+@pytest.mark.parametrize("name", ["description", "prediction", "public-names"])
+def test_a_pickle_can_be_the_first_to_import_the_package(name):
+    code = "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)).__name__.lower())"
+    saved = (RELEASED / "pickles-0.2.0" / f"{name}.pkl").read_bytes()
+    done = subprocess.run([sys.executable, "-c", code], input=saved, capture_output=True)
+    assert done.stdout.decode().strip() in (name, "dict"), done.stderr
+
+
+def test_a_report_a_diff_and_errors_of_0_2_0():
+    report = load("report", "0.2.0")
+    assert culprits(report)[:2] == ["self.history", "param_space['table']"]
+    assert report.rebuilt == ("self.lock",)
+    assert report["wrapper:cache['rows']"] is report["load:cache['rows']"]
+    assert cp.Report.from_dict(report.to_dict()) == report
+    assert load("diff", "0.2.0").changes[0].path == "self.history"
+    *carrying, without = load("errors", "0.2.0")
+    assert [error.report for error in carrying] == [report] * 4
+    assert (type(without), without.report) == (cp.FormatError, None)
+
+
+def test_traces_and_a_prediction_of_0_2_0():
+    trace, prediction = load("trace", "0.2.0"), load("prediction", "0.2.0")
+    assert (trace.tensors[0].held_by, trace.findings[0].code) == ("kept", "piled-up")
+    assert "held by kept, which gains 1.0 MiB on each pass" in str(trace)
+    assert load("out-of-memory", "0.2.0").report.failure.bytes == 2**47
+    assert (prediction.total_bytes, prediction.largest_size_within("16MiB")) == (13_115_400, 682)
+    assert "12.5 MiB on cpu, in all" in str(prediction)
+
+
+def test_a_description_of_0_2_0():
+    assert load("description", "0.2.0") == cp.Description("dataset", "3 shards", {".rows": [1]})
