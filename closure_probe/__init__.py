@@ -6,7 +6,7 @@ Importing this package loads neither Ray nor torch.
 from closure_probe import aliases
 from closure_probe.api.guards import Guard, guard, install, uninstall
 from closure_probe.api.probes import probe
-from closure_probe.capture.describers import Description, register_describer
+from closure_probe.capture.objects.describers import Description, register_describer
 from closure_probe.errors import (
     ClosureProbeError,
     ClosureSizeWarning,

@@ -4,6 +4,8 @@ import importlib
 import sys
 
 _FORMER_NAMES = {
+    "capture.describers": "capture.objects.describers",
+    "capture.describers.description": "capture.objects.describers.description",
     "diffing": "report.changes",
     "explaining": "report.explanation",
     "guarding": "api.guards",

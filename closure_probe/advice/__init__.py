@@ -21,7 +21,7 @@ from closure_probe.advice import (
     unregistered_modules,
     whole_tables,
 )
-from closure_probe.capture.entries import Capture
+from closure_probe.capture.naming.entries import Capture
 from closure_probe.errors import describe_error
 from closure_probe.paths import printable
 from closure_probe.tree import Finding

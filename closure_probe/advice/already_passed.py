@@ -6,8 +6,8 @@ import collections
 from collections.abc import Iterator
 
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture import repeats
-from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.naming import repeats
+from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
 

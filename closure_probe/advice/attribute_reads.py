@@ -12,8 +12,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from closure_probe.capture.variables import nested_code
-from closure_probe.capture.wrappers import parameter_names
+from closure_probe.capture.objects.variables import nested_code
+from closure_probe.capture.objects.wrappers import parameter_names
 
 _ATTRIBUTE_OPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
 _TRANSPARENT_OPS = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")

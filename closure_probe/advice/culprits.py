@@ -7,10 +7,10 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from closure_probe import paths
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.importable import is_installed
-from closure_probe.capture.members import attributes
-from closure_probe.capture.ownership import is_typed
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import is_typed
+from closure_probe.capture.objects.importable import is_installed
+from closure_probe.capture.objects.members import attributes
 from closure_probe.tree import FOLDED, Node
 
 MOST_CULPRITS = 10

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture import arrays
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.ownership import last_typed
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import last_typed
+from closure_probe.capture.objects import arrays
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import loaded_class
 from closure_probe.tree import Finding

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from closure_probe import paths
-from closure_probe.capture.entries import Entry
+from closure_probe.capture.naming.entries import Entry
 
 
 def leave_line(entry: Entry) -> str:

@@ -11,11 +11,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.counter import pickled_size
-from closure_probe.capture.entries import Capture
-from closure_probe.capture.importable import is_installed
-from closure_probe.capture.variables import global_names
-from closure_probe.capture.wrappers import call_method, is_class, layers
+from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.objects.importable import is_installed
+from closure_probe.capture.objects.variables import global_names
+from closure_probe.capture.objects.wrappers import call_method, is_class, layers
+from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 

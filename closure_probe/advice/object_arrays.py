@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture.entries import Capture
-from closure_probe.capture.ownership import last_typed
+from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.compat import ray_tune
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding

@@ -6,7 +6,7 @@ import collections
 import functools
 from collections.abc import Collection, Iterable
 
-from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.naming.entries import Capture, Entry
 
 
 class Removal:

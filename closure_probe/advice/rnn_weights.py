@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.describers.torch_objects import data_bytes, storages_of
-from closure_probe.capture.entries import Capture, Entry
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.objects.describers.torch_objects import data_bytes, storages_of
 from closure_probe.compat import ray_tensors, torch_tensors
 from closure_probe.compat.classes import is_a
 from closure_probe.sizes import format_size

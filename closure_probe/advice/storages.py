@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from closure_probe.advice import rnn_weights
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture.describers.torch_objects import data_bytes, is_dense, storages_of
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.ownership import last_typed
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import last_typed
+from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense, storages_of
 from closure_probe.compat import torch_tensors
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.advice.leaving import leave_line
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.loading import Unloadable, unloadables
-from closure_probe.capture.ownership import to_act_on
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import to_act_on
+from closure_probe.capture.sizing.loading import Unloadable, unloadables
 from closure_probe.tree import Finding
 
 

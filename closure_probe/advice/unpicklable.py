@@ -12,11 +12,11 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice.leaving import leave_line
-from closure_probe.capture.describers.description import counted
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.importable import Workers, package_of
-from closure_probe.capture.ownership import to_act_on
-from closure_probe.capture.wrappers import is_class, layers, name_of
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import to_act_on
+from closure_probe.capture.objects.describers.description import counted
+from closure_probe.capture.objects.importable import Workers, package_of
+from closure_probe.capture.objects.wrappers import is_class, layers, name_of
 from closure_probe.compat import torch_code
 from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding

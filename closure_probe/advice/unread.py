@@ -10,12 +10,12 @@ from closure_probe import paths
 from closure_probe.advice.attribute_reads import Escapes, method_reads, reads_through, with_methods
 from closure_probe.advice.removal import Removal
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.importable import Workers, is_installed
-from closure_probe.capture.members import attributes
-from closure_probe.capture.ownership import is_typed
-from closure_probe.capture.variables import bindings
-from closure_probe.capture.wrappers import call_method, is_forwarder, layers
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import is_typed
+from closure_probe.capture.objects.importable import Workers, is_installed
+from closure_probe.capture.objects.members import attributes
+from closure_probe.capture.objects.variables import bindings
+from closure_probe.capture.objects.wrappers import call_method, is_forwarder, layers
 from closure_probe.compat import ray_tune
 from closure_probe.tree import Finding
 

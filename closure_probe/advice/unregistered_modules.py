@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from closure_probe.capture.describers.description import counted
-from closure_probe.capture.entries import Capture
+from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.objects.describers.description import counted
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.torch_tensors import registered, tensors_below
 from closure_probe.tree import Finding

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from closure_probe.capture.entries import Capture
+from closure_probe.capture.naming.entries import Capture
 
 _HEAVY_BYTES = 100_000
 

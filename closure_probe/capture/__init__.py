@@ -1,7 +1,6 @@
-"""From a live object to a named tree.
+"""From a live object, or a pickle file, to a named tree. Data goes one way through three folders.
 
-`totals` leads the way to a `graph`. A `survey` opens what is worth naming, by its `layout`, and the
-`walker` numbers that in pickle's order. `tails` weighs all the rest on a `scale`, and the `counter`
-gives the exact total. Then `entries` gives each object the path that a user would type, and `nodes`
-turns the result into plain data. `pickles` builds the same graph from a file.
+`objects` knows what one object is and holds. `sizing` follows pickle through all of them, and gives
+a graph with exact bytes. `naming` gives that graph the paths that a user would type. `pickles`
+takes the place of `sizing` for a file.
 """

@@ -14,7 +14,7 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.advice.param_space import HEAVY_BYTES
-from closure_probe.capture.counter import pickled_size
+from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker import labels

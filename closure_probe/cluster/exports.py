@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from closure_probe.capture.counter import pickled_size
+from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.cluster.entry_point import exported_route
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.keeper import Lease

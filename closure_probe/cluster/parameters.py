@@ -7,7 +7,7 @@ import operator
 import pickle
 from typing import Any
 
-from closure_probe.capture.wrappers import layers
+from closure_probe.capture.objects.wrappers import layers
 from closure_probe.cluster.envelope import envelope
 from closure_probe.compat import ray_core, ray_store, ray_tune
 from closure_probe.repair.deferred import Deferred

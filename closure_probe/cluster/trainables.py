@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.capture import repeats
+from closure_probe.capture.naming import repeats
 from closure_probe.cluster import gpus
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload

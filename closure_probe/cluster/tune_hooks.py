@@ -7,7 +7,7 @@ import copy
 import dataclasses
 from typing import Any
 
-from closure_probe.capture.counter import pickled_size
+from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.cluster import parameters, trainables
 from closure_probe.cluster.configs import MovedValues
 from closure_probe.cluster.entry_point import (

@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture import loading
-from closure_probe.capture.changes import Changes, Reduce
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.importable import Workers, is_installed, package_of
-from closure_probe.capture.members import Member
-from closure_probe.capture.ownership import Ownership
-from closure_probe.capture.wrappers import is_class
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import Ownership
+from closure_probe.capture.objects.importable import Workers, is_installed, package_of
+from closure_probe.capture.objects.members import Member
+from closure_probe.capture.objects.wrappers import is_class
+from closure_probe.capture.sizing import loading
+from closure_probe.capture.sizing.changes import Changes, Reduce
 from closure_probe.compat.picklers import by_value
 from closure_probe.errors import UnpicklableCaptureError, describe_error
 from closure_probe.repair import references

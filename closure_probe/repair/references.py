@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe import paths
-from closure_probe.capture.entries import Capture, Entry
-from closure_probe.capture.members import Member
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.objects.members import Member
 
 CONTAINERS = (dict, list, tuple, set, frozenset)
 

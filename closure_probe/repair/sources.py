@@ -15,8 +15,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from closure_probe.capture.importable import Workers, is_installed, package_of
-from closure_probe.capture.variables import nested_code
+from closure_probe.capture.objects.importable import Workers, is_installed, package_of
+from closure_probe.capture.objects.variables import nested_code
 
 
 class Source(NamedTuple):

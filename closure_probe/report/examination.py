@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits, reach_in
-from closure_probe.capture import collector, repeats
-from closure_probe.capture.entries import Capture
-from closure_probe.capture.importable import Workers, is_installed
-from closure_probe.capture.members import loads_its_own_way
-from closure_probe.capture.memory import memory_sizes
-from closure_probe.capture.nodes import freeze
-from closure_probe.capture.reducer import Reducer, StandardReducer
-from closure_probe.capture.totals import weigh
-from closure_probe.capture.wrappers import layers, name_of
+from closure_probe.capture.naming import repeats
+from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.naming.memory_sizes import memory_sizes
+from closure_probe.capture.naming.nodes import freeze
+from closure_probe.capture.objects.importable import Workers, is_installed
+from closure_probe.capture.objects.members import loads_its_own_way
+from closure_probe.capture.objects.wrappers import layers, name_of
+from closure_probe.capture.sizing import collector
+from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
+from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.picklers import is_ray_in_use
 from closure_probe.errors import UnpicklableCaptureError

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from closure_probe.advice.culprits import find_culprits
-from closure_probe.capture.describers import register_describer
-from closure_probe.capture.entries import Capture
-from closure_probe.capture.graph import Graph
-from closure_probe.capture.nodes import freeze
+from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.naming.nodes import freeze
+from closure_probe.capture.objects.describers import register_describer
 from closure_probe.capture.pickles import containers, machine, opcodes, shapes
 from closure_probe.capture.pickles.machine import Shadow
-from closure_probe.capture.totals import settle
+from closure_probe.capture.sizing.graph import Graph
+from closure_probe.capture.sizing.totals import settle
 from closure_probe.errors import FormatError
 from closure_probe.report import Report
 from closure_probe.report.files import FilePath

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture import variables
-from closure_probe.capture.describers.torch_objects import module_suffix
-from closure_probe.capture.members import attributes
+from closure_probe.capture.objects import variables
+from closure_probe.capture.objects.describers.torch_objects import module_suffix
+from closure_probe.capture.objects.members import attributes
 from closure_probe.compat import python_frames, torch_calls, torch_tensors
 from closure_probe.compat.classes import is_a
 from closure_probe.step.blocks import Lineage

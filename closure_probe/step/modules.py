@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from closure_probe.advice import rnn_weights, unregistered_modules
-from closure_probe.capture.describers.torch_objects import module_suffix
+from closure_probe.capture.objects.describers.torch_objects import module_suffix
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from closure_probe.capture import collector
+from closure_probe.capture.sizing import collector
 from closure_probe.compat import torch_calls, torch_profiler
 from closure_probe.step import holders, tracers
 from closure_probe.step.blocks import Event, total

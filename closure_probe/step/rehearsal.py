@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.capture.describers.torch_objects import data_bytes, is_dense
-from closure_probe.capture.wrappers import file_of
+from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense
+from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.compat import torch_calls, torch_forms
 from closure_probe.compat.torch_profiler import Allocation
 from closure_probe.errors import ClosureProbeError, describe_error

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
-from closure_probe.capture.wrappers import file_of
+from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.errors import ClosureProbeError
 from closure_probe.report import files, html, trace_html, trace_text
 from closure_probe.sizes import format_size

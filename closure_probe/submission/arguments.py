@@ -14,9 +14,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.counter import length_of
-from closure_probe.capture.reducer import PROTOCOL
-from closure_probe.capture.wrappers import carrier, is_class, layers, name_of, parameter_names
+from closure_probe.capture.objects.wrappers import (
+    carrier,
+    is_class,
+    layers,
+    name_of,
+    parameter_names,
+)
+from closure_probe.capture.sizing.counter import length_of
+from closure_probe.capture.sizing.reducer import PROTOCOL
 from closure_probe.compat import ray_core, ray_store
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from closure_probe.capture.counter import plain_size
+from closure_probe.capture.sizing.counter import plain_size
 from closure_probe.errors import ClosureProbeError, ClosureTooLargeError, describe_error
 from closure_probe.report import Report
 from closure_probe.submission import notices

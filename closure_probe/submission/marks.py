@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.wrappers import MARK, call_method, is_class, layers
+from closure_probe.capture.objects.wrappers import MARK, call_method, is_class, layers
 from closure_probe.submission.settings import Settings
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.advice import FATAL_CODES
-from closure_probe.capture.wrappers import carrier, layers, name_of
+from closure_probe.capture.objects.wrappers import carrier, layers, name_of
 from closure_probe.submission import failures
 from closure_probe.submission.decision import (
     Decision,

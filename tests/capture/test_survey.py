@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import closure_probe as cp
-from closure_probe.capture.totals import weigh
+from closure_probe.capture.sizing.totals import weigh
 
 
 @dataclasses.dataclass

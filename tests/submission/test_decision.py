@@ -9,7 +9,7 @@ from helpers import eventually, numbers, stored_mib
 from ray import tune
 
 import closure_probe as cp
-from closure_probe.capture import reducer
+from closure_probe.capture.sizing import reducer
 from closure_probe.cluster import envelope, payload
 from closure_probe.report import examination
 

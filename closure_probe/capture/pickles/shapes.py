@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.describers.description import Description, counted, dimensions
+from closure_probe.capture.objects.describers.description import Description, counted, dimensions
 from closure_probe.capture.pickles.machine import Global, Shadow, is_joblib_array
 from closure_probe.compat import pickled_names as known
 

@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from closure_probe.capture.wrappers import layers, name_of
+from closure_probe.capture.objects.wrappers import layers, name_of
 from closure_probe.cluster.worker.forwarder import forwarder
 
 

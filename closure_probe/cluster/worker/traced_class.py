@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.capture.wrappers import file_of
+from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.compat import ray_tune
 
 

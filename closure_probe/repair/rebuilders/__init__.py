@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.capture import loading
+from closure_probe.capture.sizing import loading
 from closure_probe.compat.classes import by_loaded_class
 from closure_probe.repair.rebuilders import python_objects, torch_objects, tqdm_objects
 from closure_probe.repair.rebuilders.python_objects import Rebuilder

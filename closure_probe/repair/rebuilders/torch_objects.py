@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.capture.importable import goes_by_name
-from closure_probe.capture.reducer import PROTOCOL
+from closure_probe.capture.objects.importable import goes_by_name
+from closure_probe.capture.sizing.reducer import PROTOCOL
 from closure_probe.compat import torch_code
 from closure_probe.repair.deferred import Deferred
 from closure_probe.repair.rebuilders.python_objects import Rebuilder

@@ -1,0 +1,100 @@
+"""Turn a capture's live entries into frozen nodes, folding long tails."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+
+from closure_probe import paths
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.shared_memory import shared_bytes
+from closure_probe.tree import FOLDED, Node
+
+MOST_CHILDREN = 256
+
+_SMALLEST_OF_MANY = 1024
+_MOST_SMALL_PARTS = 500  # in one tree
+
+
+def freeze(
+    capture: Capture, memory: Mapping[Entry, int] | None = None, extra: Sequence[Node] = ()
+) -> Node:
+    """The frozen tree of a capture.
+
+    `memory` gives each entry's size in memory, and `extra` adds children to the root.
+    """
+    shown, parts_of, small_parts = [capture.root], {}, _MOST_SMALL_PARTS
+    for entry in shown:
+        entry.children.sort(key=lambda child: -child.bytes)
+        shown.extend(_listed(entry))
+        if entry.description.shares is not None:
+            parts_of[entry] = _parts(entry, with_small=small_parts > 0)
+            small_parts -= len(parts_of[entry])
+
+    nodes: dict[Entry, Node] = {}
+    shared = shared_bytes(capture)
+    for entry in reversed(shown):
+        children = [nodes.pop(child) for child in _listed(entry)]
+        retained = capture.retained_bytes(entry)
+        if parts := _with_sharing(parts_of.get(entry, []), shared[entry]):
+            children = sorted(children + parts, key=lambda child: -child.bytes)
+        if entry is capture.root:
+            children += extra
+        children += _tail(capture, entry, memory)
+        nodes[entry] = Node(
+            path=entry.path,
+            type_name=entry.description.type_name or type(entry.value).__name__,
+            kind=entry.kind,
+            bytes=entry.bytes,
+            own_bytes=entry.own_bytes - sum(part.bytes for part in parts),
+            retained_bytes=retained,
+            summary=entry.description.summary,
+            also_at=tuple(entry.also_at),
+            memory_bytes=None if memory is None else memory[entry],
+            children=tuple(children),
+            shared_bytes=shared[entry],
+        )
+    return nodes[capture.root]
+
+
+def _listed(entry: Entry) -> list[Entry]:
+    """The small items of a long container say nothing, and their keys are likely to be data."""
+    first = entry.children[:MOST_CHILDREN]
+    if entry.folded_bytes or len(entry.children) > MOST_CHILDREN:
+        return [child for child in first if child.bytes >= _SMALLEST_OF_MANY]
+    return first
+
+
+def _parts(entry: Entry, *, with_small: bool) -> list[Node]:
+    """Divide an entry's own bytes among parts that are no objects, such as a frame's columns."""
+    first = itertools.islice(entry.description.shares or (), MOST_CHILDREN)
+    smallest = 0 if with_small else _SMALLEST_OF_MANY
+    shares = list(itertools.takewhile(lambda share: share.weight >= smallest, first))
+    scale = min(1.0, entry.own_bytes / max(sum(share.weight for share in shares), 1))
+    parts = []
+    for share in shares:
+        size = int(share.weight * scale)
+        path = entry.path + share.suffix
+        parts.append(Node(path, share.type_name, share.kind, size, size, size, share.summary))
+    return parts
+
+
+def _with_sharing(parts: list[Node], shared: int) -> list[Node]:
+    """Divide what is shared of a frame among the columns that are no Python objects."""
+    plain = [part for part in parts if not part.summary.startswith("object")]
+    share = min(1.0, shared / max(sum(part.bytes for part in plain), 1))
+    amounts = {part.path: int(part.bytes * share) for part in plain}
+    return [dataclasses.replace(part, shared_bytes=amounts.get(part.path, 0)) for part in parts]
+
+
+def _tail(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:
+    hidden = entry.children[len(_listed(entry)) :]
+    size = entry.folded_bytes + sum(child.bytes for child in hidden)
+    if not size:
+        return []
+    retained = entry.folded_bytes - entry.folded_shared_bytes
+    retained += sum(map(capture.retained_bytes, hidden))
+    in_memory = None if memory is None else sum(memory[child] for child in hidden)
+    path = paths.rest(entry.path)
+    return [Node(path, "...", FOLDED, size, size, retained, "the smaller items", (), in_memory)]

@@ -1,0 +1,112 @@
+"""Where the user's own objects end, and the insides of a library's begin."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import types
+
+from closure_probe import paths
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.objects.importable import is_installed, package_of
+from closure_probe.capture.objects.wrappers import layers
+from closure_probe.compat.classes import is_a
+
+_WORK = ("module", "optimizer", "loader", "dataset")
+_DATA = ("tensor", "array", "frame", "table")
+_HOLDERS = ("container", "function", "array", "frame", "column")
+_SUBSTANTIAL_BYTES = 100_000
+_BAGS = (types.SimpleNamespace, argparse.Namespace)
+
+
+class Ownership:
+    """Finds the object that the user holds, from a part of it.
+
+    A writer is one thing, whatever threads and locks it has. But a library's trainer holds the
+    user's model and data. It is looked into, down to what it has from elsewhere, such as a writer.
+    """
+
+    def __init__(self, capture: Capture) -> None:
+        self._root = capture.root
+        self._holding_work: set[Entry] = set()
+        for entry in capture.of_kind(*_WORK, *_DATA):
+            if entry.kind in _WORK or entry.bytes >= _SUBSTANTIAL_BYTES:
+                for start in (entry, *(holder for holder, _ in entry.aliases)):
+                    self._add_with_holders(start)
+
+    def held_by_user(self, part: Entry) -> Entry:
+        """The outermost library object around `part` that is one thing, or else `part` itself."""
+        around, below = [part], part
+        for holder in list(part.lineage())[1:]:
+            package = _package_of(holder)
+            if below.member.is_foreign:
+                around.append(holder)
+            below = holder
+            if holder is self._root or not is_installed(package):
+                break
+            if holder.kind in _HOLDERS or type(holder.value) in _BAGS:
+                continue
+            if holder in self._holding_work and package not in sys.stdlib_module_names:
+                while len(around) > 1 and _package_of(around[-1]) == package:
+                    around.pop()
+                break
+            around.append(holder)
+        return around[-1]
+
+    def _add_with_holders(self, start: Entry) -> None:
+        for entry in start.lineage():
+            if entry in self._holding_work:
+                return
+            self._holding_work.add(entry)
+
+
+def _package_of(entry: Entry) -> str:
+    """Where the code of an entry's class comes from, or its own if it is a function or class."""
+    is_code = entry.kind in ("function", "class")
+    code = layers(entry.value)[-1] if is_code else type(entry.value)
+    return package_of(getattr(code, "__module__", ""))
+
+
+def is_typed(entry: Entry) -> bool:
+    """Whether a user would type the last step of its path. None goes into a library's insides."""
+    member, holder = entry.member, entry.parent
+    if holder is None or member.step is paths.variable:
+        return not member.is_foreign
+    name = (
+        str(member.key).removeprefix(".") if member.step in (paths.attribute, paths.suffix) else ""
+    )
+    if name.startswith(("__getstate__(", "__reduce")):
+        return False
+    is_private = name.startswith("_")
+    return not (is_private and (_is_librarys(holder) or _is_inherited(type(holder.value), name)))
+
+
+def _is_inherited(cls: type, attribute: str) -> bool:
+    """Whether a library's base class uses that attribute, which is then not the user's own."""
+    members = (
+        m for base in cls.__mro__ if is_installed(base.__module__) for m in vars(base).values()
+    )
+    return any(type(m) is types.FunctionType and attribute in m.__code__.co_names for m in members)
+
+
+def last_typed(entry: Entry) -> Entry:
+    """`entry`, or the holder at which its path leaves what a user would type."""
+    untyped = [each for each in entry.lineage() if not is_typed(each)]
+    return (untyped[-1].parent or entry) if untyped else entry
+
+
+def to_act_on(part: Entry) -> Entry:
+    """What a fix may have the user replace: no part of a library's object, except a module's."""
+    held = last_typed(part)
+    for holder in list(held.lineage())[1:]:
+        if holder.kind in _HOLDERS and is_installed(_package_of(holder)):
+            continue
+        is_open = holder.kind == "module" and not is_a(holder.value, "torch.jit.ScriptModule")
+        if is_open or not _is_librarys(holder):
+            break
+        held = holder
+    return held
+
+
+def _is_librarys(entry: Entry) -> bool:
+    return is_installed(_package_of(entry)) and type(entry.value) not in _BAGS

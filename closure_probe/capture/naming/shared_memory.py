@@ -1,0 +1,74 @@
+"""How much of each entry offloaded trials will share, which is what `transport` maps."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import types
+from typing import Any
+
+from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.objects import arrays, polars_frames
+from closure_probe.capture.objects.importable import package_of
+from closure_probe.capture.sizing.graph import Graph
+from closure_probe.compat import torch_tensors
+from closure_probe.compat.classes import loaded_class
+
+_SMALLEST_BYTES = 2**16
+_KEEP_THEIR_BUFFERS = (
+    "builtins",
+    "collections",
+    "functools",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "torch",
+)
+
+
+def shared_bytes(capture: Capture) -> collections.Counter[Entry]:
+    """For each entry, with its children. A tail is taken to be like the items that were opened."""
+    graph, shared = capture.graph, collections.Counter[Entry]()
+    if sys.platform != "linux":
+        return shared
+    for vertex, obj in enumerate(graph.objects):
+        if (size := _mapped_bytes(obj)) >= _SMALLEST_BYTES and not _is_copied_in(graph, vertex):
+            shared[capture.owner(vertex)] += size
+    for entry in capture.of_kind("frame"):
+        if polars_frames.is_shareable(entry.value):
+            shared[entry] = entry.bytes
+    for entry in reversed(capture.entries):
+        if amount := shared.get(entry):
+            opened = max(entry.bytes - entry.folded_bytes, 1)
+            shared[entry] = min(amount + entry.folded_bytes * amount // opened, entry.bytes)
+            if entry.parent is not None:
+                shared[entry.parent] += shared[entry]
+    return shared
+
+
+def _mapped_bytes(obj: Any) -> int:
+    cls = type(obj)
+    if cls in (str, tuple, dict, list):
+        return 0
+    if cls is loaded_class("numpy.ndarray"):
+        is_mapped = not obj.dtype.hasobject and not arrays.is_expanded(obj)
+        return int(obj.nbytes) if is_mapped and (obj.flags.forc or obj.dtype.isnative) else 0
+    if cls is loaded_class("pyarrow.Buffer"):
+        return int(obj.size)
+    if torch_tensors.is_storage(obj) and (raw := torch_tensors.untyped(obj)).device.type == "cpu":
+        return int(raw.nbytes())
+    return 0
+
+
+def _is_copied_in(graph: Graph, vertex: int) -> bool:
+    """Whether a compiled class loads the buffer. That copies it, as scikit-learn's trees do."""
+    while vertex:
+        vertex = graph.parents[vertex]
+        cls = type(graph.objects[vertex])
+        loader = next(
+            (vars(b)["__setstate__"] for b in cls.__mro__ if "__setstate__" in vars(b)), None
+        )
+        is_compiled = loader is not None and type(loader) is not types.FunctionType
+        if is_compiled and package_of(cls.__module__) not in _KEEP_THEIR_BUFFERS:
+            return True
+    return False

@@ -1,0 +1,59 @@
+"""The models, data and trainers of scikit-learn, XGBoost, LightGBM and Lightning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from closure_probe.capture.objects.describers.description import Describer, Description, counted
+from closure_probe.capture.objects.importable import is_installed
+
+
+def describe_estimator(estimator: Any) -> Description:
+    """One thing, unless the class is the user's own. What was learned ends in an underscore."""
+    own = vars(estimator)
+    words = [counted(len(own[name]), noun) for name, noun in _PARTS.items() if name in own]
+    if "n_features_in_" in own:
+        words.append(f"fitted on {counted(own['n_features_in_'], 'feature')}")
+    kind = "model" if is_installed(type(estimator).__module__) else "object"
+    return Description(kind, ", ".join(words))
+
+
+def describe_xgboost_booster(booster: Any) -> Description:
+    return Description("model", counted(booster.num_boosted_rounds(), "round"))
+
+
+def describe_xgboost_matrix(matrix: Any) -> Description:
+    rows, columns = counted(matrix.num_row(), "row"), counted(matrix.num_col(), "column")
+    return Description("dataset", f"{rows}, {columns}, in native memory")
+
+
+def describe_lightgbm_booster(booster: Any) -> Description:
+    return Description("model", counted(booster.num_trees(), "tree"))
+
+
+def describe_lightgbm_data(data: Any) -> Description:
+    return Description("dataset", "raw data freed" if data.data is None else "with its raw data")
+
+
+def describe_trainer(trainer: Any) -> Description:
+    steps, callbacks = counted(trainer.global_step, "step"), len(trainer.callbacks)
+    return Description("model", f"{steps} taken, {counted(callbacks, 'callback')}")
+
+
+def describe_data_module(module: Any) -> Description:
+    return Description("object", "attached to a trainer" if module.trainer else "data module")
+
+
+_PARTS = {"steps": "step", "estimators_": "estimator", "vocabulary_": "term"}
+
+DESCRIBERS: dict[str, Describer] = {
+    "lightgbm.basic.Booster": describe_lightgbm_booster,
+    "lightgbm.basic.Dataset": describe_lightgbm_data,
+    "lightning.pytorch.LightningDataModule": describe_data_module,
+    "lightning.pytorch.Trainer": describe_trainer,
+    "pytorch_lightning.LightningDataModule": describe_data_module,
+    "pytorch_lightning.Trainer": describe_trainer,
+    "sklearn.base.BaseEstimator": describe_estimator,
+    "xgboost.core.Booster": describe_xgboost_booster,
+    "xgboost.core.DMatrix": describe_xgboost_matrix,
+}

@@ -1,0 +1,118 @@
+"""Pandas frames, by column.
+
+A frame pickles blocks that may each hold many columns, so its bytes are divided by weight.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from closure_probe import paths
+from closure_probe.capture.objects.describers.description import (
+    Cells,
+    Describer,
+    Description,
+    Share,
+    counted,
+)
+from closure_probe.compat import pandas_blocks
+from closure_probe.compat.classes import is_a
+
+_SAMPLED_CELLS = 2000
+
+Borrow = Callable[[Any], Any]
+
+
+class _Columns(NamedTuple):
+    """Columns that each weigh the same."""
+
+    weight: int
+    summary: str
+    positions: Any
+
+
+def describe_frame(frame: Any) -> Description:
+    with pandas_blocks.scratch_caches() as borrow:
+        index, labels = borrow(frame.index), borrow(frame.columns).tolist()
+        suffix = functools.partial(_suffix, labels, len(set(labels)) == len(labels))
+        columns, cells = [], []
+        for values, positions in pandas_blocks.blocks(frame):
+            summary = _summary(borrow(values), len(index), borrow)
+            if not _holds_objects(values):
+                weight = _weight(values, borrow) // max(len(positions), 1)
+                columns.append(_Columns(weight, summary, positions))
+                continue
+            sampled = max(_SAMPLED_CELLS // len(positions), 1)
+            rows = values if values.ndim == 2 else [values]
+            for column, position in zip(rows, positions.tolist(), strict=True):
+                columns.append(_Columns(_weight(column, borrow, sampled), summary, [position]))
+                if column.dtype == object:
+                    cells.append(Cells(column, functools.partial(_cell, suffix(position))))
+        weight = _index_weight(index, borrow)
+    index_share = Share(".index", type(index).__name__, "index", "", weight)
+    summary = f"{counted(len(index), 'row')}, {counted(len(labels), 'column')}"
+    return Description("frame", summary, {}, _shares(columns, index_share, suffix), cells=cells)
+
+
+def describe_series(series: Any) -> Description:
+    [(values, _)] = pandas_blocks.blocks(series)
+    with pandas_blocks.scratch_caches() as borrow:
+        summary = _summary(borrow(values), len(values), borrow)
+        cells = [Cells(values, functools.partial(_cell, ""))] if values.dtype == object else []
+    return Description("column", summary, {}, shares=(), cells=cells)
+
+
+def _shares(columns: list[_Columns], index: Share, suffix: Callable[[int], str]) -> Iterator[Share]:
+    """The columns and the index, heaviest first. Few are asked for, so each is made on demand."""
+    parts: list[_Columns | Share] = [*columns, index]
+    for each in sorted(parts, key=lambda part: -part.weight):
+        if isinstance(each, Share):
+            yield each
+        else:
+            for position in each.positions:
+                yield Share(suffix(position), "Series", "column", each.summary, each.weight)
+
+
+def _suffix(labels: list[Any], are_unique: bool, position: int) -> str:
+    by_label = are_unique and paths.is_literal(labels[position])
+    return paths.item("", labels[position]) if by_label else f".iloc[:, {position}]"
+
+
+def _cell(column: str, row: int) -> str:
+    return f"{column}.iloc[{row}]"
+
+
+def _summary(values: Any, rows: int, borrow: Borrow) -> str:
+    return f"{borrow(values.dtype).name}, {counted(rows, 'row')}"
+
+
+def _holds_objects(values: Any) -> bool:
+    return bool(values.dtype == object or getattr(values.dtype, "storage", None) == "python")
+
+
+def _weight(values: Any, borrow: Borrow, sampled: int = _SAMPLED_CELLS) -> int:
+    """An array's bytes in the pickle. For Python text, an even sample gives the estimate."""
+    if borrow(borrow(values).dtype).name == "category":
+        return int(values.codes.nbytes) + _index_weight(values.categories, borrow)
+    if not _holds_objects(values):
+        return int(values.nbytes)
+    sample = values[:: max(len(values) // sampled, 1)]
+    texts = {id(cell): len(cell) for cell in sample if type(cell) in (str, bytes)}
+    return (sum(texts.values()) + 4 * len(sample)) * len(values) // max(len(sample), 1)
+
+
+def _index_weight(index: Any, borrow: Borrow) -> int:
+    if is_a(index, "pandas.RangeIndex"):
+        return 0
+    if is_a(borrow(index), "pandas.MultiIndex"):
+        levels = sum(_index_weight(level, borrow) for level in index.levels)
+        return levels + sum(int(codes.nbytes) for codes in index.codes)
+    return _weight(pandas_blocks.values_of(index), borrow)
+
+
+DESCRIBERS: dict[str, Describer] = {
+    "pandas.DataFrame": describe_frame,
+    "pandas.Series": describe_series,
+}

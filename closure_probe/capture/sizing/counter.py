@@ -1,0 +1,123 @@
+"""The C pickler, writing to nowhere: the exact length of a pickle, with no copy of its data."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+from closure_probe.capture.sizing.reducer import NOTHING, PROTOCOL, Reducer, is_ordinary
+from closure_probe.compat import ray_core
+from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.picklers import pickler_class
+
+Omit = Callable[[Any], bool]
+"""Picks objects that are to weigh nothing."""
+
+_SMALL_ARRAY_BYTES = 2**16
+
+
+class DryPickler:
+    """Pickles as Ray would, and shows each piece of the output to `read` in place of keeping it.
+
+    The pickler's file is a list, because appending to one runs no Python. Through plain data the
+    pickler therefore keeps the interpreter lock, as it does in `dumps`, and no other thread can
+    change a dict under it. The list is emptied whenever Python runs anyway.
+    """
+
+    def __init__(
+        self,
+        reducer: Reducer,
+        read: Callable[[Any], object],
+        omit: Omit | None = None,
+        buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+    ) -> None:
+        written: list[Any] = []
+        ordinary: set[type] = set()
+        array, changes = loaded_class("numpy.ndarray"), reducer.changes
+        if array and (changes.concerns(array) or reducer.protocol != PROTOCOL):
+            array = None
+
+        def drain() -> None:
+            for piece in written:
+                read(piece)
+            written.clear()
+
+        def override(obj: Any) -> Any:
+            """This runs for every object other than built-in data, so most leave it at once."""
+            if written:
+                drain()
+            cls = type(obj)
+            if cls in ordinary and not isinstance(obj, types.FunctionType):
+                return NotImplemented
+            if cls is array and obj.nbytes < _SMALL_ARRAY_BYTES:
+                return NotImplemented
+            if omit and omit(obj):
+                return NOTHING
+            reduced = reducer.override(obj)
+            if reduced is NotImplemented and is_ordinary(cls) and not changes.concerns(cls):
+                ordinary.add(cls)
+            return reduced
+
+        self._drain = drain
+        file = types.SimpleNamespace(write=written.append)
+        self._pickler: Any = changes.swapping(_Pickler)(
+            file, PROTOCOL, buffer_callback=buffer_callback
+        )
+        self._pickler.dispatch_table = reducer.dispatch_table
+        vars(self._pickler)["reducer_override"] = override
+
+    def remember(self, memo: dict[int, tuple[int, object]]) -> None:
+        """Count objects as written already. `memo` has the slot and the object for each `id`."""
+        self._pickler.memo = memo
+
+    def dump(self, obj: object) -> None:
+        """Pickle `obj`. What an earlier call wrote is only referred to."""
+        try:
+            self._pickler.dump(obj)
+        finally:
+            self._drain()
+
+
+class _Pickler(pickle.Pickler):
+    """The C pickler, with room for a `reducer_override` of the instance's own."""
+
+
+def length_of(piece: Any) -> int:
+    return len(piece) if type(piece) is bytes else memoryview(piece).nbytes
+
+
+def count(obj: object, reducer: Reducer, omit: Omit | None = None) -> int:
+    """The length of Ray's pickle of `obj`. Raises what pickling raises."""
+    lengths: list[int] = []
+    DryPickler(reducer, lambda piece: lengths.append(length_of(piece)), omit).dump(obj)
+    return sum(lengths)
+
+
+def pickled_size(obj: object) -> int | None:
+    """The length of Ray's pickle of `obj`, or None if there is none."""
+    try:
+        with ray_core.dry_run():
+            return count(obj, Reducer())
+    except Exception:
+        return plain_size(obj)
+
+
+def plain_size(obj: object, most_bytes: float = math.inf) -> int | None:
+    """The same from Ray's own pickler alone, which copies data. It stops once past `most_bytes`."""
+    length = 0
+
+    def write(piece: Any) -> None:
+        nonlocal length
+        length += length_of(piece)
+        if length > most_bytes:
+            raise OverflowError
+
+    try:
+        with ray_core.dry_run():
+            pickler_class()(types.SimpleNamespace(write=write), PROTOCOL).dump(obj)
+    except Exception:
+        return length if length > most_bytes else None
+    return length

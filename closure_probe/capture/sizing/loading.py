@@ -1,0 +1,94 @@
+"""What pickles well, and then fails to load in a worker."""
+
+from __future__ import annotations
+
+import copyreg
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from closure_probe.capture.objects.importable import Workers
+from closure_probe.capture.sizing.graph import Graph
+
+Cause = Literal["module", "script", "getattr", "exception"]
+
+
+class Unloadable(NamedTuple):
+    vertex: int
+    cause: Cause
+    module: str = ""
+
+
+def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
+    """All in `graph` that `workers` are certain to fail on."""
+    found = {}
+    by_name = {} if workers.import_script else imports(graph)
+    for vertex, module in by_name.items():
+        if module == "__main__":
+            yield Unloadable(vertex, "script", module)
+            continue
+        if module not in found:
+            found[module] = workers.find(module)
+        if found[module] is False:
+            yield Unloadable(vertex, "module", module)
+    trips: dict[type, bool] = {}
+    for key, reduction in graph.reductions.items():
+        vertex = graph.vertices[key]
+        obj = graph.objects[vertex]
+        if (cls := type(obj)) not in trips:
+            trips[cls] = trips_over_getattr(cls)
+        if trips[cls] and has_plain_state(reduction):
+            yield Unloadable(vertex, "getattr")
+        elif reduction[0] is cls and refuses_own_args(obj):
+            yield Unloadable(vertex, "exception")
+
+
+def imports(graph: Graph) -> dict[int, str]:
+    """The vertices that loading imports, each with its module."""
+    modules = {
+        vertex: module.__name__
+        for vertex, module in graph.of_type(types.ModuleType)
+        if len(graph.reductions.get(id(module), ((), ()))[1]) == 1  # by value it has contents too
+    }
+    return modules | graph.imported
+
+
+def has_plain_state(reduction: tuple[Any, ...]) -> bool:
+    """Whether a reduction makes a blank instance, and leaves it to pickle to fill that in."""
+    function, _, state, _, _, setter = (*reduction, None, None, None, None)[:6]
+    return function is vars(copyreg)["__newobj__"] and type(state) is dict and setter is None
+
+
+def trips_over_getattr(cls: type) -> bool:
+    """Whether pickle fails as it asks a blank instance for `__setstate__`.
+
+    A wrapper whose `__getattr__` passes everything on to an attribute does, for lack of that.
+    """
+    defined = {name for base in cls.__mro__ for name in vars(base)}
+    if "__getattr__" not in defined or not defined.isdisjoint({"__setstate__", "__del__"}):
+        return False
+    try:
+        base: Any = next(each for each in (dict, list, object) if issubclass(cls, each))
+        blank = base.__new__(cls)
+    except TypeError:
+        return False
+    try:
+        getattr(blank, "__setstate__", None)
+    except Exception:
+        return True
+    return False
+
+
+def refuses_own_args(obj: Any) -> bool:
+    """Whether `obj` is an exception that cannot be made from its `args`, as pickle would try."""
+    cls = type(obj)
+    if not issubclass(cls, BaseException) or type(cls.__init__) is not types.FunctionType:
+        return False
+    if cls.__reduce__ is not BaseException.__reduce__:
+        return False
+    try:
+        inspect.signature(cls.__init__).bind(obj, *obj.args)
+    except TypeError:
+        return True
+    return False

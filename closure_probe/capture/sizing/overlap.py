@@ -1,0 +1,122 @@
+"""What tails share with the rest of the graph, as a list does with its slices.
+
+A tail's references to opened objects are known exactly. Whether something else holds the tail's own
+items is not, since nobody has looked at them. But a sample of their container's items is opened,
+and the tail is taken to be shared in the same proportion as that is.
+"""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from closure_probe.capture.sizing.dominators import immediate_dominators
+from closure_probe.capture.sizing.graph import Graph, subtree_sums
+
+_SMALLEST_SHARE = 0.001
+_ENOUGH_ITEMS = 8
+_NOTABLE_BYTES = 1024
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+
+
+def link(graph: Graph, references: Mapping[int, Sequence[int]]) -> None:
+    """Add the tails' references, and move each one's shared bytes to the vertex that follows it."""
+    if not references:
+        return
+    weights = subtree_sums(graph.sizes, graph.parents)
+    taken = set()
+    for tail, vertices in references.items():
+        for vertex in vertices:
+            # In a depth-first numbering no edge leads to a later branch, so it starts at the fork.
+            holder = vertex if vertex > tail else tail
+            while holder > tail:
+                holder = graph.parents[holder]
+            graph.other_holders[vertex].append(holder)
+            if vertex > tail:
+                taken.add(vertex)
+            if weights[vertex] >= _NOTABLE_BYTES:  # its path through this row is worth a search
+                graph.long_rows.pop(id(graph.objects[graph.parents[tail]]), None)
+
+    samples = _Samples(graph, taken)
+    for tail in references:
+        if graph.sizes[tail] > weights[0] * _SMALLEST_SHARE:
+            share, holder = samples.sharing_of(graph.parents[tail])
+            if shared := int(graph.sizes[tail] * share):
+                graph.sizes[tail] -= shared
+                graph.sizes[tail + 1] = shared
+                graph.other_holders[tail + 1] = [holder]
+
+
+class _Sharing(NamedTuple):
+    share: float
+    holder: int
+    """The vertex that would have to go for the shared part to go."""
+
+
+class _Samples:
+    def __init__(self, graph: Graph, taken: set[int]) -> None:
+        """The `taken` vertices are also in an earlier tail, which is charged for their like."""
+        self._graph, self._taken = graph, taken
+        self._dominators = immediate_dominators(graph)
+        self._counts = subtree_sums([1] * len(graph.sizes), graph.parents)
+        self._tails = set(graph.tails)
+        self._known: dict[int, _Sharing | None] = {}
+
+    def sharing_of(self, container: int) -> _Sharing:
+        """How much of a container is held from outside it too, by its sample or its holder's."""
+        for each in (container, self._graph.parents[container]):
+            if each not in self._known:
+                self._known[each] = self._estimate(each)
+            if sharing := self._known[each]:
+                return sharing
+        return _Sharing(0, 0)
+
+    def _estimate(self, container: int) -> _Sharing | None:
+        if not _is_many_alike(self._graph, container):
+            return None
+        items = [self._weigh(item, container) for item in self._items(container)]
+        if len(items) < _ENOUGH_ITEMS:
+            return None
+        # A few heavy items were opened for being heavy, and are not typical of the tail.
+        typical = statistics.quantiles([size for size, _, _ in items], n=10)[-1]
+        counted = [(min(size, typical), shared / size) for size, shared, _ in items if size]
+        # The container's own bytes are the sample's numbers and references, which nobody shares.
+        total = sum(size for size, _ in counted) + self._graph.sizes[container]
+        holders = [holder for _, shared, holder in items if shared] or [0]
+        share = sum(size * part for size, part in counted) / total
+        return _Sharing(share, statistics.mode(holders))
+
+    def _items(self, container: int) -> Iterator[int]:
+        item, end = container + 1, container + self._counts[container]
+        while item < end:
+            if item not in self._tails:
+                yield item
+            item += self._counts[item]
+
+    def _weigh(self, item: int, container: int) -> tuple[int, int, int]:
+        """An item's bytes, those of them that are held from outside, and their dominator."""
+        graph, inside = self._graph, range(container, container + self._counts[container])
+        size = shared = holder = shared_until = 0
+        vertex = item
+        while vertex < item + self._counts[item]:
+            recurs = any(other in inside for other in graph.other_holders.get(vertex, ()))
+            if recurs or vertex in self._taken or vertex in self._tails:
+                vertex += self._counts[vertex]  # the tail pays only for references to these
+                continue
+            if self._dominators[vertex] < container:
+                holder = self._dominators[vertex]
+                shared_until = max(shared_until, vertex + self._counts[vertex])
+            size += graph.sizes[vertex]
+            shared += graph.sizes[vertex] * (vertex < shared_until)
+            vertex += 1
+        return size, shared, holder
+
+
+def _is_many_alike(graph: Graph, vertex: int) -> bool:
+    """Whether a vertex is a container of items, and not the attributes of some object."""
+    obj, holder = graph.objects[vertex], graph.objects[graph.parents[vertex]]
+    reduction = graph.reductions.get(id(holder))
+    is_state = reduction is not None and reduction[2] is obj
+    return issubclass(type(obj), _CONTAINERS) and not is_state
