@@ -11,6 +11,7 @@ _FORMER_NAMES = {
     "guarding": "api.guards",
     "measuring": "report.measurement",
     "probing": "api.probes",
+    "step.growth": "step.prediction.growth",
     "step.predicting": "step.prediction",
     "step.tracing": "step.trace",
 }

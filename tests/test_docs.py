@@ -66,7 +66,7 @@ def test_every_public_name_is_in_the_api_page():
 def test_every_finding_has_its_entry():
     sources = [
         *ROOT.glob("closure_probe/advice/*.py"),
-        *ROOT.glob("closure_probe/step/diagnosis/*.py"),
+        *ROOT.glob("closure_probe/step/findings/*.py"),
     ]
     sources.append(ROOT / "closure_probe/submission/arguments.py")
     code = "".join(path.read_text() for path in sources)

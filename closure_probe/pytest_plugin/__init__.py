@@ -10,8 +10,8 @@ import pytest
 
 from closure_probe.pytest_plugin import settings
 from closure_probe.pytest_plugin.checker import Checker
-from closure_probe.pytest_plugin.ledger import RESULTS, Ledger
 from closure_probe.pytest_plugin.memory import MemoryBudget
+from closure_probe.pytest_plugin.results import RESULTS, Ledger
 from closure_probe.sizes import Size
 
 _SETTINGS = pytest.StashKey[settings.Settings]()

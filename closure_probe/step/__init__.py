@@ -1,6 +1,8 @@
-"""Memory inside a training step.
+"""Memory inside a training step. Data goes one way through four folders.
 
-`follower` notes which line and module run when, and `recorder` joins that to the allocations that
-torch's profiler saw. Neither stands between the user and an operator, so results cannot change.
-`ledger` keeps the blocks, `census` learns who holds them, and `summary` turns that into plain data.
+`recording` turns torch's profiler and Python's tracing into events. `analysis` turns those into
+allocations and a snapshot of the peak, and `findings` turns the snapshot into advice. `prediction`
+does all of that at small sizes, and scales the result.
+
+The modules beside them join the folders: `open_traces` while a trace runs, and `summary` after it.
 """

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from closure_probe.sizes import format_size
-from closure_probe.step import diagnosis, shortages, tensors
-from closure_probe.step.blocks import Block, total
-from closure_probe.step.diagnosis import statements
-from closure_probe.step.ledger import Ledger
-from closure_probe.step.moment import Moment
-from closure_probe.step.places import shown_name
-from closure_probe.step.tensors import grouped, line_of
+from closure_probe.step import out_of_memory
+from closure_probe.step.analysis import tensors
+from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.analysis.allocations import Block, total
+from closure_probe.step.analysis.snapshot import Moment
+from closure_probe.step.analysis.tensors import grouped, line_of
+from closure_probe.step.findings import diagnose, statements
+from closure_probe.step.recording.places import shown_name
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
 
@@ -34,7 +35,7 @@ def summarise(ledger: Ledger, error: BaseException | None = None) -> Usage:
 
     moment = moments.setdefault(main, Moment(ledger))
     known = {finding.path for finding in findings if finding.code != "fragmentation"}
-    findings += (finding for finding in diagnosis.diagnose(moment) if finding.path not in known)
+    findings += (finding for finding in diagnose(moment) if finding.path not in known)
     order = sorted(moments, key=lambda name: (name != main, name))
     first, *others = (_traced_use(name, moments[name]) for name in order)
     return Usage(
@@ -55,12 +56,12 @@ class _RanOut(NamedTuple):
 
 def _ran_out(ledger: Ledger, error: BaseException) -> _RanOut:
     """What the failed allocation says, where the profiler saw it, and else what the error does."""
-    asked, accounts = shortages.asked_bytes(error), ledger.accounts
-    if not (ledger.shortage and shortages.is_caused_by(error, ledger.shortage)):
+    asked, accounts = out_of_memory.asked_bytes(error), ledger.accounts
+    if not (ledger.shortage and out_of_memory.is_caused_by(error, ledger.shortage)):
         latest_first = sorted(
             accounts, key=lambda name: -accounts[name].timeline.points[-1].time_ns
         )
-        device, line = shortages.device_of(error, latest_first), shortages.users_line(error)
+        device, line = out_of_memory.device_of(error, latest_first), out_of_memory.users_line(error)
         now = accounts[device].position if device in accounts else 0, ledger.end_ns
         return _RanOut(device, Moment.of(ledger, device, now), line_of(line, asked), None, [])
 
@@ -68,7 +69,7 @@ def _ran_out(ledger: Ledger, error: BaseException) -> _RanOut:
     failed, line = event.allocation, event.place.line
     asked, path, findings = failed.size or asked, f"{shown_name(line[0])}:{line[1]}", []
     unused = None if failed.device == "cpu" else failed.reserved - failed.total
-    if shortages.is_fragmentation(error, failed):
+    if out_of_memory.is_fragmentation(error, failed):
         findings.append(statements.fragmentation_finding(path, asked, unused or 0))
     if statements.is_mask_index(failed.operators):
         findings.append(statements.mask_finding(path, asked))

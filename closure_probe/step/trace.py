@@ -16,9 +16,9 @@ from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.errors import ClosureProbeError
 from closure_probe.report import files, html, trace_html, trace_text
 from closure_probe.sizes import format_size
-from closure_probe.step import shortages
-from closure_probe.step.ledger import Ledger
-from closure_probe.step.recorder import recorded
+from closure_probe.step import out_of_memory
+from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.open_traces import recorded
 from closure_probe.step.summary import summarise
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, TensorUse, Usage
@@ -165,17 +165,17 @@ def explained_shortage(ledger: Ledger, own_file: str | None) -> Iterator[None]:
         with recorded(ledger, own_file):
             yield
     except (MemoryError, RuntimeError) as error:
-        if shortages.is_shortage(error) and "report" not in vars(error):
+        if out_of_memory.is_shortage(error) and "report" not in vars(error):
             with contextlib.suppress(MemoryError):
                 ledger.explanation = summarise(ledger, error)
-                shortages.attach(error, Trace(ledger.explanation))
+                out_of_memory.attach(error, Trace(ledger.explanation))
         raise
 
 
 def _usage_after(error: BaseException, ledger: Ledger) -> Usage | None:
     """The figures of a block that `error` ended, or None if there is no memory to work them out."""
     # An inner trace may have explained the error, and this one then has the same failure.
-    is_explained = shortages.is_shortage(error) and isinstance(vars(error).get("report"), Trace)
+    is_explained = out_of_memory.is_shortage(error) and isinstance(vars(error).get("report"), Trace)
     with contextlib.suppress(MemoryError):
         return ledger.explanation or summarise(ledger, error if is_explained else None)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from closure_probe.step.ledger import Ledger
+from closure_probe.step.analysis.allocation_log import Ledger
 from closure_probe.step.trace import explained_shortage, require_torch
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import closure_probe as cp
-from closure_probe.step import recorder
+from closure_probe.step import open_traces
 
 cuda = pytest.mark.cuda
 hardware = pytest.mark.hardware
@@ -51,7 +51,7 @@ def test_the_lines_add_up_to_the_allocators_peak(device, actions, has_many_segme
 
     act = Act()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recorder, "_SEGMENT_NS", 0 if has_many_segments else 10**12)
+        patch.setattr(open_traces, "_SEGMENT_NS", 0 if has_many_segments else 10**12)
         with checked_trace() if device == "cuda" else cp.trace_memory() as trace:
             for action in actions:
                 act(*action)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import closure_probe as cp
-from closure_probe.step.places import source_at
+from closure_probe.step.recording.places import source_at
 
 CASES = {}
 

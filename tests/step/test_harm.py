@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 
 import closure_probe as cp
 from closure_probe.compat import torch_profiler
-from closure_probe.step import recorder
-from closure_probe.step.ledger import Ledger
+from closure_probe.step import open_traces
+from closure_probe.step.analysis.allocation_log import Ledger
 
 monitoring = getattr(sys, "monitoring", None)
 
@@ -65,7 +65,7 @@ def test_a_child_that_leaves_the_block_is_told_whose_trace_it_was():
 
 def folds_and_nests():
     ledger = Ledger()
-    with recorder.recorded(ledger):
+    with open_traces.recorded(ledger):
         for _ in range(3000):
             torch.empty(1)
         assert "cpu" in ledger.accounts
@@ -99,7 +99,7 @@ def test_torchs_frames_below_a_trace_do_not_stop_it_folding(run):
 
 
 def test_nothing_is_folded_inside_an_operator(monkeypatch):
-    monkeypatch.setattr(recorder, "_SEGMENT_NS", 0)
+    monkeypatch.setattr(open_traces, "_SEGMENT_NS", 0)
     layer, ledger, ends = nn.Identity(), Ledger(), []
 
     def hook(tensor):
@@ -110,7 +110,7 @@ def test_nothing_is_folded_inside_an_operator(monkeypatch):
 
     x = torch.ones(4, requires_grad=True)
     x.register_hook(hook)
-    with recorder.recorded(ledger):
+    with open_traces.recorded(ledger):
         with torch.autograd.graph.saved_tensors_hooks(hook, hook):
             y = x.sin()
         y.sum().backward()
@@ -222,9 +222,9 @@ def rarely(n):
 
 
 def test_plain_python_is_let_go_and_the_lines_around_it_stay_right(monkeypatch):
-    followed, take = [], recorder.Follower.take_trail
+    followed, take = [], open_traces.Follower.take_trail
     monkeypatch.setattr(
-        recorder.Follower,
+        open_traces.Follower,
         "take_trail",
         lambda self: followed.append(len(self.trail.places)) or take(self),
     )

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import closure_probe as cp
-from closure_probe.step import recorder
+from closure_probe.step import open_traces
 
 
 class Net(nn.Module):
@@ -61,7 +61,7 @@ def test_like_tensors_of_repeated_layers_are_one_row(device):
 
 @pytest.mark.parametrize("segment_ns", [0, 10**12], ids=["many segments", "few"])
 def test_the_roles_at_the_peak_and_over_time(segment_ns, monkeypatch, device):
-    monkeypatch.setattr(recorder, "_SEGMENT_NS", segment_ns)
+    monkeypatch.setattr(open_traces, "_SEGMENT_NS", segment_ns)
     about = lambda size: pytest.approx(size, rel=0.02)  # noqa: E731
     large, small = two_steps(4096), two_steps(1)
     assert large.parts["inputs"] == MIB

@@ -20,8 +20,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import closure_probe as cp
-from closure_probe.step import recorder
-from closure_probe.step.ledger import Ledger
+from closure_probe.step import open_traces
+from closure_probe.step.analysis.allocation_log import Ledger
 
 
 def gpus_peak(step):
@@ -294,7 +294,7 @@ def test_a_long_trace_keeps_its_peak_and_little_else():
 
 
 def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
-    monkeypatch.setattr(recorder, "_SEGMENT_NS", 0)
+    monkeypatch.setattr(open_traces, "_SEGMENT_NS", 0)
     model = nn.Linear(8, 8)
     optimizer, ledger = torch.optim.SGD(model.parameters()), Ledger()
 
@@ -306,7 +306,7 @@ def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
             optimizer.step(functools.partial(train, model, torch.ones(8)))
         return "cpu" in ledger.accounts
 
-    with recorder.recorded(ledger):
+    with open_traces.recorded(ledger):
         assert library()
 
 

@@ -1,0 +1,117 @@
+"""One allocation from its making to its end, and the role that it played."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from closure_probe.compat.torch_forms import Form
+from closure_probe.step.recording.events import Event
+from closure_probe.step.recording.places import Place
+from closure_probe.usage import rolled_up
+
+Lineage = tuple[str, ...]
+"""A path, after each of the shorter paths that lead to it."""
+
+_FORWARD_ONLY = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("addmm", "batch_norm", "conv1d", "conv2d", "conv3d", "cross_entropy_loss", "gru"),
+        *("layer_norm", "linear", "lstm", "scaled_dot_product_attention"),
+    )
+)
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    event: Event
+    size: int
+    born: float
+    """Its position among its device's events, as is `died`."""
+    died: float = math.inf
+    end: Event | None = None
+    known_role: str = ""
+    """What it was seen to be, which goes before what its life suggests."""
+    holder: Lineage = ()
+    """The user's variable that was last seen to hold it."""
+    known_form: Form | None = None
+    is_counted: bool = False
+    """Whether a census has looked for it."""
+
+    @property
+    def place(self) -> Place:
+        return self.event.place
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return self.event.allocation.operators
+
+    @property
+    def operator(self) -> str:
+        """The one that Python called, or the node of the backward pass."""
+        return self.operators[0].rpartition(": ")[2] if self.operators else ""
+
+    @property
+    def form(self) -> Form | None:
+        return self.known_form or self.event.allocation.form
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return form.shape if (form := self.form) else ()
+
+    @property
+    def maker(self) -> Hashable:
+        """Equal for the blocks that one operator in the code makes, in any layer and any pass."""
+        place = self.place
+        where = place.line, place.inner, rolled_up(place.module)
+        return where, self.operator, self.event.is_backward
+
+    @property
+    def is_the_models(self) -> bool:
+        """Whether it was seen to be a weight, or a weight's gradient."""
+        return self.known_role in ("weights", "gradients")
+
+    @property
+    def is_scratch(self) -> bool:
+        """Whether the operator that made it also freed it."""
+        return (
+            self.end is not None and self.end.allocation.operator is self.event.allocation.operator
+        )
+
+    @property
+    def is_recomputed(self) -> bool:
+        """Whether a checkpoint made it, running forward again inside the backward pass."""
+        return self.event.is_backward and not _FORWARD_ONLY.isdisjoint(self.operators)
+
+    @property
+    def role(self) -> str:
+        end, place = self.end, self.place
+        if self.known_role:
+            return self.known_role
+        if self.event.is_backward:
+            if end is None or not end.is_backward:
+                return "gradients"
+            return "activations" if self.is_recomputed and not self._is_inner else "temporaries"
+        if place.is_in_optimizer:
+            return "temporaries" if end else "optimizer"
+        if end and end.is_backward:
+            return "activations"
+        if end and self._ended_with_its_statement(end):
+            return "temporaries"
+        return "activations" if place.module or place.makes_graph else "other"
+
+    @property
+    def _is_inner(self) -> bool:
+        """Whether it was freed inside the operator of a recomputation."""
+        return self.end is not None and self.end.allocation.operators[:3] == self.operators[:3]
+
+    def _ended_with_its_statement(self, end: Event) -> bool:
+        call = self.place.call
+        if call and call.is_module:
+            return end.time_ns < call.end_ns
+        return end.running.visit == self.place.visit
+
+
+def total(blocks: Iterable[Block]) -> int:
+    return sum(block.size for block in blocks)

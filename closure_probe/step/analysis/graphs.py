@@ -1,0 +1,86 @@
+"""Autograd graphs that the user's variables keep from one pass of a loop to the next."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from closure_probe.compat import torch_calls
+from closure_probe.step.analysis.allocations import Block, Lineage
+from closure_probe.step.analysis.holders import common_holder
+from closure_probe.step.recording.origins import Origins
+from closure_probe.step.recording.places import Place
+
+SEVERAL = 3
+_MOST_NODES = 3000
+
+
+class KeptGraph(NamedTuple):
+    holder: str
+    line: tuple[str, int]
+    """The one that made the tensors which are held."""
+    is_running: bool
+    """Whether one value takes in a term on each pass, as in `total += loss`."""
+    sequences: tuple[int, ...]
+    """Of one node for each pass that was looked at."""
+    places: frozenset[tuple[tuple[str, int], str]]
+    """The lines and modules that made its nodes."""
+    leaf_makers: frozenset[Hashable]
+    """The makers of its leaves and their gradients, which it keeps even after a backward pass."""
+
+
+def kept_graphs(
+    tensors: Iterable[tuple[Any, Lineage]], origins: Origins, live: Mapping[int | None, Block]
+) -> Iterator[KeptGraph]:
+    """The graphs of several passes, among those of `tensors`. A backward pass may yet need them."""
+
+    def contents(roots: list[Any]) -> tuple[frozenset[Any], frozenset[Hashable]]:
+        nodes = list(_nodes(roots, origins, bool))
+        ends = (each for node, _ in nodes for each, _ in node.next_functions)
+        leaves = (each.variable for each in ends if hasattr(each, "variable"))
+        both = (each for leaf in leaves for each in (leaf, torch_calls.gradient_of(leaf)))
+        kept = filter(torch_calls.has_storage, both)
+        blocks = filter(None, (live.get(torch_calls.address_of(tensor)) for tensor in kept))
+        places = frozenset((place.line, place.module) for _, place in nodes)
+        return places, frozenset(block.maker for block in blocks)
+
+    by_line = collections.defaultdict(list)
+    for tensor, lineage in tensors:
+        if (root := torch_calls.node_of(tensor)) and (place := _origin(root, origins)):
+            by_line[place.line].append((root, place, lineage))
+            if tensor.numel() == 1 and len(terms := _terms(root, place, origins)) >= SEVERAL:
+                yield KeptGraph(lineage[-1], place.line, True, terms, *contents([root]))
+    for line, held in by_line.items():
+        rounds = {place.round: torch_calls.sequence_of(root) for root, place, _ in held}
+        if len(rounds) >= SEVERAL and (holder := common_holder([each for *_, each in held])):
+            latest = [root for root, *_ in held[-SEVERAL:]]
+            yield KeptGraph(holder, line, False, tuple(rounds.values()), *contents(latest))
+
+
+def _origin(node: Any, origins: Origins) -> Place | None:
+    return origins.of(torch_calls.sequence_of(node), None)
+
+
+def _terms(root: Any, start: Place, origins: Origins) -> tuple[int, ...]:
+    """A node for each execution of the statement that made `root` from its own earlier result."""
+
+    def is_own(place: Place) -> bool:
+        return place.line == start.line and not (place.call and place.call.is_module)
+
+    nodes = _nodes([root], origins, is_own)
+    return tuple({place.visit: torch_calls.sequence_of(node) for node, place in nodes}.values())
+
+
+def _nodes(
+    roots: list[Any], origins: Origins, is_wanted: Callable[[Place], bool]
+) -> Iterator[tuple[Any, Place]]:
+    """Depth first and by the last argument, so that a long sum leads into one of its terms."""
+    pending, seen = list(roots), set(roots)
+    while pending and len(seen) < _MOST_NODES:
+        node = pending.pop()
+        if (place := _origin(node, origins)) and is_wanted(place):
+            yield node, place
+            earlier = [each for each, _ in node.next_functions if each and each not in seen]
+            seen.update(earlier)
+            pending += earlier

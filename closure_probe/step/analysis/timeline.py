@@ -1,0 +1,72 @@
+"""A device's level over time, split by role, in a bounded number of points."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from closure_probe.step.analysis.allocations import Block
+from closure_probe.usage import ROLES
+
+_MOST_POINTS = 1200
+
+
+class Point(NamedTuple):
+    position: int
+    time_ns: int
+    level: int
+
+
+class Timeline:
+    """A block's role is known only at its end, so it is added to the points of its life then."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self._ended: dict[str, dict[int, int]] = {role: {} for role in ROLES}
+        """For each role, the change at each point's position, from the blocks that have ended."""
+
+    def extend(self, points: Iterable[Point], ended: Iterable[Block]) -> None:
+        self.points += points
+        if len(self.points) > _MOST_POINTS:
+            self._thin()
+        self._add(ended, self._ended)
+
+    def by_role(self, live: Iterable[Block]) -> dict[str, tuple[int, ...]]:
+        """The level of each role that has any, at each point."""
+        changes = {role: dict(each) for role, each in self._ended.items()}
+        self._add(live, changes)
+        return {
+            role: tuple(itertools.accumulate(each.get(point.position, 0) for point in self.points))
+            for role, each in changes.items()
+            if each
+        }
+
+    def _add(self, blocks: Iterable[Block], changes: dict[str, dict[int, int]]) -> None:
+        positions = [point.position for point in self.points]
+        for block in blocks:
+            first = bisect.bisect_left(positions, block.born)
+            after = bisect.bisect_left(positions, block.died, first)
+            if first < after:
+                own = changes[block.role]
+                own[positions[first]] = own.get(positions[first], 0) + block.size
+                if after < len(positions):
+                    own[positions[after]] = own.get(positions[after], 0) - block.size
+
+    def _thin(self) -> None:
+        """Keep the lowest and the highest point of each stretch of time, and the very last."""
+        start, last = self.points[0].time_ns, self.points[-1]
+        span = last.time_ns - start + 1
+        stretches = itertools.groupby(
+            self.points, lambda point: (point.time_ns - start) * _MOST_POINTS // 3 // span
+        )
+        by_level = (sorted(points, key=lambda point: point.level) for _, points in stretches)
+        self.points = sorted({last, *(p for points in by_level for p in (points[0], points[-1]))})
+        positions = [point.position for point in self.points]
+        for role, changes in self._ended.items():
+            moved: dict[int, int] = {}
+            for position, change in changes.items():
+                kept = positions[bisect.bisect_left(positions, position)]
+                moved[kept] = moved.get(kept, 0) + change
+            self._ended[role] = moved

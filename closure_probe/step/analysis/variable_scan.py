@@ -1,0 +1,97 @@
+"""Look through the user's variables, to learn what the live blocks are and who holds them."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from closure_probe.compat import torch_calls, torch_forms, torch_tensors
+from closure_probe.compat.torch_forms import Form
+from closure_probe.step.analysis import graphs, holders
+from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.analysis.allocations import Block, Lineage
+from closure_probe.step.recording.origins import Origins
+
+
+class Census:
+    """The tensors that can be reached at one moment. It holds them, so it must not be kept."""
+
+    def __init__(
+        self,
+        roots: Iterable[tuple[str, Any]],
+        owners: Iterable[Any],
+        is_users: Callable[[str], bool],
+    ) -> None:
+        """`owners` are modules and optimizers that count whether or not `roots` lead to them."""
+        torch, owners = sys.modules["torch"], list(owners)
+        self.tensors: list[tuple[Any, Lineage]] = []
+        for obj, lineage in holders.walk(roots, is_users):
+            if torch_calls.has_storage(obj):
+                self.tensors.append((obj, lineage))
+            elif issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
+                owners.append(obj)
+        self.roles = [pair for each in {id(o): o for o in owners}.values() for pair in _owned(each)]
+
+    def enter(self, ledgers: Iterable[Ledger], origins: Origins) -> None:
+        """Note on the ledgers' live blocks what was found. All events must have been entered."""
+        roles = [(torch_calls.address_of(tensor), tensor, role) for tensor, role in self.roles]
+        # The longest path goes last: `history[3]` says more than the `output` that is also it.
+        held = sorted(self.tensors, key=lambda pair: len(pair[1]))
+        lineages = [(torch_calls.address_of(tensor), tensor, lineage) for tensor, lineage in held]
+        for ledger in ledgers:
+            live = {at: b for each in ledger.accounts.values() for at, b in each.live.items()}
+            kept = graphs.kept_graphs(self.tensors, origins, live)
+            ledger.kept_graphs.update((graph.line, graph) for graph in kept)
+            block_at = block_finder(live.values())
+            for address, tensor, role in roles:
+                if block := block_at(address):
+                    block.known_role = role
+                    _note_form(block, tensor)
+            for address, tensor, lineage in lineages:
+                if block := live.get(address):
+                    block.holder = lineage
+                    _note_form(block, tensor)
+            for block in live.values():
+                block.is_counted = True
+
+
+def block_finder(blocks: Iterable[Block]) -> Callable[[int], Block | None]:
+    """Find the block that an address lies in. A mapped file is one block for many storages."""
+    ordered = sorted(blocks, key=_start)
+
+    def block_at(address: int) -> Block | None:
+        position = bisect.bisect(ordered, address, key=_start) - 1
+        is_inside = position >= 0 and address < _start(ordered[position]) + ordered[position].size
+        return ordered[position] if is_inside else None
+
+    return block_at
+
+
+def _start(block: Block) -> int:
+    return block.event.allocation.address or 0
+
+
+def _note_form(block: Block, tensor: Any) -> None:
+    """A tensor that is only a part of `block` still tells its dtype."""
+    if not tensor.is_nested:
+        form = torch_forms.form_of(tensor.shape, tensor.dtype, block.event.allocation)
+        flat = Form((block.size // tensor.element_size(),), torch_forms.name_of(tensor.dtype))
+        block.known_form = form or block.form or flat
+
+
+def _owned(owner: Any) -> Iterator[tuple[Any, str]]:
+    """The tensors of one module or optimizer, each with its role."""
+    if issubclass(type(owner), sys.modules["torch"].nn.Module):
+        weights = torch_tensors.registered(owner, "parameters")
+        weights += torch_tensors.registered(owner, "buffers")
+    else:
+        weights = [w for group in vars(owner).get("param_groups", ()) for w in group["params"]]
+        for state in list(vars(owner).get("state", {}).values()):
+            values = list(state.values()) if type(state) is dict else [state]
+            yield from ((each, "optimizer") for each in values if torch_calls.has_storage(each))
+    for weight in filter(torch_calls.has_storage, weights):
+        yield weight, "weights"
+        if torch_calls.has_storage(gradient := torch_calls.gradient_of(weight)):
+            yield gradient, "gradients"

@@ -1,0 +1,298 @@
+"""Record one thread into ledgers, for as long as any trace is open.
+
+The profiler keeps its events until it stops. So a long recording is cut into segments, and each is
+folded: handed to the ledgers and forgotten. Traces inside one another share one recording.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from closure_probe.capture.sizing import collector
+from closure_probe.compat import torch_calls, torch_profiler
+from closure_probe.step.analysis import holders
+from closure_probe.step.analysis.allocation_log import Account, Ledger
+from closure_probe.step.analysis.allocations import total
+from closure_probe.step.analysis.variable_scan import Census
+from closure_probe.step.recording import tracers
+from closure_probe.step.recording.events import Event
+from closure_probe.step.recording.follower import Follower, identity, stack
+from closure_probe.step.recording.segments import Segments
+from closure_probe.step.recording.unreported_devices import Counters
+
+_SEGMENT_NS, _SEGMENT_PLACES = 50_000_000, 2000
+_FRAMES_TO_FOLD = 100
+
+_OTHER_PROFILER = "Another profiler was running, and torch allows only one."
+_INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a backward pass."
+_OTHER_THREAD = "The trace ended on another thread than it began on, so its last moments are lost."
+_FORKED = "The trace began in the parent of this process."
+_DISPLACED = (
+    "Python's trace function was taken away, as by a debugger or a RecursionError, "
+    "so later memory has the wrong line."
+)
+
+_lock = threading.RLock()
+_current: _Recording | None = None
+_thread_state = threading.local()
+
+
+@contextlib.contextmanager
+def recorded(ledger: Ledger, own_file: str | None = None) -> Iterator[None]:
+    """Enter this thread's allocations in `ledger`, or else note there why that cannot be done."""
+    global _current
+    with _lock:
+        if _current is None and not torch_profiler.is_profiling():
+            _current = _Recording()
+        recording = _current
+    if recording is None or not recording.is_ours:
+        ledger.gaps.add(_OTHER_PROFILER)
+        yield
+    elif not recording.may_fold(sys._getframe()):
+        ledger.gaps.add(_INSIDE_OPERATOR)
+        yield
+    else:
+        recording.follower.own_files.update(filter(None, [own_file]))
+        recording.add(ledger)
+        try:
+            yield
+        finally:
+            recording.remove(ledger)
+
+
+class _Recording:
+    """One thread's profiler and follower. Only that thread can stop them."""
+
+    def __init__(self) -> None:
+        self.follower = Follower(self)
+        self._owner = os.getpid(), threading.get_ident()
+        self._tracer, self._is_following = tracers.best_for(self.follower), False
+        self._ledgers: dict[Ledger, Counters] = {}
+        self._segments, self._is_held = Segments(), False
+        self._base = set(map(identity, stack(sys._getframe())))
+        """The frames below the trace. An operator that they are in is not being recorded."""
+        self._base_pass = torch_calls.backward_pass()
+        _thread_state.token = token = _Token()
+        self._at_thread_end = weakref.finalize(token, self._end_with_thread)
+        self._at_thread_end.atexit = False
+
+    @property
+    def is_ours(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    @property
+    def _accounts(self) -> list[Account]:
+        return [each for ledger in list(self._ledgers) for each in ledger.accounts.values()]
+
+    def may_fold(self, frame: FrameType) -> bool:
+        """Whether the profiler can be stopped here."""
+        if not self._segments.is_open:
+            return True
+        if torch_calls.backward_pass() != self._base_pass:
+            return False
+        frames = list(stack(frame))
+        callers = [each.f_code for each in frames if identity(each) not in self._base]
+        has_room = len(frames) + _FRAMES_TO_FOLD < sys.getrecursionlimit()
+        return has_room and not torch_calls.may_be_in_operator(callers)
+
+    def add(self, ledger: Ledger) -> None:
+        counters = Counters()
+        with self._paused():
+            self._ledgers[ledger] = counters
+
+    def remove(self, ledger: Ledger) -> None:
+        if self.is_ours and ledger in self._ledgers:
+            with self._paused(leaving=ledger):
+                failed = traceback.walk_tb(sys.exc_info()[2])
+                self._take_census([*stack(sys._getframe()), *(frame for frame, _ in failed)])
+                self._settle(ledger)
+            return
+        with _lock:
+            if self._ledgers.pop(ledger, None):
+                ledger.gaps.add(_OTHER_THREAD)
+                if not self._ledgers:
+                    self.follower.dismiss()
+                    self._tracer.wake()
+
+    def _settle(self, ledger: Ledger) -> None:
+        counters = self._ledgers.pop(ledger)
+        ledger.models.update(self.follower.modules.facts)
+        ledger.owners.update((id(each), each) for each in self.follower.owners)
+        for line, graph in list(ledger.kept_graphs.items()):
+            if self._segments.origins.are_awaited(line, graph.sequences):
+                ledger.awaited.add(ledger.kept_graphs.pop(line).holder)
+        if not ledger.gaps:
+            ledger.gaps.update(counters.gaps(ledger.accounts, is_suspicious=ledger.has_unreported))
+
+    def _end_with_thread(self) -> None:
+        if self.is_ours:
+            self._is_following = False  # Python has dropped its trace function already
+            self._tracer.stop()
+            with self._paused():
+                for ledger in list(self._ledgers):
+                    self._settle(ledger)
+
+    @contextlib.contextmanager
+    def _paused(self, leaving: Ledger | None = None) -> Iterator[None]:
+        """Stop everything, and afterwards go on if there is a ledger.
+
+        The collector is paused too, since what it freed would go unseen.
+        """
+        with collector.paused():
+            try:
+                is_whole = not self._is_following or self._tracer.stop()
+                self._is_following, last = False, self.follower.place
+                made = (event for event in self._end_segment() if event.allocation.size > 0)
+                if not is_whole and any(event.running is last for event in made):
+                    self._add_gap(_DISPLACED)
+                yield
+            finally:
+                if leaving:
+                    self._ledgers.pop(leaving, None)  # also after an interruption
+                if self._ledgers:
+                    self._begin_segment()
+                    self._is_following, self.follower.is_dismissed = True, False
+                    self._tracer.start()
+                else:
+                    self._retire()
+
+    def _retire(self) -> None:
+        global _current
+        self._at_thread_end.detach()
+        if _current is self:
+            _current = None
+
+    def _add_gap(self, reason: str) -> None:
+        for ledger in list(self._ledgers):
+            ledger.gaps.add(reason)
+
+    def on_pulse(self, frame: FrameType) -> None:
+        if self.follower.is_dismissed:
+            if self.may_fold(frame):
+                with self._paused():
+                    pass
+        elif not self._segments.is_open:
+            self.follower.take_trail()
+        elif self._is_full() and self.may_fold(frame):
+            self._fold()
+        else:
+            self._segments.mark()
+
+    def on_milestone(self, frame: FrameType, *, is_last_chance: bool) -> None:
+        if not self._segments.is_open or self.follower.is_dismissed or not self.may_fold(frame):
+            return
+        self._fold()
+        if is_last_chance or any(map(_has_news, self._accounts)):
+            self._take_census(stack(frame))
+
+    def _take_census(self, frames: Iterable[FrameType]) -> None:
+        """It meets any object at all. One that makes it fail may cost names, but not the run."""
+        if not any(account.live for account in self._accounts):
+            return
+        follower = self.follower
+        with contextlib.suppress(Exception), collector.paused(), torch_calls.unobserved():
+            roots = holders.variables_of(follower.users_among(frames))
+            census = Census(roots, follower.owners, follower.is_users)
+            census.enter(list(self._ledgers), self._segments.origins)
+
+    def on_other_profiler(self) -> None:
+        self._end_segment()
+        self._add_gap(_OTHER_PROFILER)
+
+    def hold(self, frame: FrameType) -> None:
+        """Stop the profiler until `release`, if that can be done here."""
+        if self.is_ours and self._segments.is_open and self.may_fold(frame):
+            with collector.paused():
+                self._end_segment()
+            self._is_held = True
+
+    def release(self) -> None:
+        if self.is_ours and self._is_held:
+            self._is_held = False
+            self._begin_segment()
+
+    def disown(self) -> None:
+        """Leave a forked process untraced."""
+        self._add_gap(_FORKED)
+        self._ledgers.clear()
+        if self._is_following:
+            self._tracer.stop()
+        self._retire()
+
+    def _is_full(self) -> bool:
+        """A fold goes through all live blocks, so where there are many it comes less often."""
+        live = sum(len(account.live) for account in self._accounts)
+        patience = 1 + live // (4 * _SEGMENT_PLACES)
+        is_old = self._segments.age_ns > _SEGMENT_NS * patience
+        return is_old or len(self.follower.trail.places) > _SEGMENT_PLACES * patience
+
+    def _fold(self) -> None:
+        with collector.paused():
+            self._end_segment()
+            self._begin_segment()
+
+    def _begin_segment(self) -> None:
+        if torch_profiler.is_profiling():
+            self._add_gap(_OTHER_PROFILER)
+        else:
+            self._segments.begin()
+
+    def _end_segment(self) -> list[Event]:
+        if not self._segments.is_open:
+            return []
+        follower = self.follower
+        trail = follower.take_trail()
+        joined = self._segments.end(trail.places)
+        follower.place.visit = trail.places[-1].visit
+        follower.plain.learn(trail.places, joined.busy)
+        self._tracer.review()
+        with _lock:
+            for ledger in self._ledgers:
+                ledger.enter(joined.events, trail.handed, trail.places[-1].time_ns)
+                ledger.backward_passes += joined.backward_passes
+                ledger.optimizer_steps += trail.optimizer_steps
+                ledger.has_unreported |= joined.has_unreported
+        return joined.events
+
+
+def _has_news(account: Account) -> bool:
+    """Whether enough has been allocated since the last census to be worth another."""
+    news = total(block for block in account.live.values() if not block.is_counted)
+    return news > max(account.level / 8, account.peak / 20)
+
+
+class _Token:
+    """Something that goes when its thread ends."""
+
+
+def _before_fork() -> None:
+    """A child that inherits a running profiler collects events for as long as it lives."""
+    if _current:
+        _current.hold(sys._getframe())
+
+
+def _after_fork_in_parent() -> None:
+    if _current:
+        _current.release()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _current:
+        _current.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

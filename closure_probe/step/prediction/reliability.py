@@ -1,0 +1,63 @@
+"""The reasons not to rely on a prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from closure_probe.sizes import format_size
+from closure_probe.step.analysis.allocations import total
+from closure_probe.step.prediction.growth import Fit, Point, Run
+from closure_probe.step.prediction.sample_sizes import FEWEST_RUNS
+
+_TOLERANCE = 0.05
+
+
+def doubts(fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run) -> Iterator[str]:
+    """`scaled` is the run that `fit` gives at `target`."""
+    for arm, size in zip(fit.arms, target, strict=True):
+        if list(arm) != [size] and len(arm) < FEWEST_RUNS:
+            yield f"checking the fit takes {FEWEST_RUNS} sizes, and {len(arm)} were run"
+    if not fit.run.first_peak:
+        yield "torch allocated nothing in this thread"
+    most = fit.at(target, fastest=True).peak if scaled.is_rounded else scaled.peak
+    if most > scaled.peak * (1 + _TOLERANCE):
+        yield (
+            "the sizes that were run are so small that the allocator's rounding could hide growth "
+            f"up to {format_size(most)}"
+        )
+    for arm, size in zip(fit.arms, target, strict=True):
+        if len(arm) >= FEWEST_RUNS:
+            yield from _of_one_axis({(value,): run for value, run in arm.items()}, size)
+    for point, run in runs.items():
+        if sum(a != b for a, b in zip(point, fit.corner, strict=True)) > 1:
+            yield from _of_axes_together(fit, point, run)
+    if (kept := _kept_by_second_step(scaled)) > scaled.peak * _TOLERANCE:
+        yield f"the second step keeps another {format_size(kept)}, and so may every later one"
+
+
+def _of_one_axis(runs: Mapping[Point, Run], size: int) -> Iterator[str]:
+    """A fit without the largest run must give that run, and agree about `size`."""
+    last = max(runs)
+    whole, earlier = Fit(runs), Fit({each: run for each, run in runs.items() if each != last})
+    # On a GPU a run's peak also has what its blocks were rounded up by, which is no growth.
+    at_last = whole.at(last) if runs[last].is_rounded else runs[last]
+    for (at,), expected in ((last, at_last), ((size,), whole.at((size,)))):
+        found = earlier.at((at,))
+        for ours, theirs in ((found.first_peak, expected.first_peak), (found.peak, expected.peak)):
+            if abs(ours - theirs) > abs(theirs) * _TOLERANCE:
+                yield (
+                    f"the smaller runs give {format_size(ours)} for size {at:,}, and with the "
+                    f"largest it is {format_size(theirs)}"
+                )
+
+
+def _of_axes_together(fit: Fit, point: Point, real: Run) -> Iterator[str]:
+    """A run that is smaller on several axes must have shrunk by the product of their effects."""
+    corner, found, expected = (run.most_live.total() for run in (fit.run, fit.at(point), real))
+    if abs(found - expected) > abs(corner - expected) * _TOLERANCE + real.rounding:
+        yield f"the axes do not simply multiply, as the run at {point} shows"
+
+
+def _kept_by_second_step(run: Run) -> int:
+    after_first = total(block for block in run.blocks if block.born <= run.stepped < block.died)
+    return total(block for block in run.blocks if block.end is None) - after_first

@@ -1,0 +1,107 @@
+"""One small run for a prediction: the building of a step, and two calls of it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense
+from closure_probe.capture.objects.wrappers import file_of
+from closure_probe.compat import torch_calls, torch_forms
+from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.step import out_of_memory
+from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.analysis.allocations import Block
+from closure_probe.step.analysis.variable_scan import Census, block_finder
+from closure_probe.step.open_traces import recorded
+from closure_probe.step.prediction.growth import Run
+from closure_probe.step.recording.events import Event
+from closure_probe.step.recording.places import Place, is_users
+from closure_probe.step.summary import main_device
+
+_BEFOREHAND = Place("(already in memory)", 0)
+_WORTH_COLLECTING_BYTES = 2**26
+
+
+class Rehearsal:
+    def __init__(self, make_step: Callable[[Any], Callable[[], object]], size: Any) -> None:
+        self.ledger = Ledger(keeps_history=True)
+        self.second_error = ""
+        """What the step raised, if it can be called only once."""
+        self._standing = self._run(make_step, size)
+        if self.ledger.gaps:
+            gaps = " ".join(self.ledger.gaps)
+            raise ClosureProbeError(f"predict_memory cannot measure here. {gaps}")
+        if any(each.peak > _WORTH_COLLECTING_BYTES for each in self.ledger.accounts.values()):
+            gc.collect()  # a model in a cycle would otherwise stay beside the next
+
+    def _run(self, make_step: Callable[[Any], Any], size: Any) -> list[Block]:
+        with recorded(self.ledger, file_of(make_step)):
+            step = make_step(size)
+            if not callable(step):
+                kind = type(step).__name__
+                raise TypeError(f"make_step must return the step to run, not a {kind}.")
+            with _without_cudnn_search():
+                with recorded(first := Ledger(), file_of(step)):
+                    self._built = self._positions()
+                    step()
+                self.device, self._stepped = main_device(first), self._positions()
+                self._call_again(step)
+        self.ledger.gaps |= first.gaps
+        return list(self._unrecorded(step))
+
+    def _call_again(self, step: Callable[[], object]) -> None:
+        try:
+            step()
+        except Exception as error:
+            if out_of_memory.is_shortage(error):
+                raise
+            self.second_error = describe_error(error)
+
+    def _positions(self) -> dict[str, int]:
+        return {device: account.position for device, account in self.ledger.accounts.items()}
+
+    def _unrecorded(self, step: object) -> Iterator[Block]:
+        """The tensors that `step` uses and that were not seen being made: older, or mapped."""
+        census = Census([("step", step)], self.ledger.owners.values(), is_users)
+        block_at = block_finder(b for a in self.ledger.accounts.values() for b in a.live.values())
+        owned = [(t, role) for t, role in census.roles if not block_at(torch_calls.address_of(t))]
+        # Weights go by their own bytes, since one file's mapping may be the storage of them all.
+        for tensor, role in {t.data_ptr(): (t, role) for t, role in owned if is_dense(t)}.values():
+            yield _standing_block(tensor, data_bytes(tensor), role)
+        seen = {0, *(torch_calls.address_of(tensor) for tensor, _ in owned)}
+        for tensor, _ in census.tensors:
+            if (address := torch_calls.address_of(tensor)) not in seen and not block_at(address):
+                seen.add(address)
+                yield _standing_block(tensor, tensor.untyped_storage().nbytes(), "inputs")
+
+    def on(self, device: str) -> Run:
+        account, built = self.ledger.accounts.get(device), self._built.get(device, 0)
+        blocks = [block for block in self._standing if block.event.allocation.device == device]
+        blocks += account.blocks if account else ()
+        for block in blocks:
+            if block.born <= built < block.died and not block.known_role:
+                block.known_role = "inputs"
+        return Run(blocks, built, self._stepped.get(device, 0), is_rounded=device != "cpu")
+
+
+def _standing_block(tensor: Any, size: int, role: str) -> Block:
+    allocation = Allocation(0, str(tensor.device), tensor.data_ptr(), size, 0, None, ())
+    if is_dense(tensor):
+        allocation.form = torch_forms.form_of(tensor.shape, tensor.dtype, allocation)
+    return Block(Event(0, allocation, _BEFOREHAND, False, _BEFOREHAND), size, 0, known_role=role)
+
+
+@contextlib.contextmanager
+def _without_cudnn_search() -> Iterator[None]:
+    """With `benchmark`, each new shape tries plans in a workspace as large as the GPU allows."""
+    cudnn = sys.modules["torch"].backends.cudnn
+    before, cudnn.benchmark = cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before

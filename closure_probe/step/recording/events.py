@@ -1,0 +1,18 @@
+"""What recording gives to analysis: each allocation or free, with the place that caused it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.step.recording.places import Place
+
+
+class Event(NamedTuple):
+    time_ns: int
+    allocation: Allocation
+    place: Place
+    """For an allocation in backward, the place in forward that caused it."""
+    is_backward: bool
+    running: Place
+    """Where the thread was, which in a backward pass is not `place`."""

@@ -1,0 +1,241 @@
+"""Follow one thread through the user's lines, through modules, and through libraries of models.
+
+A torch function mode could label operators too, but torch takes other code paths under one: a
+`TransformerEncoder` leaves its fast path, and gives other results.
+"""
+
+from __future__ import annotations
+
+import collections
+import time
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Protocol
+
+from closure_probe.compat import torch_calls
+from closure_probe.step.recording.modules import ModuleNames
+from closure_probe.step.recording.places import (
+    Call,
+    Kind,
+    Place,
+    Scope,
+    is_third_party,
+    is_users,
+    tensors_in,
+)
+from closure_probe.step.recording.plain_code import PlainCode, is_comprehension
+
+_PULSE_NS, _PULSE_PLACES = 20_000_000, 500
+_TORCH_NAMES = frozenset({"torch", "nn", "Tensor"})
+
+
+class Listener(Protocol):
+    def on_pulse(self, frame: FrameType) -> None:
+        """Called now and then, and before each call of a whole model."""
+
+    def on_milestone(self, frame: FrameType, *, is_last_chance: bool) -> None:
+        """Called ever more rarely at loops, models and returns, where variables tell the most."""
+
+    def on_other_profiler(self) -> None: ...
+
+    def hold(self, frame: FrameType) -> None:
+        """Stop the profiler until `release`."""
+
+    def release(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Trail:
+    """What the thread did during one segment."""
+
+    places: list[Place] = field(default_factory=list)
+    handed: dict[int, list[int]] = field(default_factory=dict)
+    """By address, the times at which a tensor was an argument of a whole model."""
+    optimizer_steps: int = 0
+
+
+class Follower:
+    """Turns the calls, lines and returns that a tracer tells of into a trail of places."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.trail = Trail()
+        self.place = Place("<unknown>", 0)
+        self.modules, self.plain = ModuleNames(), PlainCode()
+        self.own_files: set[str] = set()
+        """The user's, wherever they are installed."""
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.is_dismissed = False
+        self._passes: collections.Counter[Hashable] = collections.Counter()
+        self._listener = listener
+        self._next_pulse_ns = self._next_pulse_length = 0
+        self._sequence, self._torch_folder = torch_calls.sequence_counter(), torch_calls.folder()
+        self._landmarks = {
+            id(torch_calls.module_call()): Kind.MODULE,
+            id(torch_calls.optimizer_step()): Kind.OPTIMIZER,
+            id(torch_calls.tensor_swap()): Kind.SWAP,
+            id(torch_calls.profiler_start()): Kind.PROFILER,
+        }
+
+    @property
+    def owners(self) -> list[Any]:
+        """The modules and optimizers that have run, and are still there."""
+        return [*self.modules.alive, *self._optimizers.values()]
+
+    def dismiss(self) -> None:
+        """From another thread: pulse at the next chance, so that the listener can end it all."""
+        self.is_dismissed, self._next_pulse_ns = True, 0
+
+    def meet(self, frame: FrameType) -> Kind:
+        """The kind of a function that the followed thread calls for the first time."""
+        if self.is_dismissed:
+            self._pulse(frame)
+        return Kind.UNFOLLOWED if self.is_dismissed else self.kind_of(frame)
+
+    def kind_of(self, frame: FrameType) -> Kind:
+        code, filename = frame.f_code, frame.f_code.co_filename
+        if self._is_users_frame(frame):
+            return Kind.USERS
+        if filename.startswith(self._torch_folder):
+            return self._landmarks.get(id(code), Kind.UNFOLLOWED)
+        computes = code.co_name != "<module>" and not _TORCH_NAMES.isdisjoint(frame.f_globals)
+        return Kind.LIBRARY if computes and is_third_party(filename) else Kind.UNFOLLOWED
+
+    def is_users(self, filename: str) -> bool:
+        return is_users(filename) or filename in self.own_files
+
+    def _is_users_frame(self, frame: FrameType) -> bool:
+        if (filename := frame.f_code.co_filename) == "<string>":  # as are a dataclass's methods
+            return frame.f_globals.get("__name__") in (None, "__main__")
+        return self.is_users(filename)
+
+    def users_among(self, frames: Iterable[FrameType]) -> Iterator[FrameType]:
+        return filter(self._is_users_frame, frames)
+
+    def take_trail(self) -> Trail:
+        """The trail so far. Its last place has no duration, and the next trail begins there."""
+        self._move(self.place.again())
+        trail, self.trail = self.trail, Trail()
+        self._move(self.place.again())
+        self._next_pulse_length = _PULSE_PLACES
+        return trail
+
+    def catch_up(self, frame: FrameType | None) -> None:
+        """Move to the user's line below `frame`, after a stretch that was not followed."""
+        running = set(map(identity, stack(frame)))
+        scope = self.place.scope
+        while scope and (scope.frame_id, id(scope.code)) not in running:
+            scope = scope.site.scope
+        self._move(Place(*self._users_line(frame), scope))
+
+    def on_call(self, frame: FrameType, kind: Kind) -> None:
+        if kind is Kind.PROFILER:
+            self._listener.on_other_profiler()
+        elif kind is Kind.SWAP:
+            self._listener.hold(frame)
+        elif kind is Kind.OPTIMIZER:
+            self._optimizers.update((id(each), each) for each in frame.f_locals["args"][:1])
+            self.trail.optimizer_steps += 1
+        elif kind is Kind.MODULE and not self.place.module:
+            self._on_model_call(frame)
+
+        site, scope = self.place, self._scope()
+        if site.scope is not scope or (self.plain.has_lines and not site.inner):
+            site = Place(*self._users_line(frame.f_back), scope, site.inner)  # it may be plain
+        call, inner, code = site.call, site.inner, frame.f_code
+        if kind is Kind.MODULE:
+            module = frame.f_locals["self"]
+            call = Call(site, id(module), self.modules.name_of(module, site.module))
+        elif kind is Kind.USERS and not is_comprehension(code):
+            call, inner = Call(site, id(code), None), None
+        is_in_optimizer = kind is Kind.OPTIMIZER or (site.is_in_optimizer and call is site.call)
+        scope = Scope(id(frame), code, kind, site, call, is_in_optimizer)
+        self._move(Place(site.filename, site.lineno, scope, inner))
+
+    def _on_model_call(self, frame: FrameType) -> None:
+        variables = frame.f_locals
+        self.modules.name_of(variables["self"], "")
+        self._count_pass(frame, (self.place.line, Kind.MODULE), first=1)
+        self._pulse(frame)
+        for tensor in tensors_in(variables["args"], variables["kwargs"]):
+            times = self.trail.handed.setdefault(torch_calls.address_of(tensor), [])
+            times.append(time.perf_counter_ns())
+
+    def on_line(self, frame: FrameType, kind: Kind) -> None:
+        place, line = self.place, (frame.f_code.co_filename, frame.f_lineno)
+        if place.time_ns > self._next_pulse_ns or len(self.trail.places) > self._next_pulse_length:
+            self._pulse(frame)
+        scope = self._scope()
+        if kind is Kind.LIBRARY:
+            self._move(Place(place.filename, place.lineno, scope, line))
+            return
+        if line[1] < place.lineno and line[0] == place.filename and not place.module:
+            if scope:
+                scope.has_looped = True
+            self._count_pass(frame, line, first=4)
+        self._move(Place(*line, scope))
+
+    def on_return(self, frame: FrameType, result: object) -> None:
+        scope = self._scope_of(frame)
+        if scope is None:  # it began before the trace did
+            self.catch_up(frame.f_back)
+            return
+        call, site = scope.call, scope.site
+        if call and call is not site.call:
+            call.end_ns = time.perf_counter_ns()
+            if call.outermost is None:
+                call.returned(result)
+            if not call.module and (scope.has_looped or site.call is None):
+                self._count_pass(frame, id(scope.code), first=1, is_last_chance=scope.has_looped)
+        elif scope.kind is Kind.OPTIMIZER:
+            self._count_pass(frame, site.line, first=1)
+        elif scope.kind is Kind.SWAP:
+            self._listener.release()
+        self._move(site.again())
+
+    def _count_pass(
+        self, frame: FrameType, key: Hashable, *, first: int, is_last_chance: bool = False
+    ) -> None:
+        """Passes 1, 4, 16 and so on are milestones."""
+        count = self._passes[key] = self._passes[key] + 1
+        if count >= first and count.bit_count() == 1 and count.bit_length() % 2:
+            self._listener.on_milestone(frame, is_last_chance=is_last_chance)
+
+    def _scope(self) -> Scope | None:
+        """The innermost scope whose return will be heard of."""
+        scope = self.place.scope
+        while scope and self.plain.is_function(scope.code):
+            scope = scope.site.scope
+        return scope
+
+    def _scope_of(self, frame: FrameType) -> Scope | None:
+        scope = self.place.scope
+        while scope and not (scope.frame_id == id(frame) and scope.code is frame.f_code):
+            scope = scope.site.scope
+        return scope
+
+    def _users_line(self, frame: FrameType | None) -> tuple[str, int]:
+        caller = next(self.users_among(stack(frame)), None)
+        return (caller.f_code.co_filename, caller.f_lineno) if caller else self.place.line
+
+    def _pulse(self, frame: FrameType) -> None:
+        self._listener.on_pulse(frame)
+        self._next_pulse_ns = 0 if self.is_dismissed else time.perf_counter_ns() + _PULSE_NS
+        self._next_pulse_length = len(self.trail.places) + _PULSE_PLACES
+
+    def _move(self, place: Place) -> None:
+        place.sequence, place.time_ns = self._sequence(), time.perf_counter_ns()
+        self.trail.places.append(place)
+        self.place = place
+
+
+def identity(frame: FrameType) -> tuple[int, int]:
+    """Stands for a frame. Holding the frame itself would keep its tensors after it has returned."""
+    return id(frame), id(frame.f_code)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

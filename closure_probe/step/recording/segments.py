@@ -1,0 +1,120 @@
+"""Join the profiler's allocations to the places that made them, one segment at a time."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from closure_probe.compat import torch_profiler
+from closure_probe.compat.torch_forms import Forms
+from closure_probe.compat.torch_profiler import Operator, Segment
+from closure_probe.step.recording.clock import Clock
+from closure_probe.step.recording.events import Event
+from closure_probe.step.recording.origins import Origins
+from closure_probe.step.recording.places import Place, statement_at
+
+_visits = itertools.count()
+
+
+class Joined(NamedTuple):
+    events: list[Event]
+    busy: set[Place]
+    """Where an operator ran."""
+    backward_passes: int
+    has_unreported: bool
+
+
+class Segments:
+    """Starts and stops the profiler, and keeps what one segment has to tell the next."""
+
+    def __init__(self) -> None:
+        self.origins, self._forms = Origins(), Forms()
+        self._marks: list[int] = []
+        self._open: object = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    @property
+    def age_ns(self) -> int:
+        return time.perf_counter_ns() - self._marks[0]
+
+    def begin(self) -> None:
+        self._open = torch_profiler.start()
+        self.mark()
+
+    def mark(self) -> None:
+        """Read our clock and the profiler's at one moment, a few times over."""
+        marker, now = torch_profiler.marker(), time.perf_counter_ns
+        for _ in range(Clock.READINGS):
+            self._marks.append(now())
+            with marker:
+                pass
+
+    def end(self, trail: Sequence[Place]) -> Joined:
+        self.mark()
+        opened, marks, self._open, self._marks = self._open, self._marks, None, []
+        origins, passes_before = self.origins, self.origins.backward_passes
+        segment = torch_profiler.stop(
+            opened, self._forms, knows_other_threads=origins.has_other_threads
+        )
+        clock = Clock(marks, [op.time_ns for op in segment.operators if op.sequence is None])
+        times = [place.time_ns for place in trail]
+
+        def place_at(profilers_ns: int) -> Place:
+            return trail[max(bisect.bisect(times, clock(profilers_ns)) - 1, 0)]
+
+        _number_visits(trail)
+        origins.extend(trail)
+        for maker in segment.makers:
+            origins.add_maker(maker, place_at(maker.time_ns))
+        events = list(_events(segment, self._forward_places(segment, clock), clock, place_at))
+        origins.trim()
+        busy = set(map(place_at, segment.busy_times))
+        busy.update(event.running for event in events if event.allocation.size > 0)
+        return Joined(events, busy, origins.backward_passes - passes_before, segment.has_unreported)
+
+    def _forward_places(self, segment: Segment, clock: Clock) -> dict[Operator | None, Place]:
+        """Where each node that a backward pass ran was made."""
+        found: dict[Operator | None, Place] = {}
+        place = None
+        for node in segment.operators:
+            if node.sequence is None:
+                continue
+            # A node that only accumulates a gradient goes with the one before it.
+            place = self.origins.of(node.sequence, node.thread) if node.sequence >= 0 else place
+            if place:
+                found[node] = place
+                if node.sequence >= 0 and node.thread is None:
+                    self.origins.add_consumed(node.sequence, place)
+                if call := place.call and place.call.root:
+                    call.backward_ns = call.backward_ns or clock(node.time_ns)
+        return found
+
+
+def _events(
+    segment: Segment,
+    forward_places: dict[Operator | None, Place],
+    clock: Clock,
+    place_at: Callable[[int], Place],
+) -> Iterator[Event]:
+    for allocation in segment.allocations:
+        operator = allocation.operator
+        is_backward = operator is not None and operator.sequence is not None
+        running = place_at((allocation if is_backward else operator or allocation).time_ns)
+        where = forward_places.get(operator) or running
+        yield Event(clock(allocation.time_ns), allocation, where, is_backward, running)
+
+
+def _number_visits(trail: Sequence[Place]) -> None:
+    """The first place may go on with a visit from the trail before."""
+    statements = {line: statement_at(*line) for line in {place.line for place in trail}}
+    runs = itertools.groupby(trail, lambda p: (p.filename, statements[p.line], p.call))
+    for _, (first, *others) in runs:
+        first.visit = next(_visits) if first.visit < 0 else first.visit
+        for place in others:
+            place.visit = first.visit
