@@ -14,11 +14,10 @@ from closure_probe.errors import (
     FormatError,
     UnpicklableCaptureError,
 )
+from closure_probe.measuring import explain, measure
 from closure_probe.repair.rebuilders import register_repair
 from closure_probe.report import Diff, Report
 from closure_probe.report.changes import Change
-from closure_probe.report.explanation import explain
-from closure_probe.report.measurement import measure
 from closure_probe.step.prediction import Prediction, predict_memory
 from closure_probe.step.trace import Trace, trace_memory
 from closure_probe.tree import Finding, Node

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import closure_probe as cp
-from closure_probe.report.examination import examine
+from closure_probe.measuring.examination import examine
 from closure_probe.transport.packer import pack
 
 try:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from closure_probe.advice import stored_data
 from closure_probe.advice.weight import heavy_bytes
-from closure_probe.capture.naming import repeats
 from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.objects.wrappers import stored_parameters
 from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
 
@@ -15,7 +16,7 @@ from closure_probe.tree import Finding
 def find(capture: Capture) -> Iterator[Finding]:
     if capture.root.bytes < heavy_bytes(capture):
         return
-    passed = repeats.parameters(capture.root.value)
+    passed = stored_parameters(capture.root.value)
     sources = [(value, "tune.with_parameters", name) for name, value in passed.items()]
     sources += [
         (entry.value, "ray.put", f"ray.get({entry.path})")
@@ -24,7 +25,7 @@ def find(capture: Capture) -> Iterator[Finding]:
     ]
     if not sources:
         return
-    index = repeats.Repeats(capture, heavy_bytes(capture))
+    index = stored_data.Repeats(capture, heavy_bytes(capture))
     reported: set[Entry] = set()
     judged: set[frozenset[int]] = set()
     for value, route, access in sources:

@@ -16,9 +16,10 @@ from closure_probe.api import guards
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
 from closure_probe.cluster import dry_runs
+from closure_probe.measuring import measure
+from closure_probe.measuring.files import explain_file, open_pickle
 from closure_probe.paths import printable
-from closure_probe.report import Diff, Report, explanation, files
-from closure_probe.report.measurement import measure
+from closure_probe.report import Diff, Report, files
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
 
@@ -56,14 +57,14 @@ def _report(options: argparse.Namespace) -> Report:
             return measure(obj, memory=options.memory, pickler=options.pickler)
     if options.command != "explain":
         return Report.load(options.file)
-    with explanation.open_pickle(options.file) as file:
+    with open_pickle(options.file) as file:
         size = max(options.file.stat().st_size, 1)
 
         def status() -> str:
             return f"Reading {options.file}: {os.lseek(file.fileno(), 0, os.SEEK_CUR) / size:.0%}"
 
         with terminal.progress(status):
-            return explanation.explain_file(file)
+            return explain_file(file)
 
 
 def run(options: argparse.Namespace) -> int:

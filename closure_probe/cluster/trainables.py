@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.capture.naming import repeats
+from closure_probe.capture.objects.wrappers import stored_parameters
 from closure_probe.cluster import gpus
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload
@@ -48,7 +48,7 @@ def prepared(
         return
     gpus.check_gpus(gpus.per_trial(real, resources_per_trial), decision.report)
     payload = None
-    if isinstance(decision, Offload) or repeats.parameters(trainable):
+    if isinstance(decision, Offload) or stored_parameters(trainable):
         ray_tune.auto_init()  # that is also when `with_parameters` stores its values
     if isinstance(decision, Offload):
         payload = Payload(decision, ray_tune.name_of(trainable) if keeps_name else None)

@@ -20,8 +20,8 @@ from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.worker import proxies
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
 from closure_probe.compat import ray_archive, ray_core, ray_tune
+from closure_probe.measuring import measure
 from closure_probe.report import wording
-from closure_probe.report.measurement import measure
 from closure_probe.submission import notices
 from closure_probe.submission.decision import Decision, Enclose, Pack, Submit, decide
 from closure_probe.submission.route import Limit, Route

@@ -13,12 +13,12 @@ import pytest
 
 from closure_probe.cluster import hooks
 from closure_probe.errors import FormatError
+from closure_probe.measuring import measure
 from closure_probe.paths import printable
 from closure_probe.pytest_plugin import baselines
 from closure_probe.pytest_plugin.budgets import Budget
 from closure_probe.pytest_plugin.settings import Settings
 from closure_probe.report import Diff, Report
-from closure_probe.report.measurement import measure
 from closure_probe.sizes import Size
 from closure_probe.submission.session import Watch
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from closure_probe.advice import param_space as heavy_config
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
+from closure_probe.measuring.examination import Examination, examine
 from closure_probe.report import Report
-from closure_probe.report.examination import Examination, examine
 from closure_probe.submission import failures, notices
 from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION, Terms

@@ -9,7 +9,7 @@ import ray.tune  # noqa: F401  (with it, the advice is for Ray's users)
 from helpers import found
 
 import closure_probe as cp
-from closure_probe.report.examination import examine
+from closure_probe.measuring.examination import examine
 
 from .corpus import CASES, everyday, libraries  # noqa: F401
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import closure_probe as cp
-from closure_probe.report.examination import examine
+from closure_probe.measuring.examination import examine
 
 HISTORY = list(range(1000))
 

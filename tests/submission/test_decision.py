@@ -11,7 +11,7 @@ from ray import tune
 import closure_probe as cp
 from closure_probe.capture.sizing import reducer
 from closure_probe.cluster import envelope, payload
-from closure_probe.report import examination
+from closure_probe.measuring import examination
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

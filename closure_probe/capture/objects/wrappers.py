@@ -83,3 +83,9 @@ def file_of(obj: Any) -> str | None:
     inner = layers(obj)[-1]
     candidates = vars(inner).values() if is_class(inner) else [call_method(inner) or inner]
     return next((c.__code__.co_filename for c in candidates if type(c) is types.FunctionType), None)
+
+
+def stored_parameters(trainable: object) -> dict[str, Any]:
+    """What was given to `tune.with_parameters`, by keyword."""
+    wrappers = filter(ray_tune.is_wrapper, layers(trainable))
+    return {k: v for each in wrappers for k, v in ray_tune.stored_parameters(each).items()}

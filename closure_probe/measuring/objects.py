@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from closure_probe.measuring.examination import examine
 from closure_probe.report import Report
-from closure_probe.report.examination import examine
 
 
 def measure(

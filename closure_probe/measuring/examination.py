@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits, reach_in
-from closure_probe.capture.naming import repeats
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.memory_sizes import memory_sizes
 from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.objects.importable import Workers, is_installed
 from closure_probe.capture.objects.members import loads_its_own_way
-from closure_probe.capture.objects.wrappers import layers, name_of
+from closure_probe.capture.objects.wrappers import layers, name_of, stored_parameters
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
 from closure_probe.capture.sizing.totals import weigh
@@ -109,7 +108,7 @@ def _report(trainable: Capture, space: Capture | None, plan: Plan, memory: bool)
 
 def _stored_nodes(trainable: object) -> list[Node]:
     summary = "given to tune.with_parameters"
-    names = repeats.parameters(trainable)
+    names = stored_parameters(trainable)
     return [Node(name, "ObjectRef", STORED, 0, 0, 0, summary) for name in names]
 
 

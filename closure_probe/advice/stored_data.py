@@ -11,21 +11,14 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe.capture.naming.entries import Capture, Entry
-from closure_probe.capture.objects.wrappers import layers
 from closure_probe.capture.sizing.batches import Scale
 from closure_probe.capture.sizing.graph import subtree_sums
 from closure_probe.capture.sizing.reducer import Reducer
-from closure_probe.compat import ray_core, ray_store, ray_tune, torch_tensors
+from closure_probe.compat import ray_core, ray_store, torch_tensors
 
 _SMALLEST_BUFFER = 1024
 # The magic number that `torch.save` starts with. In a pickle, an opcode and a length precede it.
 _SAVED_STORAGE = re.compile(re.escape(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"))
-
-
-def parameters(trainable: object) -> dict[str, Any]:
-    """What was given to `tune.with_parameters`, by keyword."""
-    wrappers = filter(ray_tune.is_wrapper, layers(trainable))
-    return {k: v for each in wrappers for k, v in ray_tune.stored_parameters(each).items()}
 
 
 class Repeats:

@@ -1,47 +1,23 @@
-"""`explain`: the report on a pickle that exists already."""
+"""From an open file to the graph of the pickle in it."""
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from closure_probe.advice.culprits import find_culprits
-from closure_probe.capture.naming.entries import Capture
-from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.objects.describers import register_describer
 from closure_probe.capture.pickles import containers, machine, opcodes, shapes
 from closure_probe.capture.pickles.machine import Shadow
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.totals import settle
 from closure_probe.errors import FormatError
-from closure_probe.report import Report
-from closure_probe.report.files import FilePath
 
 _DEEPEST = 500  # anything below is charged to its holder at this depth
 
 register_describer(Shadow, shapes.describe)
 
 
-def explain(path: FilePath) -> Report:
-    """Break down a pickle, a `torch.save` archive or a joblib dump, compressed or not.
-
-    Nothing in it is imported or run. The sizes of a compressed file are those once unpacked.
-
-    Raises:
-        FormatError: The file is truncated, damaged or none of these, or unpacks to over 4 GiB.
-    """
-    with open_pickle(path) as file:
-        return explain_file(file)
-
-
-def open_pickle(path: FilePath) -> BinaryIO:
-    if Path(path).exists() and not Path(path).is_file():
-        raise FormatError(f"{path} is not a regular file.")
-    return Path(path).open("rb")
-
-
-def explain_file(file: BinaryIO) -> Report:
+def graph_of(file: BinaryIO) -> Graph:
+    """The graph of a pickle file, whose objects are shadows. Raises `FormatError`."""
     try:
         with containers.opened(file) as (pickled, storages, total):
             reader = opcodes.Reader(pickled)
@@ -53,9 +29,7 @@ def explain_file(file: BinaryIO) -> Report:
         result = Shadow(type(result).__name__, 0)
     graph = _graph(result)
     settle(graph, total)
-    with contextlib.closing(Capture(graph, "obj")) as capture:
-        root = freeze(capture)
-    return Report(Path(file.name).name, root, find_culprits([root]), subject="file")
+    return graph
 
 
 def _graph(root: Shadow) -> Graph:
