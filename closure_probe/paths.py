@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import keyword
 import re
-import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -68,28 +67,3 @@ def is_within(path: str, ancestor: str) -> bool:
 def matcher(pattern: str) -> Callable[[str], object]:
     """A test for paths. In `pattern`, `*` stands for any text, and all else for itself."""
     return re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
-
-
-def printable(text: str) -> str:
-    """Escape what has no glyph, so that a name can neither break nor drive a console."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def width(text: str) -> int:
-    """The columns that `text` takes on a console."""
-    widths = (1 + (unicodedata.east_asian_width(c) in ("W", "F")) for c in text)
-    return sum(widths) - sum(map(bool, map(unicodedata.combining, text)))
-
-
-def padded(text: str, columns: int) -> str:
-    return text + " " * (columns - width(text))
-
-
-def shorten(text: str, width: int) -> str:
-    """Cut the middle out of `text`: the two ends of a path say the most."""
-    if len(text) <= width:
-        return text
-    head = (width - 3) // 2
-    return f"{text[:head]}...{text[head + 3 - width :]}"

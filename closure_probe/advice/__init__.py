@@ -22,8 +22,8 @@ from closure_probe.advice import (
     whole_tables,
 )
 from closure_probe.capture.naming.entries import Capture
+from closure_probe.display import printable
 from closure_probe.errors import describe_error
-from closure_probe.paths import printable
 from closure_probe.tree import Finding
 
 Finder = Callable[[Capture], Iterable[Finding | str]]

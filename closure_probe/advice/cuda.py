@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
-from closure_probe.capture.objects.describers.description import counted
 from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.display import counted
 from closure_probe.tree import Finding
 
 _PARALLEL = "torch.nn.DataParallel"

@@ -14,11 +14,11 @@ from closure_probe import paths
 from closure_probe.advice.leaving import leave_line
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import to_act_on
-from closure_probe.capture.objects.describers.description import counted
 from closure_probe.capture.objects.importable import Workers, package_of
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of
 from closure_probe.compat import torch_code
 from closure_probe.compat.classes import is_a
+from closure_probe.display import counted, shorten
 from closure_probe.tree import Finding
 
 _NATIVE_DATA = ("xgboost.core.DMatrix", "lightgbm.basic.Dataset")
@@ -53,12 +53,12 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 def _message(capture: Capture, entry: Entry, vertices: list[int]) -> str:
     owner, reason = capture.owner(vertices[0]), capture.graph.failures[vertices[0]]
-    reason = paths.shorten(reason, 200)
+    reason = shorten(reason, 200)
     if entry.vertex == vertices[0]:
         return f"It cannot be pickled: {reason}"
     part = f"a {type(capture.graph.objects[vertices[0]]).__name__}"
     if owner is not entry and paths.is_within(owner.path, entry.path):
-        part += f" at {paths.shorten(owner.path.removeprefix(entry.path), 80)}"
+        part += f" at {shorten(owner.path.removeprefix(entry.path), 80)}"
     more = f", and {counted(len(vertices) - 1, 'other such part')}" if len(vertices) > 1 else ""
     return f"It holds {part}, which cannot be pickled ({reason}){more}."
 

@@ -7,9 +7,9 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from closure_probe.capture.naming.entries import Capture
-from closure_probe.capture.objects.describers.description import counted
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.torch_tensors import registered, tensors_below
+from closure_probe.display import counted
 from closure_probe.tree import Finding
 
 _MOST_ITEMS, _DEEPEST = 1000, 3

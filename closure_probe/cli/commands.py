@@ -16,9 +16,9 @@ from closure_probe.api import guards
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
 from closure_probe.cluster import dry_runs
+from closure_probe.display import printable
 from closure_probe.measuring import measure
 from closure_probe.measuring.files import explain_file, open_pickle
-from closure_probe.paths import printable
 from closure_probe.report import Diff, Report, files
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]

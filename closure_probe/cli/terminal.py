@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from closure_probe import paths
+from closure_probe.display import printable, shorten
 
 _STYLES = {
     r"\A.+|^What to do$": "1",
@@ -44,8 +44,8 @@ def progress(status: Callable[[], str]) -> Iterator[None]:
     def show() -> None:
         line = ""
         while not done.wait(_PATIENCE_SECONDS):
-            line = f"{paths.printable(status())} ({time.monotonic() - start:.0f} s)"
-            line = paths.shorten(line, max(shutil.get_terminal_size().columns - 1, 20))
+            line = f"{printable(status())} ({time.monotonic() - start:.0f} s)"
+            line = shorten(line, max(shutil.get_terminal_size().columns - 1, 20))
             print(f"\r{line}", end="", file=sys.stderr, flush=True)
         print(f"\r{' ' * len(line)}\r" if line else "", end="", file=sys.stderr, flush=True)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from closure_probe.compat import ray_core, ray_tune
+from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
-from closure_probe.paths import printable
 from closure_probe.report import Report
 
 

@@ -7,7 +7,6 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from closure_probe import paths
 from closure_probe.advice import advise
 from closure_probe.advice.culprits import find_culprits, reach_in
 from closure_probe.capture.naming.entries import Capture
@@ -21,8 +20,8 @@ from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.picklers import is_ray_in_use
+from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
-from closure_probe.paths import printable
 from closure_probe.repair.plan import Plan
 from closure_probe.report import Report, wording
 from closure_probe.tree import STORED, Node
@@ -101,7 +100,7 @@ def _report(trainable: Capture, space: Capture | None, plan: Plan, memory: bool)
     )
     for capture in captures:
         if capture.graph.too_deep is not None:
-            path = paths.shorten(printable(capture.owner(capture.graph.too_deep).path), 160)
+            path = shorten(printable(capture.owner(capture.graph.too_deep).path), 160)
             raise UnpicklableCaptureError(f"The nesting is too deep to pickle at {path}.", report)
     return report
 

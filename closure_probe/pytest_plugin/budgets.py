@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from closure_probe import paths
+from closure_probe.display import printable
 from closure_probe.report import Report
 from closure_probe.sizes import Size, format_apart, parse_size
 from closure_probe.tree import Node
@@ -38,7 +39,7 @@ class Budget:
             found += (_over(path, n.bytes, allowed) for path, n in matches if n.bytes > allowed)
         if len(found) > _MOST_NAMED:
             found[_MOST_NAMED:] = [f"... and {len(found) - _MOST_NAMED:,} more."]
-        return [paths.printable(sentence) for sentence in found]
+        return [printable(sentence) for sentence in found]
 
 
 def _over(name: str, size: int, allowed: int) -> str:

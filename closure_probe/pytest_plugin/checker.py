@@ -12,9 +12,9 @@ from typing import Any
 import pytest
 
 from closure_probe.cluster import hooks
+from closure_probe.display import printable
 from closure_probe.errors import FormatError
 from closure_probe.measuring import measure
-from closure_probe.paths import printable
 from closure_probe.pytest_plugin import baselines
 from closure_probe.pytest_plugin.budgets import Budget
 from closure_probe.pytest_plugin.settings import Settings

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from closure_probe.display import printable
 from closure_probe.errors import FormatError
-from closure_probe.paths import printable
 from closure_probe.pytest_plugin import baselines
 from closure_probe.pytest_plugin.settings import Settings
 from closure_probe.sizes import format_size

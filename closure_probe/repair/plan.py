@@ -20,6 +20,7 @@ from closure_probe.capture.objects.wrappers import is_class
 from closure_probe.capture.sizing import loading
 from closure_probe.capture.sizing.changes import Changes, Reduce
 from closure_probe.compat.picklers import by_value
+from closure_probe.display import printable
 from closure_probe.errors import UnpicklableCaptureError, describe_error
 from closure_probe.repair import references
 from closure_probe.repair.deferred import Deferred, main_of, placeholder
@@ -105,7 +106,7 @@ class Plan(Changes):
             self._name_rebuilt(capture, self._rebuilders)
             for cls, error in self._rebuilders.faults.items():
                 cause = f"The repair for {cls.__name__} raised {describe_error(error)}"
-                raise UnpicklableCaptureError(paths.printable(cause)) from error
+                raise UnpicklableCaptureError(printable(cause)) from error
         return capture
 
     def _again(self, capture: Capture, look: Callable[[], Capture]) -> Capture:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from closure_probe import paths
+from closure_probe.display import printable
 from closure_probe.report import files, html, schema, text
 from closure_probe.report.changes import Comparison, changes_between
 from closure_probe.sizes import format_change, format_size
@@ -77,7 +78,7 @@ class Report(Measurement):
         return self.to_text()
 
     def __repr__(self) -> str:
-        return f"<Report on {paths.printable(self.name)}: {format_size(self.total_bytes)}>"
+        return f"<Report on {printable(self.name)}: {format_size(self.total_bytes)}>"
 
     def _repr_html_(self) -> str:
         return html.embedded(self.to_html())
@@ -104,7 +105,7 @@ class Diff(Comparison):
         return text.render_diff(self)
 
     def __repr__(self) -> str:
-        return f"<Diff of {paths.printable(self.newer.name)}: {format_change(self.delta_bytes)}>"
+        return f"<Diff of {printable(self.newer.name)}: {format_change(self.delta_bytes)}>"
 
     def _repr_html_(self) -> str:
         return html.embedded(self.to_html())

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from closure_probe.paths import printable
+from closure_probe.display import printable
 from closure_probe.report import text
 from closure_probe.report.changes import Comparison
 from closure_probe.sizes import format_change, format_size

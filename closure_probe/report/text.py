@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Sequence
 
 from closure_probe import paths
-from closure_probe.paths import printable
+from closure_probe.display import columns_of, padded, printable, shorten
 from closure_probe.report import wording
 from closure_probe.report.changes import Change, Comparison
 from closure_probe.sizes import format_apart, format_change, format_size
@@ -41,10 +41,10 @@ def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
 
 def render_diff(comparison: Comparison) -> str:
     changes = comparison.changes[: MAX_LINES - 3]
-    names = [paths.shorten(printable(change.path), _PATH_WIDTH) for change in changes]
-    width = max(map(paths.width, names), default=0)
+    names = [shorten(printable(change.path), _PATH_WIDTH) for change in changes]
+    width = max(map(columns_of, names), default=0)
     lines = [
-        f"  {format_change(change.delta_bytes):>11}  {paths.padded(name, width)}  "
+        f"  {format_change(change.delta_bytes):>11}  {padded(name, width)}  "
         + before_and_after(change)
         for change, name in zip(changes, names, strict=True)
     ]
@@ -54,7 +54,7 @@ def render_diff(comparison: Comparison) -> str:
 
 
 def diff_headline(comparison: Comparison) -> str:
-    name, delta = paths.shorten(comparison.newer.name, 40), comparison.delta_bytes
+    name, delta = shorten(comparison.newer.name, 40), comparison.delta_bytes
     before, after = format_apart(comparison.older.total_bytes, comparison.newer.total_bytes)
     if not delta:
         return f"{name} stayed at {after}."
@@ -71,7 +71,7 @@ def before_and_after(change: Change) -> str:
 
 
 def headline(report: Measurement) -> list[str]:
-    name = paths.shorten(report.name, 40)
+    name = shorten(report.name, 40)
     total, budget = report.total_bytes, report.budget_bytes
     if budget is None:
         verdict = format_size(total)
@@ -90,15 +90,15 @@ def _is_partial(report: Measurement) -> bool:
 
 def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     whole = report.total_bytes + (report.param_space.bytes if report.param_space else 0)
-    names = [paths.shorten(printable(node.path), _PATH_WIDTH) for node in report.culprits]
-    width = max(map(paths.width, names), default=0)
+    names = [shorten(printable(node.path), _PATH_WIDTH) for node in report.culprits]
+    width = max(map(columns_of, names), default=0)
 
     def row(size: int, text: str) -> str:
         return f"  {format_size(size):>10} {size / max(whole, 1):>4.0%}  {text}"
 
     notes = []
     if stored := [node.path for node in report.root.children if node.kind == STORED]:
-        listed = paths.shorten(printable(", ".join(stored)), 50)
+        listed = shorten(printable(", ".join(stored)), 50)
         notes.append(f"  Already in the object store, and not counted: {listed}")
 
     if _is_over(report) and report.wording != wording.NEUTRAL and report.subject in _OFFLOADED:
@@ -113,7 +113,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     rest = whole
     for node, name in zip(report.culprits, names, strict=True):
         block = [
-            row(node.bytes, f"{paths.padded(name, width)}  {printable(what(node))}"),
+            row(node.bytes, f"{padded(name, width)}  {printable(what(node))}"),
             *_sharing(node),
         ]
         if room is not None and len(lines) + len(block) + len(notes) + 1 > room:
@@ -127,7 +127,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
 
 def enumerated(found: Sequence[str], most: int) -> str:
     """The first few of some paths, and how many follow."""
-    shown = ", ".join(paths.shorten(path, _PATH_WIDTH) for path in found[:most])
+    shown = ", ".join(shorten(path, _PATH_WIDTH) for path in found[:most])
     return shown + (f" and {len(found) - most:,} more" if len(found) > most else "")
 
 
@@ -149,7 +149,7 @@ def what(node: Node, width: int | None = _WHAT_WIDTH) -> str:
         return words
     while len(words) > width and (shorter := _LAST_CLAUSE.sub("", words)) != words:
         words = shorter
-    return paths.shorten(words, width)
+    return shorten(words, width)
 
 
 def _sharing(node: Node) -> list[str]:
@@ -159,7 +159,7 @@ def _sharing(node: Node) -> list[str]:
     if not outside:
         note = f"its contents are shared: dropping it saves only {format_size(node.retained_bytes)}"
     else:
-        other = paths.shorten(printable(outside[0]), _PATH_WIDTH)
+        other = shorten(printable(outside[0]), _PATH_WIDTH)
         more = f" and {len(outside) - 1} more" if len(outside) > 1 else ""
         note = f"also at {other}{more}: dropping {'any' if more else 'either'} one saves nothing"
     return [" " * 21 + note]
@@ -188,12 +188,12 @@ def advice_lines(findings: Sequence[Finding], room: int | None, general: str = "
 
 def _heading(finding: Finding) -> str:
     saves = f", saves {format_size(finding.saves_bytes)}" if finding.saves_bytes else ""
-    return f"  - {paths.shorten(printable(finding.path), _LONGEST_PATH)} [{finding.code}{saves}]"
+    return f"  - {shorten(printable(finding.path), _LONGEST_PATH)} [{finding.code}{saves}]"
 
 
 def _in_full(finding: Finding) -> list[str]:
     message = finding.message if finding.message.endswith(".") else f"{finding.message}."
-    text = f"{paths.shorten(message, 400)} {paths.shorten(finding.fix, 600)}"
+    text = f"{shorten(message, 400)} {shorten(finding.fix, 600)}"
     return [_heading(finding), *_wrap(text, "    ")]
 
 

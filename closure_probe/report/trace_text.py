@@ -8,8 +8,7 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from closure_probe import paths
-from closure_probe.paths import printable
+from closure_probe.display import printable, shorten
 from closure_probe.report.text import advice_lines
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
@@ -49,7 +48,7 @@ def details(usage: Usage) -> list[str]:
         *textwrap.wrap(by_role and f"By role: {by_role}.", _WIDTH, subsequent_indent="  "),
         *section(f"{moment(usage)}, by line", list(_line_rows(main.lines, live))),
         *section("The largest tensors", [row for each in tensors for row in _tensor_rows(each)]),
-        *section("By module", [(m.bytes, paths.shorten(printable(m.name), 80)) for m in modules]),
+        *section("By module", [(m.bytes, shorten(printable(m.name), 80)) for m in modules]),
         *_advice("What to do", [each for each in findings(usage) if not each.is_choice]),
         *_advice(CHOICES, [each for each in findings(usage) if each.is_choice]),
     ]
@@ -69,17 +68,17 @@ def _line_rows(lines: Sequence[Line], live: int) -> Iterator[Row]:
 
 def _quoted(line: Line, width: int) -> str:
     name = f"{printable(where(line)):<{width}}"
-    source = paths.shorten(printable(line.source), max(80 - len(name), 56))
+    source = shorten(printable(line.source), max(80 - len(name), 56))
     return f"{name}  {source}{'  (in backward)' if line.backward_bytes * 2 > line.bytes else ''}"
 
 
 def _tensor_rows(use: TensorUse) -> Iterator[Row]:
     source = where(use.line.inner[0] if use.line.inner else use.line)
-    origin = printable(paths.shorten(use.module.split(".", 1)[-1], 48) or source)
+    origin = printable(shorten(use.module.split(".", 1)[-1], 48) or source)
     operator = printable(use.operator.removeprefix("aten::"))
     yield use.bytes, f"{form(use)}  {use.role}  {operator}  {origin}"
     if use.held_by and use.role not in ("weights", "gradients", "optimizer"):
-        yield 0, f"  held by {paths.shorten(printable(holder(use)), 100)}"
+        yield 0, f"  held by {shorten(printable(holder(use)), 100)}"
 
 
 def form(use: TensorUse) -> str:
@@ -120,7 +119,7 @@ def headline(usage: Usage) -> list[str]:
     if failure := usage.failure:
         asked = f", which asked for {format_size(failure.bytes)}" if failure.bytes else ""
         phase = "in the backward pass of" if failure.backward_bytes else "at"
-        source = paths.shorten(failure.source, 94)
+        source = shorten(failure.source, 94)
         sentences[:0] = f"Memory ran out {phase} {where(failure)}{asked}:", f"    {source}"
         sentences[2:2] = (f"    in {_quoted(inner, 0)}" for inner in failure.inner)
     if main.unused_bytes is not None:

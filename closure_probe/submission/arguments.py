@@ -26,6 +26,7 @@ from closure_probe.capture.sizing.reducer import PROTOCOL
 from closure_probe.compat import ray_core, ray_store
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
+from closure_probe.display import printable
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.report import Report
 from closure_probe.sizes import format_size
@@ -139,9 +140,7 @@ def _report(remote: Any, name: str, value: object) -> None:
 def _act(report: Report, listeners: list[Listener], settings: Settings) -> None:
     for listener in listeners:
         listener(report)
-    headline = paths.printable(
-        f"{report.name} gets the same {report.findings[0].path} in each call."
-    )
+    headline = printable(f"{report.name} gets the same {report.findings[0].path} in each call.")
     if report.total_bytes <= settings.budget_bytes or settings.on_oversize == "offload":
         notices.log_finding(report)
     elif settings.on_oversize == "raise":

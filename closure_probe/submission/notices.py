@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 
 from closure_probe import paths
+from closure_probe.display import printable, shorten
 from closure_probe.errors import ClosureSizeWarning
 from closure_probe.report import Report
 from closure_probe.report.text import enumerated, sharing
@@ -31,7 +32,7 @@ def warn_of_size(headline: str, report: Report | None) -> None:
 
 def warn_of_stepping_aside(subject: str, reason: str, report: Report | None = None) -> None:
     headline = f"closure_probe left the {subject} to Ray as it is. {reason.rstrip('.')}."
-    warn_of_size(paths.printable(headline), report)
+    warn_of_size(printable(headline), report)
 
 
 def warn_of_unmatched(patterns: list[str], report: Report) -> None:
@@ -40,7 +41,7 @@ def warn_of_unmatched(patterns: list[str], report: Report) -> None:
         close = difflib.get_close_matches(pattern, [*nodes, *report.left_behind], n=1)
         hint = f"Did you mean {close[0]}?" if close else "Numbers and None have no path."
         headline = f"The pattern {pattern} in leave= matches nothing in {report.name}. {hint}"
-        warn_of_size(paths.printable(headline), None)
+        warn_of_size(printable(headline), None)
 
 
 def log_repairs(report: Report) -> None:
@@ -64,7 +65,7 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
     parts = (node for node in report.culprits if node is not report.root)
     in_space = report.param_space is not None
     moved = [node for node in parts if not (in_space and paths.is_within(node.path, "param_space"))]
-    names = [f"{paths.shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
+    names = [f"{shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
     if len(names) > _NAMED_CULPRITS:
         names[_NAMED_CULPRITS:] = ["..."]
     what = f"a value in {report.name}'s config" if report.subject == "config value" else report.name
@@ -90,7 +91,7 @@ def log_left_to_ray(report: Report) -> None:
 
 def listed(found: list[str]) -> str:
     """The first of some paths, and how many follow."""
-    first = paths.shorten(paths.printable(found[0]), 160)
+    first = shorten(printable(found[0]), 160)
     return first + (f" and {len(found) - 1:,} more" if len(found) > 1 else "")
 
 
@@ -111,7 +112,7 @@ def kept_in_notebook() -> Iterator[None]:
 
 
 def _log(line: str) -> None:
-    logger.warning("%s", paths.printable(line))
+    logger.warning("%s", printable(line))
     if (lines := _said.get()) is not None:
         lines.append(line)
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.objects.describers.description import Description, counted, dimensions
+from closure_probe.capture.objects.describers.description import Description
 from closure_probe.capture.pickles.machine import Global, Shadow, is_joblib_array
 from closure_probe.compat import pickled_names as known
+from closure_probe.display import counted, dimensions
 
 _NOTABLE_BYTES = 1024
 _LEAF_KINDS = {"str": "text", "bytes": "bytes", "bytearray": "bytes", "int": "object"}

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
-from closure_probe.paths import printable
 from closure_probe.report import html, trace_html, trace_text
 from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step.analysis.snapshot import Moment

@@ -20,8 +20,8 @@ from closure_probe.capture.objects.describers import (
 )
 from closure_probe.capture.objects.describers.description import Describer, Description, Share
 from closure_probe.compat.classes import by_loaded_class
+from closure_probe.display import printable
 from closure_probe.errors import describe_error
-from closure_probe.paths import printable
 
 __all__ = ["Describers", "Description", "Share", "register_describer"]
 

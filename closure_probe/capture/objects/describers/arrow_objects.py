@@ -5,12 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.objects.describers.description import (
-    Describer,
-    Description,
-    Share,
-    counted,
-)
+from closure_probe.capture.objects.describers.description import Describer, Description, Share
+from closure_probe.display import counted
 
 
 def describe_table(table: Any) -> Description:

@@ -53,11 +53,3 @@ class Description:
 
 
 Describer = Callable[[Any], Description]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def dimensions(shape: Sequence[int]) -> str:
-    return f"[{', '.join(map(str, shape))}]"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from closure_probe.capture.objects.describers.description import Describer, Description, counted
+from closure_probe.capture.objects.describers.description import Describer, Description
+from closure_probe.display import counted
 
 
 def describe_dataset(dataset: Any) -> Description:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from closure_probe.capture.objects.describers.description import Describer, Description, counted
+from closure_probe.capture.objects.describers.description import Describer, Description
 from closure_probe.capture.objects.importable import is_installed
+from closure_probe.display import counted
 
 
 def describe_estimator(estimator: Any) -> Description:

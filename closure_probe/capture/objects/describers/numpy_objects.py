@@ -5,13 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from closure_probe.capture.objects.describers.description import (
-    Cells,
-    Describer,
-    Description,
-    dimensions,
-)
+from closure_probe.capture.objects.describers.description import Cells, Describer, Description
 from closure_probe.capture.objects.members import attributes
+from closure_probe.display import dimensions
 
 
 def describe_array(array: Any) -> Description:

@@ -15,10 +15,10 @@ from closure_probe.capture.objects.describers.description import (
     Describer,
     Description,
     Share,
-    counted,
 )
 from closure_probe.compat import pandas_blocks
 from closure_probe.compat.classes import is_a
+from closure_probe.display import counted
 
 _SAMPLED_CELLS = 2000
 

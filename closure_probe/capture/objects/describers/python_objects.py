@@ -6,7 +6,8 @@ import collections
 import functools
 from typing import Any
 
-from closure_probe.capture.objects.describers.description import Describer, Description, counted
+from closure_probe.capture.objects.describers.description import Describer, Description
+from closure_probe.display import counted
 
 
 def _always(description: Description) -> Describer:

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from closure_probe.capture.objects.describers.description import (
-    Describer,
-    Description,
-    counted,
-    dimensions,
-)
+from closure_probe.capture.objects.describers.description import Describer, Description
+from closure_probe.display import counted, dimensions
 
 
 def describe_sparse(matrix: Any) -> Description:

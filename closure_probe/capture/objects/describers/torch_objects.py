@@ -6,14 +6,10 @@ import sys
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.objects.describers.description import (
-    Describer,
-    Description,
-    counted,
-    dimensions,
-)
+from closure_probe.capture.objects.describers.description import Describer, Description
 from closure_probe.capture.objects.members import attributes
 from closure_probe.compat import torch_tensors
+from closure_probe.display import counted, dimensions
 from closure_probe.sizes import format_size
 
 
