@@ -5,16 +5,17 @@ None derives from `TypeError` or `PicklingError`: Ray catches those and replaces
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from closure_probe.report import Report
+from typing import Any, Protocol
 
 _MESSAGE_LINES = 40
 
 
+class _Printable(Protocol):
+    def to_text(self, max_lines: int) -> str: ...
+
+
 class _CarriesReport(Exception):
-    def __init__(self, headline: str, report: Report | None = None) -> None:
+    def __init__(self, headline: str, report: _Printable | None = None) -> None:
         super().__init__(headline)
         self.report = report
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-if TYPE_CHECKING:
-    from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.compat.torch_events import Allocation, Form
 
 NAMES = (
     "torch:_C._profiler._TensorMetadata.storage_data_ptr",
@@ -21,11 +20,6 @@ NAMES = (
 
 ROUNDING, LARGEST_SMALL_BLOCK = 512, 2**20
 """A GPU's block is under 512 bytes above its tensor. A large one may keep up to 1 MiB more."""
-
-
-class Form(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
 
 
 def form_of(sizes: Any, dtype: Any, allocation: Allocation) -> Form | None:

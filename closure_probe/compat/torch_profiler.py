@@ -14,11 +14,12 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closure_probe.compat.torch_forms import Form, Forms
+from closure_probe.compat.torch_events import Allocation, Operator
+from closure_probe.compat.torch_forms import Forms
 
 NAMES = (
     "torch:_C._profiler._EventType",
@@ -40,37 +41,6 @@ _NO_SEQUENCE = -1
 _WHOLE = "closure_probe segment"
 _FAILURE = "[OutOfMemory]"
 _MAKING = ("aten::empty", "aten::empty_strided")
-
-
-class Operator(NamedTuple):
-    """An operator that Python called, or one node of a backward pass."""
-
-    name: str
-    time_ns: int
-    sequence: int | None
-    """For a backward node, the number it got in forward, or -1 if it has none."""
-    thread: int | None = None
-    """The thread that gave that number, if it is not the recording's own."""
-
-
-@dataclass(slots=True, eq=False)
-class Allocation:
-    time_ns: int
-    device: str
-    address: int | None
-    """None if the allocation failed."""
-    size: int
-    """Negative for a free."""
-    total: int
-    operator: Operator | None
-    operators: tuple[str, ...]
-    """The names of all operators around it, from the outside in."""
-    reserved: int = 0
-    """For one that failed on a GPU, what the allocator had taken from the device."""
-    form: Form | None = None
-    """Its shape and dtype, which may become known only in a later segment."""
-    copies_repeats: bool = False
-    """Whether it is a copy of a view that shows the same elements several times."""
 
 
 class Segment(NamedTuple):

@@ -8,7 +8,6 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from closure_probe import paths
 from closure_probe.display import printable
 from closure_probe.report import files, html, schema, text
 from closure_probe.report.changes import Comparison, changes_between

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from closure_probe.compat.classes import is_a
-from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.compat.torch_events import Allocation
 from closure_probe.sizes import parse_size
 from closure_probe.step.analysis.allocation_log import Shortage
 from closure_probe.step.recording.places import is_users, statement_at

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.compat.torch_events import Allocation
 from closure_probe.step.analysis.allocations import Block
 from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.analysis.timeline import Point, Timeline

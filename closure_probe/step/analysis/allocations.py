@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from closure_probe.compat.torch_forms import Form
+from closure_probe.compat.torch_events import Form
 from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.places import Place
 from closure_probe.usage import rolled_up

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from closure_probe.compat import torch_calls, torch_forms, torch_tensors
-from closure_probe.compat.torch_forms import Form
+from closure_probe.compat.torch_events import Form
 from closure_probe.step.analysis import graphs, holders
 from closure_probe.step.analysis.allocation_log import Ledger
 from closure_probe.step.analysis.allocations import Block, Lineage

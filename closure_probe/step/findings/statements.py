@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.compat.torch_events import Allocation
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.graphs import SEVERAL

@@ -13,7 +13,8 @@ import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
-from closure_probe.compat.torch_forms import ROUNDING, Form
+from closure_probe.compat.torch_events import Form
+from closure_probe.compat.torch_forms import ROUNDING
 from closure_probe.step.analysis.allocations import Block
 from closure_probe.step.analysis.snapshot import most_of
 from closure_probe.step.prediction import polynomials

@@ -11,7 +11,7 @@ from typing import Any
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense
 from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.compat import torch_calls, torch_forms
-from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.compat.torch_events import Allocation
 from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.step import out_of_memory
 from closure_probe.step.analysis.allocation_log import Ledger

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from closure_probe.compat.torch_profiler import Allocation
+from closure_probe.compat.torch_events import Allocation
 from closure_probe.step.recording.places import Place
 
 

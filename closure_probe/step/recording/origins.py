@@ -7,7 +7,7 @@ import collections
 import itertools
 from collections.abc import Sequence
 
-from closure_probe.compat.torch_profiler import Operator
+from closure_probe.compat.torch_events import Operator
 from closure_probe.step.recording.places import Place
 
 _REMEMBERED_NODES, _REMEMBERED_PASSES = 20_000, 256

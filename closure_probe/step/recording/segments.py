@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from closure_probe.compat import torch_profiler
+from closure_probe.compat.torch_events import Operator
 from closure_probe.compat.torch_forms import Forms
-from closure_probe.compat.torch_profiler import Operator, Segment
+from closure_probe.compat.torch_profiler import Segment
 from closure_probe.step.recording.clock import Clock
 from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.origins import Origins
