@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe.capture.naming.entries import Capture, Entry
-from closure_probe.capture.sizing.batches import Scale
+from closure_probe.capture.sizing.batches import BatchWeigher
 from closure_probe.capture.sizing.graph import subtree_sums
 from closure_probe.capture.sizing.reducer import Reducer
 from closure_probe.compat import ray_core, ray_store, torch_tensors
@@ -28,9 +28,9 @@ class Repeats:
         self._graph = graph = capture.graph
         self.weights = subtree_sums(graph.sizes, graph.parents)
         """The bytes of each vertex with all that is below it."""
-        self._tails: dict[int, list[int]] = collections.defaultdict(list)
-        for tail in graph.tails:
-            self._tails[graph.parents[tail]].append(tail)
+        self._remainders: dict[int, list[int]] = collections.defaultdict(list)
+        for remainder in graph.remainders:
+            self._remainders[graph.parents[remainder]].append(remainder)
         self._buffers: dict[Hashable, list[tuple[int, memoryview]]] = collections.defaultdict(list)
         for vertex, obj in enumerate(graph.objects):
             if (memory := _memory_of(obj)) is not None and len(memory) >= _SMALLEST_BUFFER:
@@ -47,12 +47,12 @@ class Repeats:
     def vertices_in(self, stored: Any) -> set[int]:
         """The vertices whose data is also in `stored`, a ref or a value that is yet to be put."""
         if not ray_store.is_ref(stored):
-            scale = Scale(Reducer(), self._graph.objects, stops_at_notables=False)
+            weigher = BatchWeigher(Reducer(), self._graph.objects, stops_at_notables=False)
             with ray_core.dry_run(), contextlib.suppress(RecursionError):
-                return set(scale.referred_to([scale.weigh([stored])]))
+                return set(weigher.referred_to([weigher.weigh([stored])]))
         elif (data := ray_store.local_bytes(stored)) is not None:
             buffers = set(self._equal_buffers(data))
-            return {*buffers, *self._tails_like(buffers), *self._equal_wholes(data)}
+            return {*buffers, *self._remainders_like(buffers), *self._equal_wholes(data)}
         return set()
 
     def _equal_buffers(self, data: memoryview) -> Iterator[int]:
@@ -65,7 +65,7 @@ class Repeats:
             alike = self._buffers.get(_fingerprint(buffer), ())
             yield from (vertex for vertex, memory in alike if _equal(memory, buffer))
 
-    def _tails_like(self, buffers: set[int]) -> Iterator[int]:
+    def _remainders_like(self, buffers: set[int]) -> Iterator[int]:
         """The tails of the containers whose opened items consist of `buffers`, as a sample does."""
         graph = self._graph
         matched: collections.Counter[int] = collections.Counter()
@@ -75,10 +75,10 @@ class Repeats:
                 holder = graph.parents[holder]
                 matched[holder] += graph.sizes[vertex]
         for holder, size in matched.items():
-            tails = self._tails.get(holder, [])
-            opened = self.weights[holder] - sum(graph.sizes[tail] for tail in tails)
+            remainders = self._remainders.get(holder, [])
+            opened = self.weights[holder] - sum(graph.sizes[remainder] for remainder in remainders)
             if size >= opened * 0.8:
-                yield from tails
+                yield from remainders
 
     def _equal_wholes(self, data: memoryview) -> Iterator[int]:
         """The vertices whose whole pickle is `data`. Data without buffers shows only so."""

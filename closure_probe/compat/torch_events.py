@@ -23,7 +23,7 @@ class Operator(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Allocation:
+class MemoryRecord:
     time_ns: int
     device: str
     address: int | None

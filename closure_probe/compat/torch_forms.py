@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.compat.torch_events import Allocation, Form
+from closure_probe.compat.torch_events import Form, MemoryRecord
 
 NAMES = (
     "torch:_C._profiler._TensorMetadata.storage_data_ptr",
@@ -22,10 +22,10 @@ ROUNDING, LARGEST_SMALL_BLOCK = 512, 2**20
 """A GPU's block is under 512 bytes above its tensor. A large one may keep up to 1 MiB more."""
 
 
-def form_of(sizes: Any, dtype: Any, allocation: Allocation) -> Form | None:
+def form_of(sizes: Any, dtype: Any, record: MemoryRecord) -> Form | None:
     """The form of a tensor, if it is the whole of `allocation` and not a part or an expansion."""
-    size = allocation.size
-    slack = 1 if allocation.device == "cpu" else slack_of(size)
+    size = record.size
+    slack = 1 if record.device == "cpu" else slack_of(size)
     if not 0 <= size - math.prod(sizes) * dtype.itemsize < slack:
         return None
     return Form(tuple(sizes), name_of(dtype))
@@ -43,26 +43,26 @@ class Forms:
     """Gives allocations their `form`, as it is shown events in order."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int | None, Allocation] = {}
+        self._waiting: dict[int | None, MemoryRecord] = {}
         self._metadata = sys.modules["torch"]._C._profiler._TensorMetadata
 
-    def on_allocation(self, allocation: Allocation) -> None:
-        if allocation.size > 0:
-            self._waiting[allocation.address] = allocation
+    def on_record(self, record: MemoryRecord) -> None:
+        if record.size > 0:
+            self._waiting[record.address] = record
         else:
-            self._waiting.pop(allocation.address, None)
+            self._waiting.pop(record.address, None)
 
     def on_operator(self, event: Any) -> None:
         if waiting := self._waiting:
             for tensor in self._arguments(event):
-                allocation = waiting.get(tensor.storage_data_ptr)
-                if allocation and (form := form_of(tensor.sizes, tensor.dtype, allocation)):
-                    allocation.form = form
-                    del waiting[allocation.address]
+                record = waiting.get(tensor.storage_data_ptr)
+                if record and (form := form_of(tensor.sizes, tensor.dtype, record)):
+                    record.form = form
+                    del waiting[record.address]
 
-    def guess(self, allocation: Allocation, maker: Any) -> Form | None:
+    def guess(self, record: MemoryRecord, maker: Any) -> Form | None:
         """For a result that nothing has read: the form of an argument of the same size."""
-        forms = (form_of(t.sizes, t.dtype, allocation) for t in self._arguments(maker))
+        forms = (form_of(t.sizes, t.dtype, record) for t in self._arguments(maker))
         return next(filter(None, forms), None)
 
     def repeats_elements(self, clone: Any) -> bool:

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closure_probe.compat.torch_events import Allocation, Operator
+from closure_probe.compat.torch_events import MemoryRecord, Operator
 from closure_probe.compat.torch_forms import Forms
 
 NAMES = (
@@ -48,7 +48,7 @@ class Segment(NamedTuple):
 
     operators: list[Operator]
     """The markers and backward nodes."""
-    allocations: list[Allocation]
+    records: list[MemoryRecord]
     makers: list[Operator]
     """The operators that made autograd nodes on a GPU's own thread, as `create_graph` has them."""
     busy_times: list[int]
@@ -128,10 +128,10 @@ def stop(whole: Any, forms: Forms, *, knows_other_threads: bool = False) -> Segm
         # Only the flat list of events has this, and making that list is slow.
         threads = {event.correlation_id(): event.fwd_thread_id() for event in result.events()}
         reader = _Reader(result.experimental_event_tree(), forms, threads)
-    found = reader.operators, reader.allocations, reader.makers
+    found = reader.operators, reader.records, reader.makers
     for each in found:
         each.sort(key=lambda event: event.time_ns)
-    _describe_last_failure(reader.allocations, result)
+    _describe_last_failure(reader.records, result)
     return Segment(*found, reader.busy_times, reader.has_unreported)
 
 
@@ -152,17 +152,17 @@ class _Reader:
         self, roots: list[Any], forms: Forms, forward_threads: dict[int, int] | None = None
     ) -> None:
         self.operators: list[Operator] = []
-        self.allocations: list[Allocation] = []
+        self.records: list[MemoryRecord] = []
         self.makers: list[Operator] = []
         self.busy_times: list[int] = []
         self.has_unreported = False
         self._forward_threads = forward_threads or {}
         self._own_thread = next((root.start_tid for root in roots if root.name == _WHOLE), None)
         self._forms = forms
-        self._made_by: list[tuple[Allocation, Any]] = []
+        self._made_by: list[tuple[MemoryRecord, Any]] = []
         self._read(roots)
-        for allocation, maker in self._made_by:
-            allocation.form = allocation.form or forms.guess(allocation, maker)
+        for record, maker in self._made_by:
+            record.form = record.form or forms.guess(record, maker)
 
     def _read(self, roots: list[Any]) -> None:
         kinds = _torch()._C._profiler._EventType
@@ -182,22 +182,22 @@ class _Reader:
                 elif name in _MAKING:
                     self.has_unreported = True
             elif kind == kinds.Allocation:
-                self._add_allocation(event, around)
+                self._add_record(event, around)
             elif event.name == _FAILURE:
                 where = around.operator, around.names
-                failure = Allocation(event.start_time_ns, "", None, 0, 0, *where)
+                failure = MemoryRecord(event.start_time_ns, "", None, 0, 0, *where)
                 failure.copies_repeats = around.copies_repeats
-                self.allocations.append(failure)
+                self.records.append(failure)
 
-    def _add_allocation(self, event: Any, around: _Around) -> None:
+    def _add_record(self, event: Any, around: _Around) -> None:
         fields = event.extra_fields
         what = str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated
-        allocation = Allocation(event.start_time_ns, *what, around.operator, around.names)
-        allocation.copies_repeats = around.copies_repeats
-        self.allocations.append(allocation)
-        self._forms.on_allocation(allocation)
-        if allocation.size > 0 and around.event:
-            self._made_by.append((allocation, around.event))
+        record = MemoryRecord(event.start_time_ns, *what, around.operator, around.names)
+        record.copies_repeats = around.copies_repeats
+        self.records.append(record)
+        self._forms.on_record(record)
+        if record.size > 0 and around.event:
+            self._made_by.append((record, around.event))
 
     def _operator(
         self, event: Any, name: str, around: Operator | None, names: tuple[str, ...]
@@ -222,21 +222,21 @@ class _Reader:
         return around
 
 
-def _describe_last_failure(allocations: list[Allocation], result: Any) -> None:
+def _describe_last_failure(records: list[MemoryRecord], result: Any) -> None:
     """Fill in the device and the sizes. Torch gives a failure's sizes only in a saved trace."""
-    failed = [position for position, each in enumerate(allocations) if each.address is None]
+    failed = [position for position, each in enumerate(records) if each.address is None]
     if not failed:
         return
     event = max((e for e in result.events() if e.name() == _FAILURE), key=lambda e: e.start_ns())
-    kind, failure = event.device_type().name.lower(), allocations[failed[-1]]
+    kind, failure = event.device_type().name.lower(), records[failed[-1]]
     if kind == "cpu":
-        allocations[failed[-1]] = replace(failure, device=kind)  # its error has the exact size
+        records[failed[-1]] = replace(failure, device=kind)  # its error has the exact size
         return
     with tempfile.TemporaryDirectory() as folder:
         result.save(path := os.path.join(folder, "trace.json"))
         saved = json.loads(Path(path).read_bytes())["traceEvents"]
     sizes = max((e for e in saved if e.get("name") == _FAILURE), key=lambda e: e["ts"])["args"]
-    allocations[failed[-1]] = replace(
+    records[failed[-1]] = replace(
         failure,
         device=f"{kind}:{event.device_index()}",
         size=sizes["Bytes"],

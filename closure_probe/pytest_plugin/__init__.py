@@ -11,7 +11,7 @@ import pytest
 from closure_probe.pytest_plugin import settings
 from closure_probe.pytest_plugin.checker import Checker
 from closure_probe.pytest_plugin.memory import MemoryBudget
-from closure_probe.pytest_plugin.results import RESULTS, Ledger
+from closure_probe.pytest_plugin.results import RESULTS, Results
 from closure_probe.sizes import Size
 
 _SETTINGS = pytest.StashKey[settings.Settings]()
@@ -29,7 +29,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.stash[_SETTINGS] = settings.Settings.read(config)
     if not hasattr(config, "workerinput"):  # under xdist, only the controller keeps the books
-        config.pluginmanager.register(Ledger(config.stash[_SETTINGS]))
+        config.pluginmanager.register(Results(config.stash[_SETTINGS]))
 
 
 @pytest.fixture

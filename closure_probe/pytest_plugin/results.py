@@ -19,7 +19,7 @@ RESULTS = "closure_probe_results"
 _LISTED = 10
 
 
-class Ledger:
+class Results:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._results: dict[str, dict[str, Any]] = {}

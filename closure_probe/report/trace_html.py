@@ -48,7 +48,7 @@ def _device(use: DeviceUse, usage: Usage) -> str:
     return (
         _timeline(use)
         + html.table("By role", ["Role", "Size"], roles)
-        + html.table(trace_text.moment(usage), ["Line", "Size", "From backward", ""], lines)
+        + html.table(trace_text.live_title(usage), ["Line", "Size", "From backward", ""], lines)
         + html.table("The largest tensors", _TENSOR_COLUMNS, tensors)
         + html.table("By module", ["Module", "Size"], modules)
     )

@@ -46,7 +46,7 @@ def details(usage: Usage) -> list[str]:
     tensors = [each for each in main.tensors[:_MOST_TENSORS] if each.bytes * 50 >= live]
     return [
         *textwrap.wrap(by_role and f"By role: {by_role}.", _WIDTH, subsequent_indent="  "),
-        *section(f"{moment(usage)}, by line", list(_line_rows(main.lines, live))),
+        *section(f"{live_title(usage)}, by line", list(_line_rows(main.lines, live))),
         *section("The largest tensors", [row for each in tensors for row in _tensor_rows(each)]),
         *section("By module", [(m.bytes, shorten(printable(m.name), 80)) for m in modules]),
         *_advice("What to do", [each for each in findings(usage) if not each.is_choice]),
@@ -131,7 +131,7 @@ def headline(usage: Usage) -> list[str]:
     return sentences + [f"Some allocations were missed. {gap}" for gap in usage.gaps]
 
 
-def moment(usage: Usage) -> str:
+def live_title(usage: Usage) -> str:
     return "Live when it ran out" if usage.failure else "Live at the peak"
 
 

@@ -18,9 +18,9 @@ from types import FrameType
 from closure_probe.capture.sizing import collector
 from closure_probe.compat import torch_calls, torch_profiler
 from closure_probe.step.analysis import holders
-from closure_probe.step.analysis.allocation_log import Account, Ledger
+from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
-from closure_probe.step.analysis.variable_scan import Census
+from closure_probe.step.analysis.variable_scan import VariableScan
 from closure_probe.step.recording import tracers
 from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.follower import Follower, identity, stack
@@ -28,7 +28,7 @@ from closure_probe.step.recording.segments import Segments
 from closure_probe.step.recording.unreported_devices import Counters
 
 _SEGMENT_NS, _SEGMENT_PLACES = 50_000_000, 2000
-_FRAMES_TO_FOLD = 100
+_FRAMES_TO_FLUSH = 100
 
 _OTHER_PROFILER = "Another profiler was running, and torch allows only one."
 _INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a backward pass."
@@ -45,7 +45,7 @@ _thread_state = threading.local()
 
 
 @contextlib.contextmanager
-def recorded(ledger: Ledger, own_file: str | None = None) -> Iterator[None]:
+def recorded(log: AllocationLog, own_file: str | None = None) -> Iterator[None]:
     """Enter this thread's allocations in `ledger`, or else note there why that cannot be done."""
     global _current
     with _lock:
@@ -53,18 +53,18 @@ def recorded(ledger: Ledger, own_file: str | None = None) -> Iterator[None]:
             _current = _Recording()
         recording = _current
     if recording is None or not recording.is_ours:
-        ledger.gaps.add(_OTHER_PROFILER)
+        log.gaps.add(_OTHER_PROFILER)
         yield
-    elif not recording.may_fold(sys._getframe()):
-        ledger.gaps.add(_INSIDE_OPERATOR)
+    elif not recording.may_flush(sys._getframe()):
+        log.gaps.add(_INSIDE_OPERATOR)
         yield
     else:
         recording.follower.own_files.update(filter(None, [own_file]))
-        recording.add(ledger)
+        recording.add(log)
         try:
             yield
         finally:
-            recording.remove(ledger)
+            recording.remove(log)
 
 
 class _Recording:
@@ -74,7 +74,7 @@ class _Recording:
         self.follower = Follower(self)
         self._owner = os.getpid(), threading.get_ident()
         self._tracer, self._is_following = tracers.best_for(self.follower), False
-        self._ledgers: dict[Ledger, Counters] = {}
+        self._logs: dict[AllocationLog, Counters] = {}
         self._segments, self._is_held = Segments(), False
         self._base = set(map(identity, stack(sys._getframe())))
         """The frames below the trace. An operator that they are in is not being recorded."""
@@ -88,10 +88,10 @@ class _Recording:
         return self._owner == (os.getpid(), threading.get_ident())
 
     @property
-    def _accounts(self) -> list[Account]:
-        return [each for ledger in list(self._ledgers) for each in ledger.accounts.values()]
+    def _device_logs(self) -> list[DeviceLog]:
+        return [each for log in list(self._logs) for each in log.devices.values()]
 
-    def may_fold(self, frame: FrameType) -> bool:
+    def may_flush(self, frame: FrameType) -> bool:
         """Whether the profiler can be stopped here."""
         if not self._segments.is_open:
             return True
@@ -99,48 +99,48 @@ class _Recording:
             return False
         frames = list(stack(frame))
         callers = [each.f_code for each in frames if identity(each) not in self._base]
-        has_room = len(frames) + _FRAMES_TO_FOLD < sys.getrecursionlimit()
+        has_room = len(frames) + _FRAMES_TO_FLUSH < sys.getrecursionlimit()
         return has_room and not torch_calls.may_be_in_operator(callers)
 
-    def add(self, ledger: Ledger) -> None:
+    def add(self, log: AllocationLog) -> None:
         counters = Counters()
         with self._paused():
-            self._ledgers[ledger] = counters
+            self._logs[log] = counters
 
-    def remove(self, ledger: Ledger) -> None:
-        if self.is_ours and ledger in self._ledgers:
-            with self._paused(leaving=ledger):
+    def remove(self, log: AllocationLog) -> None:
+        if self.is_ours and log in self._logs:
+            with self._paused(leaving=log):
                 failed = traceback.walk_tb(sys.exc_info()[2])
-                self._take_census([*stack(sys._getframe()), *(frame for frame, _ in failed)])
-                self._settle(ledger)
+                self._scan_variables([*stack(sys._getframe()), *(frame for frame, _ in failed)])
+                self._settle(log)
             return
         with _lock:
-            if self._ledgers.pop(ledger, None):
-                ledger.gaps.add(_OTHER_THREAD)
-                if not self._ledgers:
+            if self._logs.pop(log, None):
+                log.gaps.add(_OTHER_THREAD)
+                if not self._logs:
                     self.follower.dismiss()
                     self._tracer.wake()
 
-    def _settle(self, ledger: Ledger) -> None:
-        counters = self._ledgers.pop(ledger)
-        ledger.models.update(self.follower.modules.facts)
-        ledger.owners.update((id(each), each) for each in self.follower.owners)
-        for line, graph in list(ledger.kept_graphs.items()):
+    def _settle(self, log: AllocationLog) -> None:
+        counters = self._logs.pop(log)
+        log.models.update(self.follower.modules.facts)
+        log.owners.update((id(each), each) for each in self.follower.owners)
+        for line, graph in list(log.kept_graphs.items()):
             if self._segments.origins.are_awaited(line, graph.sequences):
-                ledger.awaited.add(ledger.kept_graphs.pop(line).holder)
-        if not ledger.gaps:
-            ledger.gaps.update(counters.gaps(ledger.accounts, is_suspicious=ledger.has_unreported))
+                log.awaited.add(log.kept_graphs.pop(line).holder)
+        if not log.gaps:
+            log.gaps.update(counters.gaps(log.devices, is_suspicious=log.has_unreported))
 
     def _end_with_thread(self) -> None:
         if self.is_ours:
             self._is_following = False  # Python has dropped its trace function already
             self._tracer.stop()
             with self._paused():
-                for ledger in list(self._ledgers):
-                    self._settle(ledger)
+                for log in list(self._logs):
+                    self._settle(log)
 
     @contextlib.contextmanager
-    def _paused(self, leaving: Ledger | None = None) -> Iterator[None]:
+    def _paused(self, leaving: AllocationLog | None = None) -> Iterator[None]:
         """Stop everything, and afterwards go on if there is a ledger.
 
         The collector is paused too, since what it freed would go unseen.
@@ -149,14 +149,14 @@ class _Recording:
             try:
                 is_whole = not self._is_following or self._tracer.stop()
                 self._is_following, last = False, self.follower.place
-                made = (event for event in self._end_segment() if event.allocation.size > 0)
+                made = (event for event in self._end_segment() if event.record.size > 0)
                 if not is_whole and any(event.running is last for event in made):
                     self._add_gap(_DISPLACED)
                 yield
             finally:
                 if leaving:
-                    self._ledgers.pop(leaving, None)  # also after an interruption
-                if self._ledgers:
+                    self._logs.pop(leaving, None)  # also after an interruption
+                if self._logs:
                     self._begin_segment()
                     self._is_following, self.follower.is_dismissed = True, False
                     self._tracer.start()
@@ -170,37 +170,37 @@ class _Recording:
             _current = None
 
     def _add_gap(self, reason: str) -> None:
-        for ledger in list(self._ledgers):
-            ledger.gaps.add(reason)
+        for log in list(self._logs):
+            log.gaps.add(reason)
 
     def on_pulse(self, frame: FrameType) -> None:
         if self.follower.is_dismissed:
-            if self.may_fold(frame):
+            if self.may_flush(frame):
                 with self._paused():
                     pass
         elif not self._segments.is_open:
             self.follower.take_trail()
-        elif self._is_full() and self.may_fold(frame):
-            self._fold()
+        elif self._is_full() and self.may_flush(frame):
+            self._flush()
         else:
             self._segments.mark()
 
     def on_milestone(self, frame: FrameType, *, is_last_chance: bool) -> None:
-        if not self._segments.is_open or self.follower.is_dismissed or not self.may_fold(frame):
+        if not self._segments.is_open or self.follower.is_dismissed or not self.may_flush(frame):
             return
-        self._fold()
-        if is_last_chance or any(map(_has_news, self._accounts)):
-            self._take_census(stack(frame))
+        self._flush()
+        if is_last_chance or any(map(_has_news, self._device_logs)):
+            self._scan_variables(stack(frame))
 
-    def _take_census(self, frames: Iterable[FrameType]) -> None:
+    def _scan_variables(self, frames: Iterable[FrameType]) -> None:
         """It meets any object at all. One that makes it fail may cost names, but not the run."""
-        if not any(account.live for account in self._accounts):
+        if not any(device_log.live for device_log in self._device_logs):
             return
         follower = self.follower
         with contextlib.suppress(Exception), collector.paused(), torch_calls.unobserved():
             roots = holders.variables_of(follower.users_among(frames))
-            census = Census(roots, follower.owners, follower.is_users)
-            census.enter(list(self._ledgers), self._segments.origins)
+            scan = VariableScan(roots, follower.owners, follower.is_users)
+            scan.enter(list(self._logs), self._segments.origins)
 
     def on_other_profiler(self) -> None:
         self._end_segment()
@@ -208,7 +208,7 @@ class _Recording:
 
     def hold(self, frame: FrameType) -> None:
         """Stop the profiler until `release`, if that can be done here."""
-        if self.is_ours and self._segments.is_open and self.may_fold(frame):
+        if self.is_ours and self._segments.is_open and self.may_flush(frame):
             with collector.paused():
                 self._end_segment()
             self._is_held = True
@@ -221,19 +221,19 @@ class _Recording:
     def disown(self) -> None:
         """Leave a forked process untraced."""
         self._add_gap(_FORKED)
-        self._ledgers.clear()
+        self._logs.clear()
         if self._is_following:
             self._tracer.stop()
         self._retire()
 
     def _is_full(self) -> bool:
         """A fold goes through all live blocks, so where there are many it comes less often."""
-        live = sum(len(account.live) for account in self._accounts)
+        live = sum(len(device_log.live) for device_log in self._device_logs)
         patience = 1 + live // (4 * _SEGMENT_PLACES)
         is_old = self._segments.age_ns > _SEGMENT_NS * patience
         return is_old or len(self.follower.trail.places) > _SEGMENT_PLACES * patience
 
-    def _fold(self) -> None:
+    def _flush(self) -> None:
         with collector.paused():
             self._end_segment()
             self._begin_segment()
@@ -254,18 +254,18 @@ class _Recording:
         follower.plain.learn(trail.places, joined.busy)
         self._tracer.review()
         with _lock:
-            for ledger in self._ledgers:
-                ledger.enter(joined.events, trail.handed, trail.places[-1].time_ns)
-                ledger.backward_passes += joined.backward_passes
-                ledger.optimizer_steps += trail.optimizer_steps
-                ledger.has_unreported |= joined.has_unreported
+            for log in self._logs:
+                log.enter(joined.events, trail.handed, trail.places[-1].time_ns)
+                log.backward_passes += joined.backward_passes
+                log.optimizer_steps += trail.optimizer_steps
+                log.has_unreported |= joined.has_unreported
         return joined.events
 
 
-def _has_news(account: Account) -> bool:
+def _has_news(device_log: DeviceLog) -> bool:
     """Whether enough has been allocated since the last census to be worth another."""
-    news = total(block for block in account.live.values() if not block.is_counted)
-    return news > max(account.level / 8, account.peak / 20)
+    news = total(allocation for allocation in device_log.live.values() if not allocation.is_scanned)
+    return news > max(device_log.level / 8, device_log.peak / 20)
 
 
 class _Token:

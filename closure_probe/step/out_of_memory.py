@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Sequence
 
 from closure_probe.compat.classes import is_a
-from closure_probe.compat.torch_events import Allocation
+from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.sizes import parse_size
-from closure_probe.step.analysis.allocation_log import Shortage
+from closure_probe.step.analysis.allocation_log import FailedAllocation
 from closure_probe.step.recording.places import is_users, statement_at
 
 _WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
@@ -21,7 +21,7 @@ _DEVICE_WORDS = {"CUDA": "cuda", "HIP": "cuda", "XPU": "xpu", "MPS": "mps"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
-def is_shortage(error: BaseException | None) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether `error` says that memory ran out.
 
     Torch has a class for it on most GPUs, and only words elsewhere.
@@ -34,12 +34,12 @@ def _has_the_type(error: object) -> bool:
     return is_a(error, "torch.cuda.OutOfMemoryError")
 
 
-def is_caused_by(error: BaseException, shortage: Shortage) -> bool:
+def is_caused_by(error: BaseException, failure: FailedAllocation) -> bool:
     """Whether `error` is that of this failed allocation, and not a later one after recovery."""
     if not (_has_the_type(error) or (isinstance(error, RuntimeError) and asked_bytes(error))):
         return False
     statements = {(file, statement_at(file, line)) for file, line in _lines(error)}
-    running = shortage.event.running
+    running = failure.event.running
     return (running.filename, statement_at(*running.line)) in statements
 
 
@@ -65,7 +65,7 @@ def device_of(error: BaseException, used: Sequence[str]) -> str:
     return next(alike, f"{kind or 'cuda'}:0")
 
 
-def is_fragmentation(error: BaseException, failure: Allocation) -> bool:
+def is_fragmentation(error: BaseException, failure: MemoryRecord) -> bool:
     """Whether there was room, had the allocator been able to join its pieces."""
     is_tried = any("expandable_segments:True" in os.getenv(n, "") for n in _ALLOCATOR_SETTINGS)
     room = failure.reserved - failure.total + _size_in(error, _FREE)

@@ -17,7 +17,7 @@ from closure_probe.errors import ClosureProbeError
 from closure_probe.report import files, html, trace_html, trace_text
 from closure_probe.sizes import format_size
 from closure_probe.step import out_of_memory
-from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.open_traces import recorded
 from closure_probe.step.summary import summarise
 from closure_probe.tree import Finding
@@ -62,14 +62,14 @@ class Trace:
     @contextlib.contextmanager
     def _tracing(self, own_file: str | None) -> Iterator[None]:
         require_torch("trace_memory")
-        ledger, self._usage = Ledger(), None
+        log, self._usage = AllocationLog(), None
         try:
-            with explained_shortage(ledger, own_file):
+            with explaining_out_of_memory(log, own_file):
                 yield
         except BaseException as error:
-            self._usage = _usage_after(error, ledger)
+            self._usage = _usage_after(error, log)
             raise
-        self._usage = summarise(ledger)
+        self._usage = summarise(log)
         for gap in self._usage.gaps:
             warnings.warn(f"trace_memory missed allocations. {gap}", RuntimeWarning, stacklevel=4)
 
@@ -159,25 +159,27 @@ def trace_memory(step: Any = None, /) -> Any:
 
 
 @contextlib.contextmanager
-def explained_shortage(ledger: Ledger, own_file: str | None) -> Iterator[None]:
+def explaining_out_of_memory(log: AllocationLog, own_file: str | None) -> Iterator[None]:
     """Record into `ledger`, and attach its report to an out-of-memory error that has none."""
     try:
-        with recorded(ledger, own_file):
+        with recorded(log, own_file):
             yield
     except (MemoryError, RuntimeError) as error:
-        if out_of_memory.is_shortage(error) and "report" not in vars(error):
+        if out_of_memory.is_out_of_memory(error) and "report" not in vars(error):
             with contextlib.suppress(MemoryError):
-                ledger.explanation = summarise(ledger, error)
-                out_of_memory.attach(error, Trace(ledger.explanation))
+                log.explanation = summarise(log, error)
+                out_of_memory.attach(error, Trace(log.explanation))
         raise
 
 
-def _usage_after(error: BaseException, ledger: Ledger) -> Usage | None:
+def _usage_after(error: BaseException, log: AllocationLog) -> Usage | None:
     """The figures of a block that `error` ended, or None if there is no memory to work them out."""
     # An inner trace may have explained the error, and this one then has the same failure.
-    is_explained = out_of_memory.is_shortage(error) and isinstance(vars(error).get("report"), Trace)
+    is_explained = out_of_memory.is_out_of_memory(error) and isinstance(
+        vars(error).get("report"), Trace
+    )
     with contextlib.suppress(MemoryError):
-        return ledger.explanation or summarise(ledger, error if is_explained else None)
+        return log.explanation or summarise(log, error if is_explained else None)
     return None
 
 

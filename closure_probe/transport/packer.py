@@ -47,7 +47,7 @@ def pack(
         named: By `id`, the objects that an error in loading can name, each with its path.
     """
     skeleton, changes, named = io.BytesIO(), changes or Changes(), named or {}
-    gaps = _Gaps(set(pickler_class.dispatch_table))
+    holes = _Holes(set(pickler_class.dispatch_table))
     met: dict[int, tuple[object, str]] = {}
 
     def plainly(held: Any) -> Any:
@@ -58,16 +58,16 @@ def pack(
         if id(held) in named:
             met[id(held)] = named[id(held)]
         own = substitute and substitute(held)
-        return own or changes.reduce(held, plainly) or gaps.reduce(held)
+        return own or changes.reduce(held, plainly) or holes.reduce(held)
 
-    pickler = changes.swapping(_asking(pickler_class))(skeleton, PROTOCOL, gaps.is_in_band)
+    pickler = changes.swapping(_asking(pickler_class))(skeleton, PROTOCOL, holes.is_in_band)
     pickler.reduce = reduce
     try:
         pickler.dump(obj)
         landmarks = _landmarks(pickler, skeleton, list(met.values()))
     finally:
         del pickler.reduce  # the cycle would keep all that was pickled alive
-    slots, blobs = without_repeats(gaps.slots(), gaps.blobs)
+    slots, blobs = without_repeats(holes.slots(), holes.blobs)
     return Parcel(PickleBuffer(skeleton.getbuffer()), slots, blobs, landmarks)
 
 
@@ -95,7 +95,7 @@ def _asking(pickler_class: Any) -> Any:
     return AskingPickler
 
 
-class _Gap(NamedTuple):
+class _Hole(NamedTuple):
     slot: Slot
     extent: tuple[int, int] = (0, 0)
     """The bytes of the blob that a tensor reaches."""
@@ -103,15 +103,15 @@ class _Gap(NamedTuple):
     """The `id` of the parameter whose data it is."""
 
 
-class _Gaps:
+class _Holes:
     """Leaves a gap in the pickle for each piece of memory, and collects the pieces once each."""
 
     def __init__(self, customised: set[type]) -> None:
         """The pickler has reducers of its own for the `customised` classes."""
         self.blobs: list[PickleBuffer] = []
         self._blob_numbers: dict[Hashable, int] = {}
-        self._offered: dict[int, _Gap] = {}
-        self._written: list[_Gap] = []
+        self._offered: dict[int, _Hole] = {}
+        self._written: list[_Hole] = []
         self._customised = customised
         self._parameters: dict[int, int] = {}  # by the `id` of their data
         self._rnns: dict[int | None, int] = {}  # by the `id` of each of their weights
@@ -131,7 +131,7 @@ class _Gaps:
             weights = torch_tensors.registered(obj, "parameters")
             self._rnns.update(dict.fromkeys(map(id, weights), id(obj)))
         if torch_tensors.is_storage(obj):
-            return operator.getitem, ((self._offer(_Gap(self._storage_slot(obj))),), 0)
+            return operator.getitem, ((self._offer(_Hole(self._storage_slot(obj))),), 0)
         if (columns := polars_frames.as_arrow(obj)) is not None:
             return polars_frames.rebuilder(), (columns,)
         if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
@@ -143,17 +143,17 @@ class _Gaps:
 
         Other classes may count on getting `bytes`.
         """
-        gap = self._offered.pop(id(buffer), None)
-        if gap is not None:
-            self._written.append(gap)
-        return gap is None
+        hole = self._offered.pop(id(buffer), None)
+        if hole is not None:
+            self._written.append(hole)
+        return hole is None
 
     def slots(self) -> list[Slot]:
         views = collections.defaultdict(list)
-        for gap in self._written:
-            views[gap.slot.blob].append(View(*gap.extent, self._rnns.get(gap.parameter)))
+        for hole in self._written:
+            views[hole.slot.blob].append(View(*hole.extent, self._rnns.get(hole.parameter)))
         copies = {blob: iter(number_copies(group)) for blob, group in views.items()}
-        return [gap.slot._replace(copy=next(copies[gap.slot.blob])) for gap in self._written]
+        return [hole.slot._replace(copy=next(copies[hole.slot.blob])) for hole in self._written]
 
     def _reduce_parameter(self, parameter: Any) -> tuple[Any, ...]:
         reduced: tuple[Any, ...] = parameter.__reduce_ex__(PROTOCOL)
@@ -168,11 +168,11 @@ class _Gaps:
             return function, args
         storage, offset, *others = args
         parameter = self._parameters.get(id(tensor))
-        gap = _Gap(self._storage_slot(storage), _extent(tensor), parameter)
-        if self._is_one_too_many(gap.slot.blob) and parameter not in self._rnns:
-            start, end = gap.extent if tensor.numel() else (0, 0)
-            gap, offset = gap._replace(slot=gap.slot._replace(part=slice(start, end))), 0
-        return function, (self._offer(gap), offset, *others)
+        hole = _Hole(self._storage_slot(storage), _extent(tensor), parameter)
+        if self._is_one_too_many(hole.slot.blob) and parameter not in self._rnns:
+            start, end = hole.extent if tensor.numel() else (0, 0)
+            hole, offset = hole._replace(slot=hole.slot._replace(part=slice(start, end))), 0
+        return function, (self._offer(hole), offset, *others)
 
     def _is_one_too_many(self, blob: int) -> bool:
         """Count a view of `blob`, and say whether it is to get only its own part of the storage.
@@ -197,19 +197,19 @@ class _Gaps:
             order = "F" if obj.flags.fnc else "C"
             if arrays.is_expanded(obj):
                 memory, offset = arrays.memory_behind(obj)
-                gap = self._buffer_gap(memory, readonly=False)
-                view = Deferred(type(obj), obj.shape, obj.dtype, gap, offset, obj.strides)
+                hole = self._buffer_hole(memory, readonly=False)
+                view = Deferred(type(obj), obj.shape, obj.dtype, hole, offset, obj.strides)
                 return operator.methodcaller("copy", order), (view,)
-            gap = self._buffer_gap(memoryview(obj.ravel(order).view("u1")), readonly=False)
-            return type(obj), (obj.shape, obj.dtype, gap, 0, None, order)
+            hole = self._buffer_hole(memoryview(obj.ravel(order).view("u1")), readonly=False)
+            return type(obj), (obj.shape, obj.dtype, hole, 0, None, order)
         function, (first, *others), *state = obj.__reduce_ex__(PROTOCOL)
         if type(first) is PickleBuffer:
-            first = self._buffer_gap(first.raw(), readonly=first.raw().readonly)
+            first = self._buffer_hole(first.raw(), readonly=first.raw().readonly)
         return function, (first, *others), *state
 
-    def _buffer_gap(self, memory: memoryview, *, readonly: bool) -> PickleBuffer:
+    def _buffer_hole(self, memory: memoryview, *, readonly: bool) -> PickleBuffer:
         blob = self._blob((address_of(memory), memory.nbytes), lambda: memory)
-        return self._offer(_Gap(Slot(blob)), readonly=readonly)
+        return self._offer(_Hole(Slot(blob)), readonly=readonly)
 
     def _blob(self, key: Hashable, read: Callable[[], memoryview]) -> int:
         if key not in self._blob_numbers:
@@ -217,9 +217,9 @@ class _Gaps:
             self.blobs.append(PickleBuffer(read()))
         return self._blob_numbers[key]
 
-    def _offer(self, gap: _Gap, *, readonly: bool = False) -> PickleBuffer:
+    def _offer(self, hole: _Hole, *, readonly: bool = False) -> PickleBuffer:
         marker = PickleBuffer(b"" if readonly else bytearray())
-        self._offered[id(marker)] = gap
+        self._offered[id(marker)] = hole
         self._alive.append(marker)
         return marker
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import closure_probe as cp
 from closure_probe.compat import torch_profiler
 from closure_probe.step import open_traces
-from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.analysis.allocation_log import AllocationLog
 
 monitoring = getattr(sys, "monitoring", None)
 
@@ -64,11 +64,11 @@ def test_a_child_that_leaves_the_block_is_told_whose_trace_it_was():
 
 
 def folds_and_nests():
-    ledger = Ledger()
-    with open_traces.recorded(ledger):
+    log = AllocationLog()
+    with open_traces.recorded(log):
         for _ in range(3000):
             torch.empty(1)
-        assert "cpu" in ledger.accounts
+        assert "cpu" in log.devices
         with cp.trace_memory() as inner:
             torch.empty(MIB)
     assert (inner.peak_bytes, inner.gaps) == (4 * MIB, ())
@@ -100,17 +100,17 @@ def test_torchs_frames_below_a_trace_do_not_stop_it_folding(run):
 
 def test_nothing_is_folded_inside_an_operator(monkeypatch):
     monkeypatch.setattr(open_traces, "_SEGMENT_NS", 0)
-    layer, ledger, ends = nn.Identity(), Ledger(), []
+    layer, log, ends = nn.Identity(), AllocationLog(), []
 
     def hook(tensor):
-        before = ledger.end_ns
+        before = log.end_ns
         layer(tensor)
-        ends.append(ledger.end_ns == before)
+        ends.append(log.end_ns == before)
         return tensor
 
     x = torch.ones(4, requires_grad=True)
     x.register_hook(hook)
-    with open_traces.recorded(ledger):
+    with open_traces.recorded(log):
         with torch.autograd.graph.saved_tensors_hooks(hook, hook):
             y = x.sin()
         y.sum().backward()

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import closure_probe as cp
 from closure_probe.step import open_traces
-from closure_probe.step.analysis.allocation_log import Ledger
+from closure_probe.step.analysis.allocation_log import AllocationLog
 
 
 def gpus_peak(step):
@@ -296,7 +296,7 @@ def test_a_long_trace_keeps_its_peak_and_little_else():
 def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
     monkeypatch.setattr(open_traces, "_SEGMENT_NS", 0)
     model = nn.Linear(8, 8)
-    optimizer, ledger = torch.optim.SGD(model.parameters()), Ledger()
+    optimizer, log = torch.optim.SGD(model.parameters()), AllocationLog()
 
     def train(model, inputs):
         return model(inputs).sum().backward()
@@ -304,9 +304,9 @@ def test_events_are_folded_away_also_inside_an_optimizers_closure(monkeypatch):
     def library():
         for _ in range(3):
             optimizer.step(functools.partial(train, model, torch.ones(8)))
-        return "cpu" in ledger.accounts
+        return "cpu" in log.devices
 
-    with open_traces.recorded(ledger):
+    with open_traces.recorded(log):
         assert library()
 
 

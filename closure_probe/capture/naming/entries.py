@@ -222,12 +222,12 @@ class Capture:
             owner = self._by_vertex.get(vertex) or owners[graph.parents[vertex]]
             owners.append(owner)
             owner.own_bytes += size
-        for tail in graph.tails:
-            if owners[tail].description.shares is None:
-                owners[tail].own_bytes -= graph.sizes[tail]
-                owners[tail].folded_bytes += graph.sizes[tail]
-                if tail in graph.other_holders:
-                    owners[tail].folded_shared_bytes += graph.sizes[tail]
+        for remainder in graph.remainders:
+            if owners[remainder].description.shares is None:
+                owners[remainder].own_bytes -= graph.sizes[remainder]
+                owners[remainder].folded_bytes += graph.sizes[remainder]
+                if remainder in graph.other_holders:
+                    owners[remainder].folded_shared_bytes += graph.sizes[remainder]
         for entry in reversed(self.entries):
             entry.bytes += entry.own_bytes + entry.folded_bytes
             if entry.parent is not None:

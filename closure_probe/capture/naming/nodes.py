@@ -41,7 +41,7 @@ def freeze(
             children = sorted(children + parts, key=lambda child: -child.bytes)
         if entry is capture.root:
             children += extra
-        children += _tail(capture, entry, memory)
+        children += _folded(capture, entry, memory)
         nodes[entry] = Node(
             path=entry.path,
             type_name=entry.description.type_name or type(entry.value).__name__,
@@ -88,7 +88,7 @@ def _with_sharing(parts: list[Node], shared: int) -> list[Node]:
     return [dataclasses.replace(part, shared_bytes=amounts.get(part.path, 0)) for part in parts]
 
 
-def _tail(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:
+def _folded(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:
     hidden = entry.children[len(_listed(entry)) :]
     size = entry.folded_bytes + sum(child.bytes for child in hidden)
     if not size:

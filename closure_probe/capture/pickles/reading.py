@@ -47,7 +47,7 @@ def _graph(root: Shadow) -> Graph:
             continue
         graph.sizes[vertex] = shadow.size
         if shadow.folded:
-            graph.tails.append(graph.add(object(), vertex))
+            graph.remainders.append(graph.add(object(), vertex))
             graph.sizes[-1] = shadow.folded
         pending += ((held, vertex, depth + 1) for held in reversed(shadow.held()))
     return graph

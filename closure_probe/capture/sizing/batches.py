@@ -40,7 +40,7 @@ class Weight:
     slots: set[Any] = field(default_factory=set)
 
 
-class Scale:
+class BatchWeigher:
     """Weighs one batch after another. What they share is charged to the first."""
 
     def __init__(

@@ -12,7 +12,7 @@ from closure_probe.capture.sizing.reducer import Reduction
 
 
 @dataclass
-class Tail:
+class Remainder:
     """The object of a vertex that stands for all of a container's unopened items."""
 
     rows: Sequence[Row] = ()
@@ -42,7 +42,7 @@ class Graph:
     """What is pickled by name, with its module."""
     failures: dict[int, str] = field(default_factory=dict)
     """What cannot be pickled, with the reason."""
-    tails: list[int] = field(default_factory=list)
+    remainders: list[int] = field(default_factory=list)
     """Two for each folded container: the bytes that only it holds, then those that it shares."""
     long_rows: dict[int, Row] = field(default_factory=dict)
     """By `id` of a long container, where only the row's picks need be searched for names."""

@@ -27,26 +27,26 @@ def link(graph: Graph, references: Mapping[int, Sequence[int]]) -> None:
         return
     weights = subtree_sums(graph.sizes, graph.parents)
     taken = set()
-    for tail, vertices in references.items():
+    for remainder, vertices in references.items():
         for vertex in vertices:
             # In a depth-first numbering no edge leads to a later branch, so it starts at the fork.
-            holder = vertex if vertex > tail else tail
-            while holder > tail:
+            holder = vertex if vertex > remainder else remainder
+            while holder > remainder:
                 holder = graph.parents[holder]
             graph.other_holders[vertex].append(holder)
-            if vertex > tail:
+            if vertex > remainder:
                 taken.add(vertex)
             if weights[vertex] >= _NOTABLE_BYTES:  # its path through this row is worth a search
-                graph.long_rows.pop(id(graph.objects[graph.parents[tail]]), None)
+                graph.long_rows.pop(id(graph.objects[graph.parents[remainder]]), None)
 
     samples = _Samples(graph, taken)
-    for tail in references:
-        if graph.sizes[tail] > weights[0] * _SMALLEST_SHARE:
-            share, holder = samples.sharing_of(graph.parents[tail])
-            if shared := int(graph.sizes[tail] * share):
-                graph.sizes[tail] -= shared
-                graph.sizes[tail + 1] = shared
-                graph.other_holders[tail + 1] = [holder]
+    for remainder in references:
+        if graph.sizes[remainder] > weights[0] * _SMALLEST_SHARE:
+            share, holder = samples.sharing_of(graph.parents[remainder])
+            if shared := int(graph.sizes[remainder] * share):
+                graph.sizes[remainder] -= shared
+                graph.sizes[remainder + 1] = shared
+                graph.other_holders[remainder + 1] = [holder]
 
 
 class _Sharing(NamedTuple):
@@ -61,7 +61,7 @@ class _Samples:
         self._graph, self._taken = graph, taken
         self._dominators = immediate_dominators(graph)
         self._counts = subtree_sums([1] * len(graph.sizes), graph.parents)
-        self._tails = set(graph.tails)
+        self._remainders = set(graph.remainders)
         self._known: dict[int, _Sharing | None] = {}
 
     def sharing_of(self, container: int) -> _Sharing:
@@ -91,7 +91,7 @@ class _Samples:
     def _items(self, container: int) -> Iterator[int]:
         item, end = container + 1, container + self._counts[container]
         while item < end:
-            if item not in self._tails:
+            if item not in self._remainders:
                 yield item
             item += self._counts[item]
 
@@ -102,7 +102,7 @@ class _Samples:
         vertex = item
         while vertex < item + self._counts[item]:
             recurs = any(other in inside for other in graph.other_holders.get(vertex, ()))
-            if recurs or vertex in self._taken or vertex in self._tails:
+            if recurs or vertex in self._taken or vertex in self._remainders:
                 vertex += self._counts[vertex]  # the tail pays only for references to these
                 continue
             if self._dominators[vertex] < container:

@@ -30,7 +30,7 @@ _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _CODE = (type, types.FunctionType, types.MethodType, types.CellType, types.CodeType)
 _TORCH = ("Tensor", "nn.Module", "TypedStorage", "UntypedStorage", "device")
 # An object's reduction wraps its members in tuples and dicts, which are opened along with it.
-_GLUE_LEVELS, _GLUE_LEVELS_OF_NOTABLES, _MOST_GLUE_ITEMS = 2, 3, 64
+_INNER_LEVELS, _INNER_LEVELS_OF_NOTABLES, _MOST_INNER_ITEMS = 2, 3, 64
 
 _Turn = tuple[int, int, int, Any]
 """Depth, position, a tie-breaker and the object. So the containers of one level take turns."""
@@ -43,7 +43,7 @@ def notable_classes() -> tuple[type, ...]:
     return types.ModuleType, cached_function, *filter(None, (*torch, ray_store.ref_class()))
 
 
-class Survey:
+class Sample:
     """The objects that are opened so far."""
 
     def __init__(self, reducer: Reducer, omit: Omit | None, deepest: int | None) -> None:
@@ -80,7 +80,7 @@ class Survey:
         layouts, always, cost = self.layouts, self._always, 0.0
         pending = [(start, depth, 0, False)]
         while pending:
-            obj, depth, glue, in_notable = pending.pop()
+            obj, depth, inner_levels, in_notable = pending.pop()
             if id(obj) in layouts or not is_openable(obj):
                 continue
             if depth > (self._deepest or 0):
@@ -92,20 +92,22 @@ class Survey:
                         row.pick(position)
             is_free = in_notable
             if issubclass(type(obj), always):
-                glue, in_notable, is_free = _GLUE_LEVELS_OF_NOTABLES, True, True
+                inner_levels, in_notable, is_free = _INNER_LEVELS_OF_NOTABLES, True, True
             elif type(obj) not in _CONTAINERS:
-                glue, in_notable = _GLUE_LEVELS, False
+                inner_levels, in_notable = _INNER_LEVELS, False
             parts, known_leaves = [*layout.before, *layout.later_parts()], len(self._leaves)
-            if len(parts) > 2 * _MOST_GLUE_ITEMS:
-                glue = 0
+            if len(parts) > 2 * _MOST_INNER_ITEMS:
+                inner_levels = 0
             for rank, part in enumerate(parts):
                 cls = type(part)
                 if cls in LEAF_SIZES:
                     self._leaves.add(id(part))
                 elif cls in ATOM_SIZES or id(part) in layouts:
                     continue
-                elif (glue and (in_notable or cls in _CONTAINERS)) or issubclass(cls, always):
-                    pending.append((part, depth + 1, glue - 1, in_notable))
+                elif (inner_levels and (in_notable or cls in _CONTAINERS)) or issubclass(
+                    cls, always
+                ):
+                    pending.append((part, depth + 1, inner_levels - 1, in_notable))
                 else:
                     heapq.heappush(waiting, (depth + 1, rank, next(self._order), part))
             if not is_free and not self._has_notable(parts):

@@ -11,13 +11,13 @@ from closure_probe.capture.sizing.counter import Omit, count
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.races import retried
 from closure_probe.capture.sizing.reducer import Reducer
-from closure_probe.capture.sizing.sampling import ALLOWANCE, Survey
+from closure_probe.capture.sizing.sampling import ALLOWANCE, Sample
 from closure_probe.capture.sizing.walker import MAX_DEPTH, walk
 from closure_probe.compat import ray_core
 from closure_probe.errors import describe_error
 
 _MOST_ROUNDS = 4
-_SURVEYED_DEPTH = 2000
+_SAMPLED_DEPTH = 2000
 _SAFE_RECURSION_LIMIT = 10_000
 
 
@@ -38,8 +38,8 @@ def weigh(
     with ray_core.dry_run():
         if is_safe or is_pickled_next:
             with contextlib.suppress(RecursionError):
-                graph = _surveyed(root, Survey(reducer, omit, _SURVEYED_DEPTH))
-        graph = graph or walk(root, Survey(reducer, omit, deepest=None))
+                graph = _sampled(root, Sample(reducer, omit, _SAMPLED_DEPTH))
+        graph = graph or walk(root, Sample(reducer, omit, deepest=None))
         settle(graph, _length(graph, reducer, omit))
     if graph.too_deep is not None:
         graph.failures[graph.too_deep] = (
@@ -49,14 +49,14 @@ def weigh(
     return graph
 
 
-def _surveyed(root: object, survey: Survey) -> Graph:
+def _sampled(root: object, sample: Sample) -> Graph:
     """The graph of what is worth naming. Where its tails hide more of that, it is built again."""
-    survey.open([root], ALLOWANCE)
+    sample.open([root], ALLOWANCE)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
-        graph = walk(root, survey)
-        outcome = unsampled.weigh_tails(graph, survey)
+        graph = walk(root, sample)
+        outcome = unsampled.weigh_remainders(graph, sample)
         if not rounds_left or not (
-            unsampled.open_suspects(outcome, survey) or unsampled.open_if_small(graph, survey)
+            unsampled.open_suspects(outcome, sample) or unsampled.open_if_small(graph, sample)
         ):
             break
     overlap.link(graph, outcome.references)
@@ -89,9 +89,9 @@ def settle(graph: Graph, total: int) -> None:
     if excess <= 0:
         sizes[0] -= excess
         return
-    folded = sum(sizes[tail] for tail in graph.tails)
-    for tail in graph.tails if folded else ():
-        sizes[tail] -= min(sizes[tail] * excess // folded, sizes[tail])
+    folded = sum(sizes[remainder] for remainder in graph.remainders)
+    for remainder in graph.remainders if folded else ():
+        sizes[remainder] -= min(sizes[remainder] * excess // folded, sizes[remainder])
     excess = sum(sizes) - total
     for vertex in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         taken = min(excess, sizes[vertex])

@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from closure_probe.capture.sizing.batches import Scale, Weight
+from closure_probe.capture.sizing.batches import BatchWeigher, Weight
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.layout import Layout, Row
-from closure_probe.capture.sizing.sampling import ALLOWANCE, Survey, is_openable
+from closure_probe.capture.sizing.sampling import ALLOWANCE, Sample, is_openable
 
 # An item is opened from 1% of the total. Chunks are kept well under that, so that one which reaches
 # it is likely to hold such an item.
@@ -40,8 +40,8 @@ class Chunk(NamedTuple):
 class Pass:
     """One pass of the C pickler, with a scale of its own."""
 
-    def __init__(self, scale: Scale, known_bytes: int) -> None:
-        self.scale = scale
+    def __init__(self, weigher: BatchWeigher, known_bytes: int) -> None:
+        self.weigher = weigher
         self.total = known_bytes
         self._weighed: list[tuple[Chunk, int, bool]] = []
         self._picks: dict[Row, list[int]] = {}
@@ -66,7 +66,7 @@ class Pass:
         first, last = (bisect.bisect_left(picks, end) for end in (start, start + len(items)))
         for position in reversed(picks[first:last]):
             del items[position - start]
-        weight = self.scale.weigh(items)
+        weight = self.weigher.weigh(items)
         self.total += weight.bytes
         self._weighed.append((chunk, weight.bytes, weight.is_notable))
         return weight
@@ -85,34 +85,37 @@ class Outcome(NamedTuple):
     heavy_bytes: float
 
 
-def weigh_tails(graph: Graph, survey: Survey) -> Outcome:
+def weigh_remainders(graph: Graph, sample: Sample) -> Outcome:
     """Give each tail its size. An object in several is charged to the first, as pickle does it."""
-    if not graph.tails:
+    if not graph.remainders:
         return Outcome({}, [], 0)
-    scale = Scale(survey.reducer, graph.objects, graph.short_slots, survey.omit)
-    this_pass, references = Pass(scale, sum(graph.sizes)), {}
-    for tail in graph.tails[::2]:
-        rows = [*graph.objects[tail].rows, Row(graph.objects[tail].loose)]
+    weigher = BatchWeigher(sample.reducer, graph.objects, graph.short_slots, sample.omit)
+    this_pass, references = Pass(weigher, sum(graph.sizes)), {}
+    for remainder in graph.remainders[::2]:
+        rows = [*graph.objects[remainder].rows, Row(graph.objects[remainder].loose)]
         weights = [weight for row in rows for weight in this_pass.weigh_row(row)]
-        graph.sizes[tail] = sum(weight.bytes for weight in weights)
-        references[tail] = scale.referred_to(weights)
+        graph.sizes[remainder] = sum(weight.bytes for weight in weights)
+        references[remainder] = weigher.referred_to(weights)
     heavy_bytes = max(this_pass.total * _HEAVY_SHARE, _LIGHTEST_HEAVY_BYTES)
     return Outcome(references, this_pass.suspects(heavy_bytes), heavy_bytes)
 
 
-def open_if_small(graph: Graph, survey: Survey) -> bool:
+def open_if_small(graph: Graph, sample: Sample) -> bool:
     """Open what a graph leaves out, if that is little. Return whether it was.
 
     That gives a small capture its full tree. Long rows stay sampled, since no report lists them.
     """
-    loose = [item for tail in graph.tails for item in graph.objects[tail].loose]
-    is_small = bool(loose) and sum(graph.sizes[tail] for tail in graph.tails) <= _SMALL_BYTES
+    loose = [item for remainder in graph.remainders for item in graph.objects[remainder].loose]
+    is_small = (
+        bool(loose)
+        and sum(graph.sizes[remainder] for remainder in graph.remainders) <= _SMALL_BYTES
+    )
     if is_small:
-        survey.open(loose, math.inf)
+        sample.open(loose, math.inf)
     return is_small
 
 
-def open_suspects(outcome: Outcome, survey: Survey) -> bool:
+def open_suspects(outcome: Outcome, sample: Sample) -> bool:
     """Narrow each suspect down to single items, and open those. Return whether there were any.
 
     What an item leaves unopened is weighed in turn, so this goes on down to the cause.
@@ -121,27 +124,27 @@ def open_suspects(outcome: Outcome, survey: Survey) -> bool:
     while suspects:
         singles = [chunk for chunk in suspects if chunk.stop - chunk.start == 1]
         has_opened |= bool(singles)
-        known = len(survey.layouts)
+        known = len(sample.layouts)
         for row, _, position, _ in singles:
             row.pick(position)
-        survey.open([item for row, _, at, _ in singles for item in row.picks[at]], ALLOWANCE / 4)
-        layouts = list(survey.layouts.values())
-        scale = Scale(survey.reducer, [layout.obj for layout in layouts], omit=survey.omit)
-        this_pass = Pass(scale, 0)
+        sample.open([item for row, _, at, _ in singles for item in row.picks[at]], ALLOWANCE / 4)
+        layouts = list(sample.layouts.values())
+        weigher = BatchWeigher(sample.reducer, [layout.obj for layout in layouts], omit=sample.omit)
+        this_pass = Pass(weigher, 0)
         for chunk in suspects:
             for part in chunk.split() if chunk.stop - chunk.start > 1 else ():
                 this_pass.weigh(part)
-        for row in _unopened(layouts[known:], survey):
+        for row in _unopened(layouts[known:], sample):
             list(this_pass.weigh_row(row))
         suspects = this_pass.suspects(outcome.heavy_bytes)
     return has_opened
 
 
-def _unopened(layouts: Iterable[Layout], survey: Survey) -> Iterator[Row]:
+def _unopened(layouts: Iterable[Layout], sample: Sample) -> Iterator[Row]:
     """The rows of all that `layouts` leave to the C pickler."""
     loose: list[Any] = []
     for layout in layouts:
         yield from layout.rows
         parts = itertools.chain(layout.before, layout.later_parts())
-        loose += (part for part in parts if id(part) not in survey.layouts and is_openable(part))
+        loose += (part for part in parts if id(part) not in sample.layouts and is_openable(part))
     yield Row(loose)

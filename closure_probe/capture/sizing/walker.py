@@ -11,9 +11,9 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.sizing.graph import Graph, Tail
+from closure_probe.capture.sizing.graph import Graph, Remainder
 from closure_probe.capture.sizing.layout import ATOM_SIZES, LEAF_SIZES, Layout
-from closure_probe.capture.sizing.sampling import Survey
+from closure_probe.capture.sizing.sampling import Sample
 
 MAX_DEPTH = 5000
 """The deepest nesting that is followed, whatever the recursion limit."""
@@ -21,9 +21,9 @@ MAX_DEPTH = 5000
 _SHORT_SLOTS = 256  # a reference to one of the first memo slots takes 2 bytes, to any other 5
 
 
-def walk(root: object, survey: Survey) -> Graph:
+def walk(root: object, sample: Sample) -> Graph:
     """The graph of what `survey` has opened. Its sizes leave out the tails and pickle's framing."""
-    walker = _Walker(survey)
+    walker = _Walker(sample)
     if type(root) in ATOM_SIZES or (type(root) is tuple and not root):
         walker.graph.add(root, 0)
     else:
@@ -32,9 +32,9 @@ def walk(root: object, survey: Survey) -> Graph:
 
 
 class _Walker:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, sample: Sample) -> None:
         self.graph = Graph()
-        self._layout_of = survey.layout_of
+        self._layout_of = sample.layout_of
         self._free_slots = _SHORT_SLOTS
         self._unopened: dict[int, list[Any]] = collections.defaultdict(list)
 
@@ -86,7 +86,10 @@ class _Walker:
         if layout.rows or loose:
             if loose or len(graph.sizes) > vertex + 1:
                 self._free_slots = 0  # the tail's own objects take them
-            graph.tails += graph.add(Tail(layout.rows, loose), vertex), graph.add(Tail(), vertex)
+            graph.remainders += (
+                graph.add(Remainder(layout.rows, loose), vertex),
+                graph.add(Remainder(), vertex),
+            )
 
     def _memoize(self, vertex: int, size: int) -> None:
         self.graph.sizes[vertex] += size + 1

@@ -24,7 +24,7 @@ _FORWARD_ONLY = frozenset(
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Allocation:
     event: Event
     size: int
     born: float
@@ -36,7 +36,7 @@ class Block:
     holder: Lineage = ()
     """The user's variable that was last seen to hold it."""
     known_form: Form | None = None
-    is_counted: bool = False
+    is_scanned: bool = False
     """Whether a census has looked for it."""
 
     @property
@@ -45,7 +45,7 @@ class Block:
 
     @property
     def operators(self) -> tuple[str, ...]:
-        return self.event.allocation.operators
+        return self.event.record.operators
 
     @property
     def operator(self) -> str:
@@ -54,7 +54,7 @@ class Block:
 
     @property
     def form(self) -> Form | None:
-        return self.known_form or self.event.allocation.form
+        return self.known_form or self.event.record.form
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,9 +75,7 @@ class Block:
     @property
     def is_scratch(self) -> bool:
         """Whether the operator that made it also freed it."""
-        return (
-            self.end is not None and self.end.allocation.operator is self.event.allocation.operator
-        )
+        return self.end is not None and self.end.record.operator is self.event.record.operator
 
     @property
     def is_recomputed(self) -> bool:
@@ -104,7 +102,7 @@ class Block:
     @property
     def _is_inner(self) -> bool:
         """Whether it was freed inside the operator of a recomputation."""
-        return self.end is not None and self.end.allocation.operators[:3] == self.operators[:3]
+        return self.end is not None and self.end.record.operators[:3] == self.operators[:3]
 
     def _ended_with_its_statement(self, end: Event) -> bool:
         call = self.place.call
@@ -113,5 +111,5 @@ class Block:
         return end.running.visit == self.place.visit
 
 
-def total(blocks: Iterable[Block]) -> int:
-    return sum(block.size for block in blocks)
+def total(allocations: Iterable[Allocation]) -> int:
+    return sum(allocation.size for allocation in allocations)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.analysis.allocations import Block, Lineage
+from closure_probe.step.analysis.allocations import Allocation, Lineage
 from closure_probe.step.analysis.holders import common_holder
 from closure_probe.step.recording.origins import Origins
 from closure_probe.step.recording.places import Place
@@ -31,7 +31,7 @@ class KeptGraph(NamedTuple):
 
 
 def kept_graphs(
-    tensors: Iterable[tuple[Any, Lineage]], origins: Origins, live: Mapping[int | None, Block]
+    tensors: Iterable[tuple[Any, Lineage]], origins: Origins, live: Mapping[int | None, Allocation]
 ) -> Iterator[KeptGraph]:
     """The graphs of several passes, among those of `tensors`. A backward pass may yet need them."""
 
@@ -41,9 +41,9 @@ def kept_graphs(
         leaves = (each.variable for each in ends if hasattr(each, "variable"))
         both = (each for leaf in leaves for each in (leaf, torch_calls.gradient_of(leaf)))
         kept = filter(torch_calls.has_storage, both)
-        blocks = filter(None, (live.get(torch_calls.address_of(tensor)) for tensor in kept))
+        allocations = filter(None, (live.get(torch_calls.address_of(tensor)) for tensor in kept))
         places = frozenset((place.line, place.module) for _, place in nodes)
-        return places, frozenset(block.maker for block in blocks)
+        return places, frozenset(allocation.maker for allocation in allocations)
 
     by_line = collections.defaultdict(list)
     for tensor, lineage in tensors:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from closure_probe.step.analysis.allocation_log import Ledger
-from closure_probe.step.analysis.allocations import Block, total
+from closure_probe.step.analysis.allocation_log import AllocationLog
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.recording.places import shown_name, statement_at
 
@@ -23,65 +23,83 @@ class Life(NamedTuple):
     died: float
 
 
-def shrunk(blocks: Iterable[Block], factor: float) -> dict[Block, Life]:
-    return {block: Life(block.size * factor, block.born, block.died) for block in blocks}
+def shrunk(allocations: Iterable[Allocation], factor: float) -> dict[Allocation, Life]:
+    return {
+        allocation: Life(allocation.size * factor, allocation.born, allocation.died)
+        for allocation in allocations
+    }
 
 
 @dataclass(frozen=True)
-class Moment:
+class PeakSnapshot:
     """The peak, or the moment when memory ran out."""
 
-    ledger: Ledger
-    around: Sequence[Block] = ()
+    log: AllocationLog
+    around: Sequence[Allocation] = ()
     """All the blocks that lived near `position`, in order of birth."""
     position: float = 0
     time_ns: int = 0
     ran_out: bool = False
 
     @classmethod
-    def of(cls, ledger: Ledger, device: str, failed_at: tuple[int, int] | None = None) -> Moment:
+    def of(
+        cls, log: AllocationLog, device: str, failed_at: tuple[int, int] | None = None
+    ) -> PeakSnapshot:
         """`failed_at` is a position and a time."""
-        if (account := ledger.accounts.get(device)) is None:
-            return cls(ledger, ran_out=failed_at is not None)
-        position, time_ns = failed_at or (account.peak_position, account.peak_ns)
-        first, last = position - account.reach, position if failed_at else position + account.reach
-        near = [block for block in account.blocks if block.born <= last and first < block.died]
-        return cls(ledger, near, position, time_ns, failed_at is not None)
+        if (device_log := log.devices.get(device)) is None:
+            return cls(log, ran_out=failed_at is not None)
+        position, time_ns = failed_at or (device_log.peak_position, device_log.peak_ns)
+        first, last = (
+            position - device_log.reach,
+            position if failed_at else position + device_log.reach,
+        )
+        near = [
+            allocation
+            for allocation in device_log.allocations
+            if allocation.born <= last and first < allocation.died
+        ]
+        return cls(log, near, position, time_ns, failed_at is not None)
 
     @classmethod
-    def at_peak_of(cls, ledger: Ledger, blocks: Sequence[Block]) -> Moment:
+    def at_peak_of(cls, log: AllocationLog, allocations: Sequence[Allocation]) -> PeakSnapshot:
         """For blocks that have other sizes than those which `ledger` recorded."""
-        ends = _ends(blocks)
+        ends = _ends(allocations)
         levels = [0, *itertools.accumulate(size for _, size in ends)]
         position = ends[peak - 1][0] if (peak := levels.index(max(levels))) else -1
-        times = (block.event.time_ns for block in blocks if block.born == position)
-        return cls(ledger, blocks, position, next(times, 0))
+        times = (
+            allocation.event.time_ns for allocation in allocations if allocation.born == position
+        )
+        return cls(log, allocations, position, next(times, 0))
 
     @functools.cached_property
-    def blocks(self) -> list[Block]:
+    def allocations(self) -> list[Allocation]:
         """Those that are live."""
         return self.live(self.around)
 
     @functools.cached_property
     def bytes(self) -> int:
-        return total(self.blocks)
+        return total(self.allocations)
 
     @functools.cached_property
-    def by_role(self) -> dict[str, list[Block]]:
+    def by_role(self) -> dict[str, list[Allocation]]:
         """The blocks `around`, by role."""
         found = collections.defaultdict(list)
-        for block in self.around:
-            found[block.role].append(block)
+        for allocation in self.around:
+            found[allocation.role].append(allocation)
         return found
 
     @property
     def kept_graphs(self) -> list[KeptGraph]:
-        return list(self.ledger.kept_graphs.values())
+        return list(self.log.kept_graphs.values())
 
-    def live(self, blocks: Iterable[Block]) -> list[Block]:
-        return [block for block in blocks if block.born <= self.position < block.died]
+    def live(self, allocations: Iterable[Allocation]) -> list[Allocation]:
+        return [
+            allocation
+            for allocation in allocations
+            if allocation.born <= self.position < allocation.died
+        ]
 
-    def saving(self, changes: Mapping[Block, Life], added: float = 0) -> int:
+    def saving(self, changes: Mapping[Allocation, Life], added: float = 0) -> int:
         """How much lower the peak would be, with `changes` and with `added` bytes throughout.
 
         All is replayed, because a smaller peak may come at another time.
@@ -90,12 +108,12 @@ class Moment:
         return max(self.bytes - round(most_of(lives) + added), 0)
 
 
-def most_of(lives: Iterable[Life | Block]) -> float:
+def most_of(lives: Iterable[Life | Allocation]) -> float:
     """The most that `lives` hold at once."""
     return max(itertools.accumulate(size for _, size in _ends(lives)), default=0)
 
 
-def _ends(lives: Iterable[Life | Block]) -> list[tuple[float, float]]:
+def _ends(lives: Iterable[Life | Allocation]) -> list[tuple[float, float]]:
     """The position of each birth and death, in order, with the change that it makes."""
     return sorted(
         end for each in lives for end in ((each.born, each.size), (each.died, -each.size))
@@ -107,9 +125,9 @@ def path_of(line: tuple[str, int]) -> str:
     return f"{shown_name(line[0])}:{statement_at(*line)}"
 
 
-def main_path(blocks: Iterable[Block]) -> str:
+def main_path(allocations: Iterable[Allocation]) -> str:
     """The path of the line that made the most of `blocks`."""
     sizes: collections.Counter[tuple[str, int]] = collections.Counter()
-    for block in blocks:
-        sizes[block.place.line] += block.size
+    for allocation in allocations:
+        sizes[allocation.place.line] += allocation.size
     return path_of(sizes.most_common(1)[0][0])

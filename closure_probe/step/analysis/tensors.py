@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from closure_probe.step.analysis import holders
-from closure_probe.step.analysis.allocations import Block, total
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
-from closure_probe.step.analysis.snapshot import Moment
+from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.recording.places import shown_name, source_at
 from closure_probe.usage import Line, TensorUse, rolled_up
 
@@ -21,59 +21,70 @@ MADE_BY_THE_STEP = ("activations", "temporaries", "other")
 _MOST_GROUPS = 50
 
 
-def grouped(blocks: Iterable[Block], key: Callable[[Block], K]) -> dict[K, list[Block]]:
+def grouped(
+    allocations: Iterable[Allocation], key: Callable[[Allocation], K]
+) -> dict[K, list[Allocation]]:
     """Largest first."""
     groups = collections.defaultdict(list)
-    for block in blocks:
-        groups[key(block)].append(block)
+    for allocation in allocations:
+        groups[key(allocation)].append(allocation)
     return dict(sorted(groups.items(), key=lambda pair: -total(pair[1])))
 
 
-def by_maker(blocks: Iterable[Block]) -> Iterable[list[Block]]:
-    return grouped(blocks, lambda block: block.maker).values()
+def by_maker(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
+    return grouped(allocations, lambda allocation: allocation.maker).values()
 
 
-def rounds(blocks: Iterable[Block]) -> int:
+def rounds(allocations: Iterable[Allocation]) -> int:
     """How many passes of a loop made `blocks`, going by a typical place among theirs."""
-    by_place = grouped(blocks, lambda block: (block.maker, block.place.module))
+    by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
     return statistics.median_low(len({b.place.round for b in each}) for each in by_place.values())
 
 
-def container_of(blocks: Sequence[Block]) -> str:
+def container_of(allocations: Sequence[Allocation]) -> str:
     """The path that holds like blocks, or nothing.
 
     A census sees only some of them: the last of a long list, and those made by then.
     """
-    seen = list({block.holder for block in blocks if block.holder})
-    is_enough = len(seen) >= max(min(len(blocks), holders.SAMPLE) / 5, min(len(blocks), 2))
+    seen = list({allocation.holder for allocation in allocations if allocation.holder})
+    is_enough = len(seen) >= max(
+        min(len(allocations), holders.SAMPLE) / 5, min(len(allocations), 2)
+    )
     return holders.common_holder(seen) if is_enough else ""
 
 
-def is_in_graph(block: Block, graph: KeptGraph) -> bool:
+def is_in_graph(allocation: Allocation, graph: KeptGraph) -> bool:
     """Whether `block` may be one that the nodes of `graph` have saved, or one of its leaves."""
-    if block.is_the_models:
+    if allocation.is_the_models:
         return False
-    is_forwards = (block.place.line, block.place.module) in graph.places
-    return (is_forwards and not block.event.is_backward) or block.maker in graph.leaf_makers
+    is_forwards = (allocation.place.line, allocation.place.module) in graph.places
+    return (
+        is_forwards and not allocation.event.is_backward
+    ) or allocation.maker in graph.leaf_makers
 
 
-def largest(moment: Moment) -> tuple[TensorUse, ...]:
-    groups = grouped(moment.blocks, lambda block: (block.maker, block.form, block.role))
-    return tuple(_use(blocks, moment) for blocks in list(groups.values())[:_MOST_GROUPS])
+def largest(snapshot: PeakSnapshot) -> tuple[TensorUse, ...]:
+    groups = grouped(
+        snapshot.allocations,
+        lambda allocation: (allocation.maker, allocation.form, allocation.role),
+    )
+    return tuple(
+        _use(allocations, snapshot) for allocations in list(groups.values())[:_MOST_GROUPS]
+    )
 
 
-def _use(blocks: list[Block], moment: Moment) -> TensorUse:
-    first, size, passes = blocks[0], total(blocks), rounds(blocks)
-    held_by = container_of(blocks)
+def _use(allocations: list[Allocation], snapshot: PeakSnapshot) -> TensorUse:
+    first, size, passes = allocations[0], total(allocations), rounds(allocations)
+    held_by = container_of(allocations)
     if passes >= SEVERAL and not held_by:
-        held_by = next((g.holder for g in moment.kept_graphs if is_in_graph(first, g)), "")
-    modules = {block.place.module for block in blocks}
+        held_by = next((g.holder for g in snapshot.kept_graphs if is_in_graph(first, g)), "")
+    modules = {allocation.place.module for allocation in allocations}
     inner = (line_of(first.place.inner, size),) if first.place.inner else ()
     backward = size * first.event.is_backward
     is_pile = held_by and passes >= SEVERAL and first.role in MADE_BY_THE_STEP
     return TensorUse(
         bytes=size,
-        count=len(blocks),
+        count=len(allocations),
         shape=first.form.shape if first.form else None,
         dtype=first.form.dtype if first.form else "",
         operator=first.operator,

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from closure_probe.step.analysis.allocations import Block
+from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.usage import ROLES
 
 _MOST_POINTS = 1200
@@ -27,13 +27,13 @@ class Timeline:
         self._ended: dict[str, dict[int, int]] = {role: {} for role in ROLES}
         """For each role, the change at each point's position, from the blocks that have ended."""
 
-    def extend(self, points: Iterable[Point], ended: Iterable[Block]) -> None:
+    def extend(self, points: Iterable[Point], ended: Iterable[Allocation]) -> None:
         self.points += points
         if len(self.points) > _MOST_POINTS:
             self._thin()
         self._add(ended, self._ended)
 
-    def by_role(self, live: Iterable[Block]) -> dict[str, tuple[int, ...]]:
+    def by_role(self, live: Iterable[Allocation]) -> dict[str, tuple[int, ...]]:
         """The level of each role that has any, at each point."""
         changes = {role: dict(each) for role, each in self._ended.items()}
         self._add(live, changes)
@@ -43,16 +43,16 @@ class Timeline:
             if each
         }
 
-    def _add(self, blocks: Iterable[Block], changes: dict[str, dict[int, int]]) -> None:
+    def _add(self, allocations: Iterable[Allocation], changes: dict[str, dict[int, int]]) -> None:
         positions = [point.position for point in self.points]
-        for block in blocks:
-            first = bisect.bisect_left(positions, block.born)
-            after = bisect.bisect_left(positions, block.died, first)
+        for allocation in allocations:
+            first = bisect.bisect_left(positions, allocation.born)
+            after = bisect.bisect_left(positions, allocation.died, first)
             if first < after:
-                own = changes[block.role]
-                own[positions[first]] = own.get(positions[first], 0) + block.size
+                own = changes[allocation.role]
+                own[positions[first]] = own.get(positions[first], 0) + allocation.size
                 if after < len(positions):
-                    own[positions[after]] = own.get(positions[after], 0) - block.size
+                    own[positions[after]] = own.get(positions[after], 0) - allocation.size
 
     def _thin(self) -> None:
         """Keep the lowest and the highest point of each stretch of time, and the very last."""

@@ -10,12 +10,12 @@ from typing import Any
 from closure_probe.compat import torch_calls, torch_forms, torch_tensors
 from closure_probe.compat.torch_events import Form
 from closure_probe.step.analysis import graphs, holders
-from closure_probe.step.analysis.allocation_log import Ledger
-from closure_probe.step.analysis.allocations import Block, Lineage
+from closure_probe.step.analysis.allocation_log import AllocationLog
+from closure_probe.step.analysis.allocations import Allocation, Lineage
 from closure_probe.step.recording.origins import Origins
 
 
-class Census:
+class VariableScan:
     """The tensors that can be reached at one moment. It holds them, so it must not be kept."""
 
     def __init__(
@@ -34,51 +34,51 @@ class Census:
                 owners.append(obj)
         self.roles = [pair for each in {id(o): o for o in owners}.values() for pair in _owned(each)]
 
-    def enter(self, ledgers: Iterable[Ledger], origins: Origins) -> None:
+    def enter(self, logs: Iterable[AllocationLog], origins: Origins) -> None:
         """Note on the ledgers' live blocks what was found. All events must have been entered."""
         roles = [(torch_calls.address_of(tensor), tensor, role) for tensor, role in self.roles]
         # The longest path goes last: `history[3]` says more than the `output` that is also it.
         held = sorted(self.tensors, key=lambda pair: len(pair[1]))
         lineages = [(torch_calls.address_of(tensor), tensor, lineage) for tensor, lineage in held]
-        for ledger in ledgers:
-            live = {at: b for each in ledger.accounts.values() for at, b in each.live.items()}
+        for log in logs:
+            live = {at: b for each in log.devices.values() for at, b in each.live.items()}
             kept = graphs.kept_graphs(self.tensors, origins, live)
-            ledger.kept_graphs.update((graph.line, graph) for graph in kept)
-            block_at = block_finder(live.values())
+            log.kept_graphs.update((graph.line, graph) for graph in kept)
+            allocation_at = allocation_finder(live.values())
             for address, tensor, role in roles:
-                if block := block_at(address):
-                    block.known_role = role
-                    _note_form(block, tensor)
+                if allocation := allocation_at(address):
+                    allocation.known_role = role
+                    _note_form(allocation, tensor)
             for address, tensor, lineage in lineages:
-                if block := live.get(address):
-                    block.holder = lineage
-                    _note_form(block, tensor)
-            for block in live.values():
-                block.is_counted = True
+                if allocation := live.get(address):
+                    allocation.holder = lineage
+                    _note_form(allocation, tensor)
+            for allocation in live.values():
+                allocation.is_scanned = True
 
 
-def block_finder(blocks: Iterable[Block]) -> Callable[[int], Block | None]:
+def allocation_finder(allocations: Iterable[Allocation]) -> Callable[[int], Allocation | None]:
     """Find the block that an address lies in. A mapped file is one block for many storages."""
-    ordered = sorted(blocks, key=_start)
+    ordered = sorted(allocations, key=_start)
 
-    def block_at(address: int) -> Block | None:
+    def allocation_at(address: int) -> Allocation | None:
         position = bisect.bisect(ordered, address, key=_start) - 1
         is_inside = position >= 0 and address < _start(ordered[position]) + ordered[position].size
         return ordered[position] if is_inside else None
 
-    return block_at
+    return allocation_at
 
 
-def _start(block: Block) -> int:
-    return block.event.allocation.address or 0
+def _start(allocation: Allocation) -> int:
+    return allocation.event.record.address or 0
 
 
-def _note_form(block: Block, tensor: Any) -> None:
+def _note_form(allocation: Allocation, tensor: Any) -> None:
     """A tensor that is only a part of `block` still tells its dtype."""
     if not tensor.is_nested:
-        form = torch_forms.form_of(tensor.shape, tensor.dtype, block.event.allocation)
-        flat = Form((block.size // tensor.element_size(),), torch_forms.name_of(tensor.dtype))
-        block.known_form = form or block.form or flat
+        form = torch_forms.form_of(tensor.shape, tensor.dtype, allocation.event.record)
+        flat = Form((allocation.size // tensor.element_size(),), torch_forms.name_of(tensor.dtype))
+        allocation.known_form = form or allocation.form or flat
 
 
 def _owned(owner: Any) -> Iterator[tuple[Any, str]]:

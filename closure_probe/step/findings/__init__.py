@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from closure_probe.step.analysis.snapshot import Moment
+from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import choices, models, piles, retained, statements
 from closure_probe.tree import Finding
 
-Finder = Callable[[Moment], Iterable[Finding]]
+Finder = Callable[[PeakSnapshot], Iterable[Finding]]
 
 _MISTAKES: tuple[Finder, ...] = (
     statements.mask_indexing,
@@ -21,26 +21,28 @@ _DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)
 
 
-def diagnose(moment: Moment) -> list[Finding]:
+def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
     """Faults and then choices, each with the largest saving first.
 
     A line gets only its first kind of mistake, the most specific. Where there is a mistake that
     matters, the rest would be figured from a peak that is about to go, and is left out.
     """
-    if not moment.bytes:
+    if not snapshot.bytes:
         return []
-    mistakes = _unless_taken(moment, _MISTAKES, [])
-    designs = [] if mistakes else [finding for find in _DESIGNS for finding in find(moment)]
-    mistakes += _unless_taken(moment, _LAST_RESORTS, [*mistakes, *designs])
-    matters = any(finding.saves_bytes * 5 > moment.bytes for finding in mistakes)
-    found = [*mistakes, *designs, *(() if matters else choices.for_main_role(moment))]
+    mistakes = _unless_taken(snapshot, _MISTAKES, [])
+    designs = [] if mistakes else [finding for find in _DESIGNS for finding in find(snapshot)]
+    mistakes += _unless_taken(snapshot, _LAST_RESORTS, [*mistakes, *designs])
+    matters = any(finding.saves_bytes * 5 > snapshot.bytes for finding in mistakes)
+    found = [*mistakes, *designs, *(() if matters else choices.for_main_role(snapshot))]
     return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
 
 
-def _unless_taken(moment: Moment, finders: Iterable[Finder], known: list[Finding]) -> list[Finding]:
+def _unless_taken(
+    snapshot: PeakSnapshot, finders: Iterable[Finder], known: list[Finding]
+) -> list[Finding]:
     """What each of `finders` has to say of lines that have no fault yet."""
     found: list[Finding] = []
     for find in finders:
         taken = {finding.path for finding in (*known, *found) if not finding.is_choice}
-        found += (finding for finding in find(moment) if finding.path not in taken)
+        found += (finding for finding in find(snapshot) if finding.path not in taken)
     return found

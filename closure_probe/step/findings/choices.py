@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from closure_probe.step.analysis import tensors
-from closure_probe.step.analysis.allocations import Block, total
-from closure_probe.step.analysis.snapshot import Life, Moment, main_path, most_of, shrunk
+from closure_probe.step.analysis.allocations import Allocation, total
+from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path, most_of, shrunk
 from closure_probe.tree import Finding
 from closure_probe.usage import rolled_up
 
@@ -21,60 +21,62 @@ Offer = tuple[str, str, int] | None
 """A code, a fix and a saving, or nothing where the step has that remedy already."""
 
 
-def for_main_role(moment: Moment) -> Iterator[Finding]:
-    batch = _of_the_batch(moment)
-    shares = {"activations": moment.live(batch)}
-    shares |= {role: moment.live(moment.by_role[role]) for role in ("optimizer", "weights")}
+def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    batch = _of_the_batch(snapshot)
+    shares = {"activations": snapshot.live(batch)}
+    shares |= {role: snapshot.live(snapshot.by_role[role]) for role in ("optimizer", "weights")}
     role = max(shares, key=lambda role: total(shares[role]))
-    if (size := total(shares[role])) < moment.bytes / 3:
+    if (size := total(shares[role])) < snapshot.bytes / 3:
         return
     if role == "activations":
-        layers = _layers(moment.by_role["activations"])
-        is_training = moment.ledger.backward_passes and (layers or moment.ledger.optimizer_steps)
+        layers = _layers(snapshot.by_role["activations"])
+        is_training = snapshot.log.backward_passes and (layers or snapshot.log.optimizer_steps)
         if not is_training:
             return
         subject = "Activations take"
         offers = [
-            _checkpointing(moment, layers),
-            _accumulation(moment, batch),
-            _autocast(moment, batch),
+            _checkpointing(snapshot, layers),
+            _accumulation(snapshot, batch),
+            _autocast(snapshot, batch),
         ]
     elif role == "optimizer":
-        subject, offers = "The optimizer's state takes", [_lighter_optimizer(moment)]
+        subject, offers = "The optimizer's state takes", [_lighter_optimizer(snapshot)]
     else:
-        subject, offers = "The weights take", [_half_weights(moment)]
-    message = f"{subject} {size / moment.bytes:.0%} of the peak."
+        subject, offers = "The weights take", [_half_weights(snapshot)]
+    message = f"{subject} {size / snapshot.bytes:.0%} of the peak."
     for code, fix, saving in filter(None, offers):
-        if saving >= max(moment.bytes / 6, _SMALLEST_SAVING):
+        if saving >= max(snapshot.bytes / 6, _SMALLEST_SAVING):
             yield Finding(code, main_path(shares[role]), message, fix, saving)
 
 
-def _of_the_batch(moment: Moment) -> list[Block]:
+def _of_the_batch(snapshot: PeakSnapshot) -> list[Allocation]:
     """The blocks that grow with the batch. A weight's gradient on its way does not."""
-    weight_sized = {block.size for block in moment.by_role["gradients"]}
+    weight_sized = {allocation.size for allocation in snapshot.by_role["gradients"]}
     return [
-        block
-        for block in (*moment.by_role["activations"], *moment.by_role["temporaries"])
-        if not block.place.is_in_optimizer
-        if not (block.event.is_backward and block.size in weight_sized)
+        allocation
+        for allocation in (*snapshot.by_role["activations"], *snapshot.by_role["temporaries"])
+        if not allocation.place.is_in_optimizer
+        if not (allocation.event.is_backward and allocation.size in weight_sized)
     ]
 
 
-def _layers(activations: Sequence[Block]) -> dict[str, list[Block]]:
+def _layers(activations: Sequence[Allocation]) -> dict[str, list[Allocation]]:
     """The blocks of each repeated layer, in the order of running, if there are enough layers."""
-    made = [block for block in activations if not block.event.is_backward]
+    made = [allocation for allocation in activations if not allocation.event.is_backward]
     for depth in range(_DEEPEST_INDEX):
-        layers: dict[str, list[Block]] = {}
-        for block in made:
-            if indices := list(_INDEX.finditer(name := block.place.module))[depth : depth + 1]:
-                layers.setdefault(name[: indices[0].end()], []).append(block)
+        layers: dict[str, list[Allocation]] = {}
+        for allocation in made:
+            if indices := list(_INDEX.finditer(name := allocation.place.module))[depth : depth + 1]:
+                layers.setdefault(name[: indices[0].end()], []).append(allocation)
         if len(layers) >= _FEWEST_LAYERS:
             return layers
     return {}
 
 
-def _checkpointing(moment: Moment, layers: dict[str, list[Block]]) -> Offer:
-    recomputed = (block.place.module for block in moment.around if block.is_recomputed)
+def _checkpointing(snapshot: PeakSnapshot, layers: dict[str, list[Allocation]]) -> Offer:
+    recomputed = (
+        allocation.place.module for allocation in snapshot.around if allocation.is_recomputed
+    )
     if not layers or any(map(_INDEX.search, recomputed)):
         return None
     names = list(layers)
@@ -91,41 +93,52 @@ def _checkpointing(moment: Moment, layers: dict[str, list[Block]]) -> Offer:
             f"Call each of {', '.join(lists)} through checkpoint(layer, x, use_reentrant=False), "
             "or call gradient_checkpointing_enable() on a Hugging Face model"
         )
-    changes: dict[Block, Life] = {}
+    changes: dict[Allocation, Life] = {}
     for segment in segments:
-        blocks = sorted((b for name in segment for b in layers[name]), key=lambda b: b.born)
-        for of_one_pass in tensors.grouped(blocks, lambda block: block.place.round).values():
+        allocations = sorted((b for name in segment for b in layers[name]), key=lambda b: b.born)
+        for of_one_pass in tensors.grouped(
+            allocations, lambda allocation: allocation.place.round
+        ).values():
             changes |= _recomputed(of_one_pass, segment)
     fix = f"{how}. Each layer's forward pass then runs twice."
-    return "consider-checkpointing", fix, moment.saving(changes)
+    return "consider-checkpointing", fix, snapshot.saving(changes)
 
 
-def _recomputed(blocks: Sequence[Block], segment: Sequence[str]) -> dict[Block, Life]:
+def _recomputed(
+    allocations: Sequence[Allocation], segment: Sequence[str]
+) -> dict[Allocation, Life]:
     """A checkpoint's blocks live only from the start of its own backward pass.
 
     Its output lives until then at least, as the next one's input.
     """
-    outputs = list(filter(_may_be_an_output, blocks))[-1:]
-    saved = ((block, block.end) for block in blocks if block.end and block.end.is_backward)
-    own = [block for block, end in saved if end.place.module.startswith(tuple(segment))]
-    start = min((block.died for block in own), default=0) - 1
-    changes = {block: Life(block.size, start, block.died) for block in own}
+    outputs = list(filter(_may_be_an_output, allocations))[-1:]
+    saved = (
+        (allocation, allocation.end)
+        for allocation in allocations
+        if allocation.end and allocation.end.is_backward
+    )
+    own = [allocation for allocation, end in saved if end.place.module.startswith(tuple(segment))]
+    start = min((allocation.died for allocation in own), default=0) - 1
+    changes = {allocation: Life(allocation.size, start, allocation.died) for allocation in own}
     return changes | {b: Life(b.size, b.born, max(b.died, start)) for b in outputs}
 
 
-def _may_be_an_output(block: Block) -> bool:
+def _may_be_an_output(allocation: Allocation) -> bool:
     """A norm's statistics and a pooling's indices are made after it."""
-    is_float = block.form is not None and "float" in block.form.dtype
-    return is_float and len(block.shape) > 1 and block.shape[-1] > 1
+    is_float = allocation.form is not None and "float" in allocation.form.dtype
+    return is_float and len(allocation.shape) > 1 and allocation.shape[-1] > 1
 
 
-def _accumulation(moment: Moment, batch: Sequence[Block]) -> Offer:
-    ledger, gradients = moment.ledger, moment.by_role["gradients"]
-    if ledger.backward_passes >= 2 * max(ledger.optimizer_steps, 1):
+def _accumulation(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
+    log, gradients = snapshot.log, snapshot.by_role["gradients"]
+    if log.backward_passes >= 2 * max(log.optimizer_steps, 1):
         return None
     # The sums are there throughout, and each new gradient only until it is added to its sum.
-    brief = {block: Life(block.size, block.born, block.born + 1) for block in gradients}
-    saving = moment.saving(shrunk(batch, 1 / _MICRO_BATCHES) | brief, most_of(gradients))
+    brief = {
+        allocation: Life(allocation.size, allocation.born, allocation.born + 1)
+        for allocation in gradients
+    }
+    saving = snapshot.saving(shrunk(batch, 1 / _MICRO_BATCHES) | brief, most_of(gradients))
     fix = (
         f"Split each batch in {_MICRO_BATCHES}, and call (loss / {_MICRO_BATCHES}).backward() "
         "for each part before one optimizer step, as gradient_accumulation_steps does. Batch "
@@ -134,18 +147,20 @@ def _accumulation(moment: Moment, batch: Sequence[Block]) -> Offer:
     return "consider-accumulation", fix, saving
 
 
-def _autocast(moment: Moment, batch: Sequence[Block]) -> Offer:
-    if any(block.form and block.form.dtype in _HALF_PRECISION for block in batch):
+def _autocast(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
+    if any(allocation.form and allocation.form.dtype in _HALF_PRECISION for allocation in batch):
         return None
     # Embeddings stay in float32, and so does the stream that layer norms read them from.
-    streams = {block.size for block in batch if block.operator == "aten::layer_norm"}
+    streams = {allocation.size for allocation in batch if allocation.operator == "aten::layer_norm"}
 
-    def is_halved(block: Block) -> bool:
-        is_stream = block.operator == "aten::add" and block.size in streams
-        return _is_float32(block) and not (is_stream or _STAYS_FLOAT32.search(block.operator))
+    def is_halved(allocation: Allocation) -> bool:
+        is_stream = allocation.operator == "aten::add" and allocation.size in streams
+        return _is_float32(allocation) and not (
+            is_stream or _STAYS_FLOAT32.search(allocation.operator)
+        )
 
-    weights = max(most_of(moment.by_role[role]) for role in ("weights", "gradients"))
-    saving = moment.saving(shrunk(filter(is_halved, batch), 1 / 2), added=weights / 2)
+    weights = max(most_of(snapshot.by_role[role]) for role in ("weights", "gradients"))
+    saving = snapshot.saving(shrunk(filter(is_halved, batch), 1 / 2), added=weights / 2)
     fix = (
         "Run the forward pass inside torch.autocast(device_type, dtype=torch.bfloat16), or set "
         "bf16=True for a Trainer. Products then have about three significant digits."
@@ -153,25 +168,25 @@ def _autocast(moment: Moment, batch: Sequence[Block]) -> Offer:
     return "consider-bfloat16", fix, saving
 
 
-def _half_weights(moment: Moment) -> Offer:
+def _half_weights(snapshot: PeakSnapshot) -> Offer:
     fix = (
         "Convert the model and its inputs with .to(torch.bfloat16), as early as loading allows. "
         "They then have about three significant digits, so small updates are lost."
     )
-    saving = moment.saving(shrunk(filter(_is_float32, moment.around), 1 / 2))
+    saving = snapshot.saving(shrunk(filter(_is_float32, snapshot.around), 1 / 2))
     return "consider-bfloat16", fix, saving
 
 
-def _is_float32(block: Block) -> bool:
-    return block.form is not None and block.form.dtype == "float32"
+def _is_float32(allocation: Allocation) -> bool:
+    return allocation.form is not None and allocation.form.dtype == "float32"
 
 
-def _lighter_optimizer(moment: Moment) -> Offer:
-    state = moment.by_role["optimizer"]
-    if most_of(state) < 1.5 * most_of(moment.by_role["gradients"]):
+def _lighter_optimizer(snapshot: PeakSnapshot) -> Offer:
+    state = snapshot.by_role["optimizer"]
+    if most_of(state) < 1.5 * most_of(snapshot.by_role["gradients"]):
         return None
     fix = (
         "Use torch.optim.Adafactor or plain SGD, which keep almost none. SGD with momentum keeps "
         "half. Each converges in its own way, and needs its own learning rate."
     )
-    return "consider-lighter-optimizer", fix, moment.saving(shrunk(state, 0))
+    return "consider-lighter-optimizer", fix, snapshot.saving(shrunk(state, 0))

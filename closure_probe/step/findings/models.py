@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from closure_probe.compat.torch_profiler import LOG_SOFTMAX, UNFUSED_ATTENTION
 from closure_probe.sizes import format_size
-from closure_probe.step.analysis.allocations import Block, total
-from closure_probe.step.analysis.snapshot import Moment, main_path, shrunk
+from closure_probe.step.analysis.allocations import Allocation, total
+from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, shrunk
 from closure_probe.step.analysis.tensors import MADE_BY_THE_STEP
 from closure_probe.tree import Finding
 
@@ -17,31 +17,36 @@ _LARGE_VOCABULARY, _CHUNKS, _SHORTEST_SEQUENCE = 1000, 8, 16
 _PROJECTIONS = ("aten::linear", "aten::matmul", "aten::addmm", "aten::mm", "aten::einsum")
 
 
-def logits(moment: Moment) -> Iterator[Finding]:
-    made = _made_by_the_step(moment)
-    losses = [block for block in made if LOG_SOFTMAX in block.operators and block.shape]
+def logits(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    made = _made_by_the_step(snapshot)
+    losses = [
+        allocation
+        for allocation in made
+        if LOG_SOFTMAX in allocation.operators and allocation.shape
+    ]
     # The largest only: a table of positions may be as long as a hidden layer is wide.
-    sizes = [block.shape[-1] for block in losses] or moment.ledger.models.vocabularies
+    sizes = [allocation.shape[-1] for allocation in losses] or snapshot.log.models.vocabularies
     classes = max(sizes, default=0)
     projected = [
-        block
-        for block in made
-        if block.operator in _PROJECTIONS or block.is_recomputed
-        if block.shape[1:][-1:] == (classes,) and LOG_SOFTMAX not in block.operators
+        allocation
+        for allocation in made
+        if allocation.operator in _PROJECTIONS or allocation.is_recomputed
+        if allocation.shape[1:][-1:] == (classes,) and LOG_SOFTMAX not in allocation.operators
     ]
     if classes < _LARGE_VOCABULARY or not projected or _is_chunked(projected, made):
         return
-    shape = max(projected, key=lambda block: block.size).shape
+    shape = max(projected, key=lambda allocation: allocation.size).shape
     # A shift by one token leaves a little less, and a weight's gradient may have that axis too.
     alike = [
-        block
-        for block in made
-        if shape[-1] in block.shape and 0.5 <= math.prod(block.shape) / math.prod(shape) <= 1
-        if not _is_weight_shaped(block, moment)
+        allocation
+        for allocation in made
+        if shape[-1] in allocation.shape
+        and 0.5 <= math.prod(allocation.shape) / math.prod(shape) <= 1
+        if not _is_weight_shaped(allocation, snapshot)
     ]
-    live = moment.live(alike)
-    saving = moment.saving(shrunk(alike, 1 / _CHUNKS)) if total(live) >= moment.bytes / 4 else 0
-    if saving < moment.bytes / 10:
+    live = snapshot.live(alike)
+    saving = snapshot.saving(shrunk(alike, 1 / _CHUNKS)) if total(live) >= snapshot.bytes / 4 else 0
+    if saving < snapshot.bytes / 10:
         return
     fix = (
         f"Apply the output layer and the loss to the hidden states in {_CHUNKS} chunks, each "
@@ -58,33 +63,33 @@ def logits(moment: Moment) -> Iterator[Finding]:
     yield Finding("large-logits", main_path(live), message, fix, saving)
 
 
-def _is_chunked(projected: Sequence[Block], made: Sequence[Block]) -> bool:
+def _is_chunked(projected: Sequence[Allocation], made: Sequence[Allocation]) -> bool:
     """Whether a checkpoint makes them again, or there are several for each call of the model."""
-    calls = {block.place.model_call for block in made}
+    calls = {allocation.place.model_call for allocation in made}
     fewest = min(collections.Counter(c.callee for c in calls if c).values(), default=math.inf)
-    heads = {block.event.allocation.operator for block in projected}
-    return len(heads) >= 2 * fewest or any(block.is_recomputed for block in projected)
+    heads = {allocation.event.record.operator for allocation in projected}
+    return len(heads) >= 2 * fewest or any(allocation.is_recomputed for allocation in projected)
 
 
-def _is_weight_shaped(block: Block, moment: Moment) -> bool:
-    gradients = moment.by_role["gradients"] if block.event.is_backward else ()
-    return any(sorted(each.shape) == sorted(block.shape) for each in gradients)
+def _is_weight_shaped(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
+    gradients = snapshot.by_role["gradients"] if allocation.event.is_backward else ()
+    return any(sorted(each.shape) == sorted(allocation.shape) for each in gradients)
 
 
-def attention(moment: Moment) -> Iterator[Finding]:
+def attention(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """A softmax over the result of a batched product, and all else of that form."""
-    made = _made_by_the_step(moment)
-    products = {_matrices(block) for block in made if _runs(block, "bmm")}
+    made = _made_by_the_step(snapshot)
+    products = {_matrices(allocation) for allocation in made if _runs(allocation, "bmm")}
     softmaxes = [b for b in made if _runs(b, "softmax") and _matrices(b) in products - {None}]
-    forms = {_matrices(block) for block in softmaxes}
-    alike = [block for block in made if _matrices(block) in forms]
-    live = moment.live(alike)
-    saving = moment.saving(shrunk(alike, 0)) if total(live) >= moment.bytes / 5 else 0
-    if saving < moment.bytes / 10:
+    forms = {_matrices(allocation) for allocation in softmaxes}
+    alike = [allocation for allocation in made if _matrices(allocation) in forms]
+    live = snapshot.live(alike)
+    saving = snapshot.saving(shrunk(alike, 0)) if total(live) >= snapshot.bytes / 5 else 0
+    if saving < snapshot.bytes / 10:
         return
-    shape = max(softmaxes, key=lambda block: block.size).shape
+    shape = max(softmaxes, key=lambda allocation: allocation.size).shape
     message = f"Attention matrices of shape {shape} take {format_size(total(live))}."
-    if all(UNFUSED_ATTENTION in block.operators for block in softmaxes):
+    if all(UNFUSED_ATTENTION in allocation.operators for allocation in softmaxes):
         yield Finding(
             "consider-fused-attention",
             main_path(live),
@@ -105,18 +110,18 @@ def attention(moment: Moment) -> Iterator[Finding]:
         )
 
 
-def _runs(block: Block, ending: str) -> bool:
-    names = (name for name in block.operators if name.endswith(ending) and "log_" not in name)
-    return not block.event.is_backward and any(names)
+def _runs(allocation: Allocation, ending: str) -> bool:
+    names = (name for name in allocation.operators if name.endswith(ending) and "log_" not in name)
+    return not allocation.event.is_backward and any(names)
 
 
-def _matrices(block: Block) -> tuple[int, ...] | None:
+def _matrices(allocation: Allocation) -> tuple[int, ...] | None:
     """How many matrices it has, whichever way batch and heads are split, and their two sides."""
-    shape = block.shape
+    shape = allocation.shape
     is_batched = len(shape) > 2 and min(shape[-2:]) >= _SHORTEST_SEQUENCE
     return (math.prod(shape[:-2]), *shape[-2:]) if is_batched else None
 
 
-def _made_by_the_step(moment: Moment) -> list[Block]:
-    made = (block for role in MADE_BY_THE_STEP for block in moment.by_role[role])
-    return [block for block in made if not block.place.is_in_optimizer]
+def _made_by_the_step(snapshot: PeakSnapshot) -> list[Allocation]:
+    made = (allocation for role in MADE_BY_THE_STEP for allocation in snapshot.by_role[role])
+    return [allocation for allocation in made if not allocation.place.is_in_optimizer]

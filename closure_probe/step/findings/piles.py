@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from closure_probe import paths
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis import tensors
-from closure_probe.step.analysis.allocations import Block, total
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import SEVERAL
-from closure_probe.step.analysis.snapshot import Moment, main_path, shrunk
+from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, shrunk
 from closure_probe.tree import Finding
 
 _SMALLEST_PILE = 2**16
@@ -33,73 +33,87 @@ _REDUCE_IN_TRAINER = (
 )
 
 
-def in_containers(moment: Moment) -> Iterator[Finding]:
-    by_holder: dict[str, list[Block]] = collections.defaultdict(list)
-    made = (block for block in moment.blocks if block.role in tensors.MADE_BY_THE_STEP)
-    for blocks in tensors.by_maker(made):
-        if len(blocks) >= SEVERAL and (holder := tensors.container_of(blocks)):
-            by_holder[holder] += blocks
-    for holder, blocks in by_holder.items():
-        if total(blocks) < max(moment.bytes / 4, _SMALLEST_PILE) or holder in moment.ledger.awaited:
-            continue
-        if tensors.rounds(blocks) >= SEVERAL:
-            yield _from_passes(holder, blocks, moment)
-        elif all(_is_kept_only_by_hook(block, moment) for block in blocks):
-            size, saving = format_size(total(blocks)), moment.saving(shrunk(blocks[:-1], 0))
-            message = f"{holder} holds {len(blocks):,} outputs of hooked modules, {size} in all."
-            yield Finding("piled-up", main_path(blocks), message, _KEEP_LESS, saving)
-
-
-def _from_passes(holder: str, blocks: Sequence[Block], moment: Moment) -> Finding:
-    passes, size, path = tensors.rounds(blocks), total(blocks), main_path(blocks)
-    latest = max(blocks, key=lambda block: block.born).place.round
-    earlier = [block for block in blocks if block.place.round != latest]
-    message = (
-        f"{holder} holds {len(blocks):,} tensors from {passes:,} passes, {format_size(size)} in "
-        f"all. Each pass adds {format_size(size // passes)}."
+def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    by_holder: dict[str, list[Allocation]] = collections.defaultdict(list)
+    made = (
+        allocation
+        for allocation in snapshot.allocations
+        if allocation.role in tensors.MADE_BY_THE_STEP
     )
-    if joined := [b for b in moment.around if b.operator in _JOINING and b.size * 2 > size]:
+    for allocations in tensors.by_maker(made):
+        if len(allocations) >= SEVERAL and (holder := tensors.container_of(allocations)):
+            by_holder[holder] += allocations
+    for holder, allocations in by_holder.items():
+        if (
+            total(allocations) < max(snapshot.bytes / 4, _SMALLEST_PILE)
+            or holder in snapshot.log.awaited
+        ):
+            continue
+        if tensors.rounds(allocations) >= SEVERAL:
+            yield _from_passes(holder, allocations, snapshot)
+        elif all(_is_kept_only_by_hook(allocation, snapshot) for allocation in allocations):
+            size, saving = (
+                format_size(total(allocations)),
+                snapshot.saving(shrunk(allocations[:-1], 0)),
+            )
+            message = (
+                f"{holder} holds {len(allocations):,} outputs of hooked modules, {size} in all."
+            )
+            yield Finding("piled-up", main_path(allocations), message, _KEEP_LESS, saving)
+
+
+def _from_passes(holder: str, allocations: Sequence[Allocation], snapshot: PeakSnapshot) -> Finding:
+    passes, size, path = tensors.rounds(allocations), total(allocations), main_path(allocations)
+    latest = max(allocations, key=lambda allocation: allocation.born).place.round
+    earlier = [allocation for allocation in allocations if allocation.place.round != latest]
+    message = (
+        f"{holder} holds {len(allocations):,} tensors from {passes:,} passes, "
+        f"{format_size(size)} in all. Each pass adds {format_size(size // passes)}."
+    )
+    if joined := [b for b in snapshot.around if b.operator in _JOINING and b.size * 2 > size]:
         message += " Joining them takes as much again."
-        saving = moment.saving(shrunk([*earlier, *joined], 0))
+        saving = snapshot.saving(shrunk([*earlier, *joined], 0))
         return Finding("gathered-predictions", path, message, _REDUCE_EACH, saving)
-    return Finding("piled-up", path, message, _KEEP_LESS, moment.saving(shrunk(earlier, 0)))
+    return Finding("piled-up", path, message, _KEEP_LESS, snapshot.saving(shrunk(earlier, 0)))
 
 
-def _is_kept_only_by_hook(block: Block, moment: Moment) -> bool:
+def _is_kept_only_by_hook(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
     """With a graph, a layer's output is most often saved anyway."""
-    hooked = (paths.is_within(block.place.module, each) for each in moment.ledger.models.hooked)
-    return not block.place.makes_graph and any(hooked)
+    hooked = (paths.is_within(allocation.place.module, each) for each in snapshot.log.models.hooked)
+    return not allocation.place.makes_graph and any(hooked)
 
 
-def gathered_by_library(moment: Moment) -> Iterator[Finding]:
+def gathered_by_library(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Predictions that no variable shows: one tensor that is joined ever longer, or a Trainer's."""
-    made = [block for block in moment.around if block.role in tensors.MADE_BY_THE_STEP]
-    gathered = [*_lengthened(made), *_kept_by_trainer(moment.live(made))]
-    if gathered and (live := moment.live(gathered)) and total(live) >= moment.bytes / 4:
+    made = [
+        allocation for allocation in snapshot.around if allocation.role in tensors.MADE_BY_THE_STEP
+    ]
+    gathered = [*_lengthened(made), *_kept_by_trainer(snapshot.live(made))]
+    if gathered and (live := snapshot.live(gathered)) and total(live) >= snapshot.bytes / 4:
         is_trainers = any(map(_is_trainers, live))
         yield Finding(
             "gathered-predictions",
             main_path(live),
             f"The outputs of all batches are gathered, and take {format_size(total(live))}.",
             _REDUCE_IN_TRAINER if is_trainers else _REDUCE_EACH,
-            moment.saving(shrunk(gathered, 0)),
+            snapshot.saving(shrunk(gathered, 0)),
         )
 
 
-def _lengthened(blocks: Sequence[Block]) -> Iterator[Block]:
+def _lengthened(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
     """The forms that one tensor took, where a line outside any model joined a batch onto it."""
-    outside = (b for b in blocks if not (b.place.module or b.place.makes_graph))
+    outside = (b for b in allocations if not (b.place.module or b.place.makes_graph))
     joined = (b for b in outside if b.operator in _JOINING or _is_trainers(b))
     for each in tensors.by_maker(joined):
-        largest = max(block.size for block in each)
+        largest = max(allocation.size for allocation in each)
         # One line may join predictions and labels in turn.
-        large = [block for block in each if block.size * 4 >= largest]
+        large = [allocation for allocation in each if allocation.size * 4 >= largest]
         growing = sum(a.size < b.size and b.born < a.died for a, b in itertools.pairwise(large))
         if growing + 1 >= SEVERAL:
             yield from each
 
 
-def _kept_by_trainer(live: Sequence[Block]) -> Iterator[Block]:
+def _kept_by_trainer(live: Sequence[Allocation]) -> Iterator[Allocation]:
     """With `eval_do_concat_batches=False` they stay as the model made them."""
     outputs = (
         b for b in live if b.place.model_call and _is_trainers_file(b.place.model_call.site.inner)
@@ -109,9 +123,9 @@ def _kept_by_trainer(live: Sequence[Block]) -> Iterator[Block]:
             yield from each[:-1]
 
 
-def _is_trainers(block: Block) -> bool:
-    call = block.place.model_call
-    return _is_trainers_file(call.site.inner if call else block.place.inner)
+def _is_trainers(allocation: Allocation) -> bool:
+    call = allocation.place.model_call
+    return _is_trainers_file(call.site.inner if call else allocation.place.inner)
 
 
 def _is_trainers_file(line: tuple[str, int] | None) -> bool:

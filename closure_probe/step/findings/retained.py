@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis import tensors
-from closure_probe.step.analysis.allocations import Block, total
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
-from closure_probe.step.analysis.snapshot import Moment, path_of, shrunk
+from closure_probe.step.analysis.snapshot import PeakSnapshot, path_of, shrunk
 from closure_probe.step.recording.places import Call
 from closure_probe.tree import Finding
 
@@ -22,15 +22,19 @@ _KEEP_LESS = (
 _ADD_LESS = "Add loss.item() or loss.detach(), and not the loss itself."
 
 
-def graphs_with_tensors(moment: Moment) -> Iterator[Finding]:
+def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Those whose holder is known, and then any others that calls have left."""
-    made = (block for block in moment.blocks if not block.is_the_models)
-    named = {block for each in _repeated(made, in_container=True) for block in each}
-    inputs = (block for block in moment.blocks if block.role == "inputs")
+    made = (allocation for allocation in snapshot.allocations if not allocation.is_the_models)
+    named = {allocation for each in _repeated(made, in_container=True) for allocation in each}
+    inputs = (allocation for allocation in snapshot.allocations if allocation.role == "inputs")
     batches = _earlier(_repeated(inputs, in_container=False))
-    for graph in sorted(moment.kept_graphs, key=lambda graph: not graph.is_running):
-        held = [block for block in _of_earlier_passes(moment, graph) if block not in named]
-        if total(held) >= moment.bytes / 4:
+    for graph in sorted(snapshot.kept_graphs, key=lambda graph: not graph.is_running):
+        held = [
+            allocation
+            for allocation in _of_earlier_passes(snapshot, graph)
+            if allocation not in named
+        ]
+        if total(held) >= snapshot.bytes / 4:
             passes = tensors.rounds(held)
             held += set(batches) - named - set(held)  # a first layer saves its input
             named.update(held)
@@ -38,20 +42,20 @@ def graphs_with_tensors(moment: Moment) -> Iterator[Finding]:
                 f"{graph.holder} holds the graphs of {passes:,} earlier passes, and with them "
                 f"{format_size(total(held))}. Each pass adds {format_size(total(held) // passes)}."
             )
-            yield _finding(graph, message, moment.saving(shrunk(held, 0)))
-    yield from _left_by_calls(moment, named)
+            yield _finding(graph, message, snapshot.saving(shrunk(held, 0)))
+    yield from _left_by_calls(snapshot, named)
 
 
-def bare_graphs(moment: Moment) -> Iterator[Finding]:
+def bare_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """After a backward pass a graph holds few tensors, but its nodes stay in the host's memory."""
-    for graph in moment.kept_graphs if moment.ledger.backward_passes else ():
-        held = _of_earlier_passes(moment, graph)
-        if total(held) < moment.bytes / 4:
+    for graph in snapshot.kept_graphs if snapshot.log.backward_passes else ():
+        held = _of_earlier_passes(snapshot, graph)
+        if total(held) < snapshot.bytes / 4:
             message = (
                 f"{graph.holder} holds the graph of every pass. Their nodes stay in the host's "
                 "memory, which is no part of this peak and grows for as long as the loop runs."
             )
-            yield _finding(graph, message, moment.saving(shrunk(held, 0)))
+            yield _finding(graph, message, snapshot.saving(shrunk(held, 0)))
 
 
 def _finding(graph: KeptGraph, message: str, saving: int) -> Finding:
@@ -59,36 +63,44 @@ def _finding(graph: KeptGraph, message: str, saving: int) -> Finding:
     return Finding(CODE, path_of(graph.line), message, fix, saving)
 
 
-def _of_earlier_passes(moment: Moment, graph: KeptGraph) -> list[Block]:
+def _of_earlier_passes(snapshot: PeakSnapshot, graph: KeptGraph) -> list[Allocation]:
     """What `graph` alone keeps, apart from the pass that is under way."""
-    saved = (block for block in moment.blocks if tensors.is_in_graph(block, graph))
+    saved = (
+        allocation for allocation in snapshot.allocations if tensors.is_in_graph(allocation, graph)
+    )
     return _earlier(_repeated(saved, in_container=False))
 
 
-def _repeated(blocks: Iterable[Block], *, in_container: bool) -> Iterator[list[Block]]:
+def _repeated(
+    allocations: Iterable[Allocation], *, in_container: bool
+) -> Iterator[list[Allocation]]:
     """Like blocks from several passes. Those in a container would stay without any graph."""
-    for each in tensors.by_maker(blocks):
-        is_repeated = len({block.place.round for block in each}) >= SEVERAL
+    for each in tensors.by_maker(allocations):
+        is_repeated = len({allocation.place.round for allocation in each}) >= SEVERAL
         if is_repeated and bool(tensors.container_of(each)) == in_container:
             yield each
 
 
-def _earlier(groups: Iterable[list[Block]]) -> list[Block]:
-    found: list[Block] = []
-    for blocks in groups:
-        latest = {block.place.module: block.place.round for block in blocks}
-        found += (block for block in blocks if block.place.round != latest[block.place.module])
+def _earlier(groups: Iterable[list[Allocation]]) -> list[Allocation]:
+    found: list[Allocation] = []
+    for allocations in groups:
+        latest = {allocation.place.module: allocation.place.round for allocation in allocations}
+        found += (
+            allocation
+            for allocation in allocations
+            if allocation.place.round != latest[allocation.place.module]
+        )
     return found
 
 
-def _left_by_calls(moment: Moment, named: set[Block]) -> Iterator[Finding]:
+def _left_by_calls(snapshot: PeakSnapshot, named: set[Allocation]) -> Iterator[Finding]:
     """Find repeated calls whose graphs are alive, and not waiting for one backward pass."""
     held: collections.Counter[Call] = collections.Counter()
-    for block in moment.blocks:
-        call = block.place.call and block.place.call.root
-        is_saved = not block.event.is_backward and block not in named
-        if call and is_saved and block.event.allocation.address not in call.outputs:
-            held[call] += block.size
+    for allocation in snapshot.allocations:
+        call = allocation.place.call and allocation.place.call.root
+        is_saved = not allocation.event.is_backward and allocation not in named
+        if call and is_saved and allocation.event.record.address not in call.outputs:
+            held[call] += allocation.size
     repeats = collections.defaultdict(list)
     for call in held:
         repeats[call.site.line, call.callee].append(call)
@@ -101,7 +113,7 @@ def _left_by_calls(moment: Moment, named: set[Block]) -> Iterator[Finding]:
             call
             for call in calls
             if call.start_ns < latest
-            and call.holds_graph_at(moment.time_ns)
+            and call.holds_graph_at(snapshot.time_ns)
             and (call.backward_ns or 0) < latest
         ]
         if len(idle) + 1 >= SEVERAL:
@@ -109,7 +121,7 @@ def _left_by_calls(moment: Moment, named: set[Block]) -> Iterator[Finding]:
             saved[path] += sum(held[call] for call in idle)
             counts[path] = max(counts[path], len(idle))
     for path, size in saved.items():
-        if size >= moment.bytes / 4:
+        if size >= snapshot.bytes / 4:
             message = (
                 f"The results of {counts[path]:,} earlier calls still hold their graphs, and with "
                 f"them {format_size(size)}."

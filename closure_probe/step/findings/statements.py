@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from closure_probe.compat.torch_events import Allocation
+from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.graphs import SEVERAL
-from closure_probe.step.analysis.snapshot import Moment, path_of, shrunk
+from closure_probe.step.analysis.snapshot import PeakSnapshot, path_of, shrunk
 from closure_probe.step.analysis.tensors import MADE_BY_THE_STEP, grouped
 from closure_probe.tree import Finding
 
 _RESHAPING = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
 
 
-def mask_indexing(moment: Moment) -> Iterator[Finding]:
-    indices = (block for block in moment.blocks if is_mask_index(block.operators))
-    for path, blocks in grouped(indices, lambda block: path_of(block.place.line)).items():
-        if total(blocks) >= moment.bytes / 5:
-            yield mask_finding(path, total(blocks))
+def mask_indexing(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    indices = (
+        allocation for allocation in snapshot.allocations if is_mask_index(allocation.operators)
+    )
+    for path, allocations in grouped(
+        indices, lambda allocation: path_of(allocation.place.line)
+    ).items():
+        if total(allocations) >= snapshot.bytes / 5:
+            yield mask_finding(path, total(allocations))
 
 
 def is_mask_index(operators: Sequence[str]) -> bool:
@@ -51,23 +55,25 @@ def fragmentation_finding(path: str, asked: int, unused: int) -> Finding:
     )
 
 
-def copied_views(moment: Moment) -> Iterator[Finding]:
-    copies = (block for block in moment.around if is_copied_view(block.event.allocation))
-    for line, blocks in grouped(copies, lambda block: block.place.line).items():
-        if (size := total(moment.live(blocks))) >= moment.bytes / 5:
-            saving = moment.saving(shrunk(blocks, 0))
-            yield copy_finding(path_of(line), blocks[0].event.allocation, size, saving)
+def copied_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    copies = (
+        allocation for allocation in snapshot.around if is_copied_view(allocation.event.record)
+    )
+    for line, allocations in grouped(copies, lambda allocation: allocation.place.line).items():
+        if (size := total(snapshot.live(allocations))) >= snapshot.bytes / 5:
+            saving = snapshot.saving(shrunk(allocations, 0))
+            yield copy_finding(path_of(line), allocations[0].event.record, size, saving)
 
 
-def is_copied_view(allocation: Allocation) -> bool:
-    return allocation.copies_repeats and _called(allocation) in _RESHAPING
+def is_copied_view(record: MemoryRecord) -> bool:
+    return record.copies_repeats and _called(record) in _RESHAPING
 
 
-def _called(allocation: Allocation) -> str:
-    return allocation.operators[0].removeprefix("aten::")
+def _called(record: MemoryRecord) -> str:
+    return record.operators[0].removeprefix("aten::")
 
 
-def copy_finding(path: str, copy: Allocation, size: int, saving: int) -> Finding:
+def copy_finding(path: str, copy: MemoryRecord, size: int, saving: int) -> Finding:
     return Finding(
         "copied-view",
         path,
@@ -79,32 +85,37 @@ def copy_finding(path: str, copy: Allocation, size: int, saving: int) -> Finding
     )
 
 
-def large_temporaries(moment: Moment) -> Iterator[Finding]:
+def large_temporaries(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Find statements that hold several like-sized results at once.
 
     What a module or an optimizer allocates is not the line's.
     """
     own = (
-        block
-        for block in moment.blocks
-        if (block.end or moment.ran_out) and block.role in MADE_BY_THE_STEP
-        if not (block.place.is_in_optimizer or (block.place.call and block.place.call.is_module))
+        allocation
+        for allocation in snapshot.allocations
+        if (allocation.end or snapshot.ran_out) and allocation.role in MADE_BY_THE_STEP
+        if not (
+            allocation.place.is_in_optimizer
+            or (allocation.place.call and allocation.place.call.is_module)
+        )
     )
     blamed: set[str] = set()
-    for blocks in grouped(own, lambda block: block.place.visit).values():
-        largest = max(block.size for block in blocks)
-        large = [block for block in blocks if block.size * 2 >= largest]
-        operators = {block.event.allocation.operator: block.event.is_backward for block in large}
+    for allocations in grouped(own, lambda allocation: allocation.place.visit).values():
+        largest = max(allocation.size for allocation in allocations)
+        large = [allocation for allocation in allocations if allocation.size * 2 >= largest]
+        operators = {
+            allocation.event.record.operator: allocation.event.is_backward for allocation in large
+        }
         # Even a lean line has a few gradients in flight, so those count half.
         weight = len(operators) - sum(operators.values()) / 2
-        is_heavy = weight >= SEVERAL and total(large) >= moment.bytes * 0.4
+        is_heavy = weight >= SEVERAL and total(large) >= snapshot.bytes * 0.4
         if is_heavy and (path := path_of(large[0].place.line)) not in blamed:
             blamed.add(path)
             yield Finding(
                 "large-temporary",
                 path,
                 f"It holds {len(large):,} short-lived tensors of up to {format_size(largest)} at "
-                f"once, which is {total(large) / moment.bytes:.0%} of the peak.",
+                f"once, which is {total(large) / snapshot.bytes:.0%} of the peak.",
                 "Use a fused or in-place form, let constants broadcast, or work through the batch "
                 "in chunks.",
                 total(large) - largest,

@@ -15,12 +15,12 @@ from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
 from closure_probe.report import html, trace_html, trace_text
 from closure_probe.sizes import Size, format_size, parse_size
-from closure_probe.step.analysis.snapshot import Moment
+from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import diagnose
 from closure_probe.step.prediction import sample_sizes
 from closure_probe.step.prediction.growth import Fit, Growth, Point, Run
-from closure_probe.step.prediction.reliability import doubts
-from closure_probe.step.prediction.sample_runs import Rehearsal
+from closure_probe.step.prediction.reliability import reasons_to_doubt
+from closure_probe.step.prediction.sample_runs import SampleRun
 from closure_probe.step.summary import use_at
 from closure_probe.step.trace import require_torch
 from closure_probe.tree import Finding
@@ -161,17 +161,17 @@ def predict_memory(
         return point if isinstance(size, tuple) else point[0]
 
     with _random_state_kept():
-        rehearsals = _rehearsals(
-            lambda point: Rehearsal(make_step, as_asked(point)), target, chosen
+        sample_runs = _sample_runs(
+            lambda point: SampleRun(make_step, as_asked(point)), target, chosen
         )
-    largest = rehearsals[max(rehearsals)]
-    runs = {point: each.on(largest.device) for point, each in rehearsals.items()}
+    largest = sample_runs[max(sample_runs)]
+    runs = {point: each.on(largest.device) for point, each in sample_runs.items()}
     fit = Fit(runs)
     scaled = fit.with_shapes_at(target)
-    moment = Moment.at_peak_of(largest.ledger, scaled.blocks)
-    findings = (*largest.ledger.models.findings.values(), *diagnose(moment))
-    doubt = next(doubts(fit, runs, target, scaled), "")
-    if largest.second_error and largest.ledger.optimizer_steps:
+    snapshot = PeakSnapshot.at_peak_of(largest.log, scaled.allocations)
+    findings = (*largest.log.models.findings.values(), *diagnose(snapshot))
+    doubt = next(reasons_to_doubt(fit, runs, target, scaled), "")
+    if largest.second_error and largest.log.optimizer_steps:
         doubt = f"a second call of the step raised {largest.second_error}"
     return Prediction(
         size,
@@ -181,14 +181,14 @@ def predict_memory(
         largest.device,
         {as_asked(point): run.first_peak for point, run in runs.items()},
         Growth(fit.levels(target), 0 if _is_exact(fit, runs) else _HEADROOM),
-        Usage((use_at(largest.device, moment),), findings),
+        Usage((use_at(largest.device, snapshot),), findings),
     )
 
 
-def _rehearsals(
-    rehearse: Callable[[Point], Rehearsal], target: Point, chosen: sample_sizes.Axes | None
-) -> dict[Point, Rehearsal]:
-    run, axes = functools.cache(rehearse), chosen or sample_sizes.default_axes(target)
+def _sample_runs(
+    run_at: Callable[[Point], SampleRun], target: Point, chosen: sample_sizes.Axes | None
+) -> dict[Point, SampleRun]:
+    run, axes = functools.cache(run_at), chosen or sample_sizes.default_axes(target)
     first = run(sample_sizes.points(axes)[0])
     if is_gpu := first.device != "cpu":
         run.cache_clear()  # that run also made the libraries' workspaces, which stay

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from closure_probe.compat.torch_events import Form
 from closure_probe.compat.torch_forms import ROUNDING
-from closure_probe.step.analysis.allocations import Block
+from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.snapshot import most_of
 from closure_probe.step.prediction import polynomials
 from closure_probe.step.prediction.polynomials import HIGHEST_DEGREE, Points
@@ -30,20 +30,24 @@ Curve = tuple[float, ...]
 class Run:
     """One device's blocks, from the building of a step and two calls of it."""
 
-    def __init__(self, blocks: Sequence[Block], built: int, stepped: int, *, is_rounded: bool):
+    def __init__(
+        self, allocations: Sequence[Allocation], built: int, stepped: int, *, is_rounded: bool
+    ):
         """The positions `built` and `stepped` are those of the start and end of the first call."""
-        self.blocks, self.built, self.stepped = blocks, built, stepped
+        self.allocations, self.built, self.stepped = allocations, built, stepped
         self.is_rounded = is_rounded
         """Whether the sizes are those of a GPU's blocks, and so above what was asked for."""
 
     @functools.cached_property
-    def kinds(self) -> dict[Hashable, list[Block]]:
+    def kinds(self) -> dict[Hashable, list[Allocation]]:
         """The blocks, by the stage, the place and the operator that made them."""
-        found: dict[Hashable, list[Block]] = collections.defaultdict(list)
-        for block in self.blocks:
-            stage = (block.born > self.built) + (block.born > self.stepped)
-            maker = block.place.line, block.place.module, block.operators
-            found[stage, maker, block.is_scratch if block.born else block.role].append(block)
+        found: dict[Hashable, list[Allocation]] = collections.defaultdict(list)
+        for allocation in self.allocations:
+            stage = (allocation.born > self.built) + (allocation.born > self.stepped)
+            maker = allocation.place.line, allocation.place.module, allocation.operators
+            found[
+                stage, maker, allocation.is_scratch if allocation.born else allocation.role
+            ].append(allocation)
         return dict(found)
 
     @functools.cached_property
@@ -52,18 +56,22 @@ class Run:
 
     @functools.cached_property
     def peak(self) -> int:
-        return round(most_of(self.blocks))
+        return round(most_of(self.allocations))
 
     @functools.cached_property
     def first_peak(self) -> int:
         """That of the first call, above what was built."""
-        own = (block for block in self.blocks if self.built < block.born <= self.stepped)
+        own = (
+            allocation
+            for allocation in self.allocations
+            if self.built < allocation.born <= self.stepped
+        )
         return round(most_of(own))
 
     @property
     def rounding(self) -> int:
         """The most by which rounding small blocks can have raised their sum."""
-        return ROUNDING * len(self.blocks) * self.is_rounded
+        return ROUNDING * len(self.allocations) * self.is_rounded
 
 
 class Growth:
@@ -90,52 +98,58 @@ class Fit:
             for n in range(len(self.corner))
         ]
         """For each axis, the runs that differ from the largest only there."""
-        self._twins: list[dict[Block, list[tuple[int, Block]]]] = []
-        self._curves: list[dict[Block, list[Curve]]] = []
+        self._twins: list[dict[Allocation, list[tuple[int, Allocation]]]] = []
+        self._curves: list[dict[Allocation, list[Curve]]] = []
         for arm in self.arms:
             self._add_axis(arm)
 
     def _add_axis(self, arm: Mapping[int, Run]) -> None:
-        twins: dict[Block, list[tuple[int, Block]]] = {}
-        curves: dict[Block, list[Curve]] = {}
-        for kind, blocks in self.run.kinds.items():
+        twins: dict[Allocation, list[tuple[int, Allocation]]] = {}
+        curves: dict[Allocation, list[Curve]] = {}
+        for kind, allocations in self.run.kinds.items():
             having = {size: run.kinds[kind] for size, run in arm.items() if kind in run.kinds}
-            alike = {size: each for size, each in having.items() if len(each) == len(blocks)}
+            alike = {size: each for size, each in having.items() if len(each) == len(allocations)}
             # At size 1 torch makes views where it otherwise makes copies.
             if having.keys() - alike.keys() <= ({1} if len(alike) > 2 else set()):
-                for n, block in enumerate(blocks):
-                    twins[block] = [(size, each[n]) for size, each in alike.items()]
-                    points = tuple((size, twin.size) for size, twin in twins[block])
-                    curves[block] = _curves(points, self.run.is_rounded)
+                for n, allocation in enumerate(allocations):
+                    twins[allocation] = [(size, each[n]) for size, each in alike.items()]
+                    points = tuple((size, twin.size) for size, twin in twins[allocation])
+                    curves[allocation] = _curves(points, self.run.is_rounded)
             else:
                 # A loop whose length depends on the size grows as the most that it holds at once.
                 [whole] = _curves(tuple((s, arm[s].most_live[kind]) for s in having), False)
                 held = self.run.most_live[kind]
-                curves |= {b: [tuple(c * b.size / held for c in whole)] for b in blocks}
+                curves |= {b: [tuple(c * b.size / held for c in whole)] for b in allocations}
         self._twins.append(twins)
         self._curves.append(curves)
 
     def at(self, size: Point, *, fastest: bool = False) -> Run:
         """The run at `size`. Of the ways in which a rounded block may grow it takes the slowest."""
         run = self.run
-        sizes = (round(_value(self._curve(block, size, fastest), size[0])) for block in run.blocks)
-        blocks = [
-            dataclasses.replace(block, size=max(each, 0))
-            for block, each in zip(run.blocks, sizes, strict=True)
+        sizes = (
+            round(_value(self._curve(allocation, size, fastest), size[0]))
+            for allocation in run.allocations
+        )
+        allocations = [
+            dataclasses.replace(allocation, size=max(each, 0))
+            for allocation, each in zip(run.allocations, sizes, strict=True)
         ]
-        return Run(blocks, run.built, run.stepped, is_rounded=run.is_rounded)
+        return Run(allocations, run.built, run.stepped, is_rounded=run.is_rounded)
 
     def with_shapes_at(self, size: Point) -> Run:
         scaled = self.at(size)
-        for block, own in zip(scaled.blocks, self.run.blocks, strict=True):
-            if block.size != own.size and (form := own.form):
+        for allocation, own in zip(scaled.allocations, self.run.allocations, strict=True):
+            if allocation.size != own.size and (form := own.form):
                 sides = (self._side(own, side, size) for side in range(len(form.shape)))
-                block.known_form = Form(tuple(sides), form.dtype)
+                allocation.known_form = Form(tuple(sides), form.dtype)
         return scaled
 
     def levels(self, size: Point) -> set[Curve]:
         """Each level that the run reaches, by its first axis, with the others as in `size`."""
-        curves = ((block, self._curve(block, size, False)) for block in self.run.blocks)
+        curves = (
+            (allocation, self._curve(allocation, size, False))
+            for allocation in self.run.allocations
+        )
         ends = [(at, sign, c) for b, c in curves for at, sign in ((b.born, 1), (b.died, -1))]
         level: Curve = (0.0,) * (HIGHEST_DEGREE + 1)
         found = {level}
@@ -145,16 +159,18 @@ class Fit:
                 found.add(level)
         return found
 
-    def _curve(self, block: Block, size: Point, fastest: bool) -> Curve:
-        first, *others = (curves[block][-1 if fastest else 0] for curves in self._curves)
+    def _curve(self, allocation: Allocation, size: Point, fastest: bool) -> Curve:
+        first, *others = (curves[allocation][-1 if fastest else 0] for curves in self._curves)
         factor = math.prod(map(_ratio, others, size[1:], self.corner[1:]))
         return tuple(coefficient * factor for coefficient in first)
 
-    def _side(self, block: Block, side: int, size: Point) -> int:
-        length = float(block.shape[side])
+    def _side(self, allocation: Allocation, side: int, size: Point) -> int:
+        length = float(allocation.shape[side])
         for twins, wanted, run in zip(self._twins, size, self.corner, strict=True):
             alike = (
-                pair for pair in twins.get(block, ()) if len(pair[1].shape) == len(block.shape)
+                pair
+                for pair in twins.get(allocation, ())
+                if len(pair[1].shape) == len(allocation.shape)
             )
             if points := tuple((at, twin.shape[side]) for at, twin in alike):
                 length *= _ratio(_curves(points, False)[0], wanted, run)

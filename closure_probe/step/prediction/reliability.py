@@ -12,7 +12,9 @@ from closure_probe.step.prediction.sample_sizes import FEWEST_RUNS
 _TOLERANCE = 0.05
 
 
-def doubts(fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run) -> Iterator[str]:
+def reasons_to_doubt(
+    fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run
+) -> Iterator[str]:
     """`scaled` is the run that `fit` gives at `target`."""
     for arm, size in zip(fit.arms, target, strict=True):
         if list(arm) != [size] and len(arm) < FEWEST_RUNS:
@@ -59,5 +61,11 @@ def _of_axes_together(fit: Fit, point: Point, real: Run) -> Iterator[str]:
 
 
 def _kept_by_second_step(run: Run) -> int:
-    after_first = total(block for block in run.blocks if block.born <= run.stepped < block.died)
-    return total(block for block in run.blocks if block.end is None) - after_first
+    after_first = total(
+        allocation
+        for allocation in run.allocations
+        if allocation.born <= run.stepped < allocation.died
+    )
+    return (
+        total(allocation for allocation in run.allocations if allocation.end is None) - after_first
+    )

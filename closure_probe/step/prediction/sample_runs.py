@@ -11,12 +11,12 @@ from typing import Any
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense
 from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.compat import torch_calls, torch_forms
-from closure_probe.compat.torch_events import Allocation
+from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.step import out_of_memory
-from closure_probe.step.analysis.allocation_log import Ledger
-from closure_probe.step.analysis.allocations import Block
-from closure_probe.step.analysis.variable_scan import Census, block_finder
+from closure_probe.step.analysis.allocation_log import AllocationLog
+from closure_probe.step.analysis.allocations import Allocation
+from closure_probe.step.analysis.variable_scan import VariableScan, allocation_finder
 from closure_probe.step.open_traces import recorded
 from closure_probe.step.prediction.growth import Run
 from closure_probe.step.recording.events import Event
@@ -27,73 +27,81 @@ _BEFOREHAND = Place("(already in memory)", 0)
 _WORTH_COLLECTING_BYTES = 2**26
 
 
-class Rehearsal:
+class SampleRun:
     def __init__(self, make_step: Callable[[Any], Callable[[], object]], size: Any) -> None:
-        self.ledger = Ledger(keeps_history=True)
+        self.log = AllocationLog(keeps_history=True)
         self.second_error = ""
         """What the step raised, if it can be called only once."""
         self._standing = self._run(make_step, size)
-        if self.ledger.gaps:
-            gaps = " ".join(self.ledger.gaps)
+        if self.log.gaps:
+            gaps = " ".join(self.log.gaps)
             raise ClosureProbeError(f"predict_memory cannot measure here. {gaps}")
-        if any(each.peak > _WORTH_COLLECTING_BYTES for each in self.ledger.accounts.values()):
+        if any(each.peak > _WORTH_COLLECTING_BYTES for each in self.log.devices.values()):
             gc.collect()  # a model in a cycle would otherwise stay beside the next
 
-    def _run(self, make_step: Callable[[Any], Any], size: Any) -> list[Block]:
-        with recorded(self.ledger, file_of(make_step)):
+    def _run(self, make_step: Callable[[Any], Any], size: Any) -> list[Allocation]:
+        with recorded(self.log, file_of(make_step)):
             step = make_step(size)
             if not callable(step):
                 kind = type(step).__name__
                 raise TypeError(f"make_step must return the step to run, not a {kind}.")
             with _without_cudnn_search():
-                with recorded(first := Ledger(), file_of(step)):
+                with recorded(first := AllocationLog(), file_of(step)):
                     self._built = self._positions()
                     step()
                 self.device, self._stepped = main_device(first), self._positions()
                 self._call_again(step)
-        self.ledger.gaps |= first.gaps
+        self.log.gaps |= first.gaps
         return list(self._unrecorded(step))
 
     def _call_again(self, step: Callable[[], object]) -> None:
         try:
             step()
         except Exception as error:
-            if out_of_memory.is_shortage(error):
+            if out_of_memory.is_out_of_memory(error):
                 raise
             self.second_error = describe_error(error)
 
     def _positions(self) -> dict[str, int]:
-        return {device: account.position for device, account in self.ledger.accounts.items()}
+        return {device: device_log.position for device, device_log in self.log.devices.items()}
 
-    def _unrecorded(self, step: object) -> Iterator[Block]:
+    def _unrecorded(self, step: object) -> Iterator[Allocation]:
         """The tensors that `step` uses and that were not seen being made: older, or mapped."""
-        census = Census([("step", step)], self.ledger.owners.values(), is_users)
-        block_at = block_finder(b for a in self.ledger.accounts.values() for b in a.live.values())
-        owned = [(t, role) for t, role in census.roles if not block_at(torch_calls.address_of(t))]
+        scan = VariableScan([("step", step)], self.log.owners.values(), is_users)
+        allocation_at = allocation_finder(
+            b for a in self.log.devices.values() for b in a.live.values()
+        )
+        owned = [
+            (t, role) for t, role in scan.roles if not allocation_at(torch_calls.address_of(t))
+        ]
         # Weights go by their own bytes, since one file's mapping may be the storage of them all.
         for tensor, role in {t.data_ptr(): (t, role) for t, role in owned if is_dense(t)}.values():
-            yield _standing_block(tensor, data_bytes(tensor), role)
+            yield _standing_allocation(tensor, data_bytes(tensor), role)
         seen = {0, *(torch_calls.address_of(tensor) for tensor, _ in owned)}
-        for tensor, _ in census.tensors:
-            if (address := torch_calls.address_of(tensor)) not in seen and not block_at(address):
+        for tensor, _ in scan.tensors:
+            if (address := torch_calls.address_of(tensor)) not in seen and not allocation_at(
+                address
+            ):
                 seen.add(address)
-                yield _standing_block(tensor, tensor.untyped_storage().nbytes(), "inputs")
+                yield _standing_allocation(tensor, tensor.untyped_storage().nbytes(), "inputs")
 
     def on(self, device: str) -> Run:
-        account, built = self.ledger.accounts.get(device), self._built.get(device, 0)
-        blocks = [block for block in self._standing if block.event.allocation.device == device]
-        blocks += account.blocks if account else ()
-        for block in blocks:
-            if block.born <= built < block.died and not block.known_role:
-                block.known_role = "inputs"
-        return Run(blocks, built, self._stepped.get(device, 0), is_rounded=device != "cpu")
+        device_log, built = self.log.devices.get(device), self._built.get(device, 0)
+        allocations = [
+            allocation for allocation in self._standing if allocation.event.record.device == device
+        ]
+        allocations += device_log.allocations if device_log else ()
+        for allocation in allocations:
+            if allocation.born <= built < allocation.died and not allocation.known_role:
+                allocation.known_role = "inputs"
+        return Run(allocations, built, self._stepped.get(device, 0), is_rounded=device != "cpu")
 
 
-def _standing_block(tensor: Any, size: int, role: str) -> Block:
-    allocation = Allocation(0, str(tensor.device), tensor.data_ptr(), size, 0, None, ())
+def _standing_allocation(tensor: Any, size: int, role: str) -> Allocation:
+    record = MemoryRecord(0, str(tensor.device), tensor.data_ptr(), size, 0, None, ())
     if is_dense(tensor):
-        allocation.form = torch_forms.form_of(tensor.shape, tensor.dtype, allocation)
-    return Block(Event(0, allocation, _BEFOREHAND, False, _BEFOREHAND), size, 0, known_role=role)
+        record.form = torch_forms.form_of(tensor.shape, tensor.dtype, record)
+    return Allocation(Event(0, record, _BEFOREHAND, False, _BEFOREHAND), size, 0, known_role=role)
 
 
 @contextlib.contextmanager

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from closure_probe.compat.torch_events import Allocation
+from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.step.recording.places import Place
 
 
 class Event(NamedTuple):
     time_ns: int
-    allocation: Allocation
+    record: MemoryRecord
     place: Place
     """For an allocation in backward, the place in forward that caused it."""
     is_backward: bool

@@ -76,7 +76,7 @@ class Segments:
         events = list(_events(segment, self._forward_places(segment, clock), clock, place_at))
         origins.trim()
         busy = set(map(place_at, segment.busy_times))
-        busy.update(event.running for event in events if event.allocation.size > 0)
+        busy.update(event.running for event in events if event.record.size > 0)
         return Joined(events, busy, origins.backward_passes - passes_before, segment.has_unreported)
 
     def _forward_places(self, segment: Segment, clock: Clock) -> dict[Operator | None, Place]:
@@ -103,12 +103,12 @@ def _events(
     clock: Clock,
     place_at: Callable[[int], Place],
 ) -> Iterator[Event]:
-    for allocation in segment.allocations:
-        operator = allocation.operator
+    for record in segment.records:
+        operator = record.operator
         is_backward = operator is not None and operator.sequence is not None
-        running = place_at((allocation if is_backward else operator or allocation).time_ns)
+        running = place_at((record if is_backward else operator or record).time_ns)
         where = forward_places.get(operator) or running
-        yield Event(clock(allocation.time_ns), allocation, where, is_backward, running)
+        yield Event(clock(record.time_ns), record, where, is_backward, running)
 
 
 def _number_visits(trail: Sequence[Place]) -> None:

@@ -60,4 +60,4 @@ def _reports(device: str) -> bool:
     torch, segment = sys.modules["torch"], torch_profiler.start()
     with contextlib.suppress(RuntimeError):
         torch.empty(1, dtype=torch.uint8, device=device)
-    return bool(torch_profiler.stop(segment, Forms()).allocations)
+    return bool(torch_profiler.stop(segment, Forms()).records)
