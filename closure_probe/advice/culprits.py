@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from closure_probe import paths
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_typed
-from closure_probe.capture.objects.importable import is_installed
+from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.members import attributes
 from closure_probe.tree import FOLDED, Node
 
@@ -47,7 +47,7 @@ def reach_in(captures: Iterable[Capture]) -> Reach:
 
 def _is_own_part(entry: Entry, holder: Entry) -> bool:
     if holder.kind == "dataset":
-        return not is_installed(type(holder.value).__module__)
+        return is_users_module(type(holder.value).__module__)
     is_attribute = holder.kind == "module" and entry.bytes * 10 >= holder.bytes
     return is_attribute and any(entry.value is each for each in attributes(holder.value).values())
 

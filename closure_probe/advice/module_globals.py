@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.naming.entries import Capture
-from closure_probe.capture.objects.importable import is_installed
+from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.variables import global_names
 from closure_probe.capture.objects.wrappers import call_method, is_class, layers
 from closure_probe.capture.sizing.counter import pickled_size
@@ -65,7 +65,7 @@ def _entry_points(capture: Capture) -> list[types.FunctionType]:
 
 def _goes_by_name(function: types.FunctionType, capture: Capture) -> bool:
     module = function.__globals__.get("__name__")
-    is_own = module in sys.modules and module != "__main__" and not is_installed(str(module))
+    is_own = module in sys.modules and module != "__main__" and is_users_module(module)
     return (
         is_own and "<locals>" not in function.__qualname__ and not capture.graph.by_value(function)
     )

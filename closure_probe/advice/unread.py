@@ -12,7 +12,8 @@ from closure_probe.advice.removal import Removal
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_typed
-from closure_probe.capture.objects.importable import Workers, is_installed
+from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.objects.members import attributes
 from closure_probe.capture.objects.variables import bindings
 from closure_probe.capture.objects.wrappers import call_method, is_forwarder, layers
@@ -32,7 +33,7 @@ def find(capture: Capture) -> Iterator[Finding | str]:
         try:
             read = with_methods(type(holder.value), _direct_reads(capture, holder))
         except Escapes as why:
-            if not is_installed(type(holder.value).__module__):
+            if is_users_module(type(holder.value).__module__):
                 yield f"Which attributes of {holder.path} go unread is not known, because {why}."
         else:
             yield from _findings(capture, holder, read, heavy)

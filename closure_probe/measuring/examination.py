@@ -12,7 +12,8 @@ from closure_probe.advice.culprits import find_culprits, reach_in
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.memory_sizes import memory_sizes
 from closure_probe.capture.naming.nodes import freeze
-from closure_probe.capture.objects.importable import Workers, is_installed
+from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.objects.members import loads_its_own_way
 from closure_probe.capture.objects.wrappers import layers, name_of, stored_parameters
 from closure_probe.capture.sizing import collector
@@ -38,7 +39,7 @@ class Examination(NamedTuple):
     @property
     def runs_users_code_to_load(self) -> bool:
         classes = {type(obj) for obj, _ in self.named.values()}
-        return any(not is_installed(c.__module__) and loads_its_own_way(c) for c in classes)
+        return any(is_users_module(c.__module__) and loads_its_own_way(c) for c in classes)
 
 
 def examine(

@@ -14,7 +14,8 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import Ownership
-from closure_probe.capture.objects.importable import Workers, is_installed, package_of
+from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.importable import Workers, package_of
 from closure_probe.capture.objects.members import Member
 from closure_probe.capture.objects.wrappers import is_class
 from closure_probe.capture.sizing import loading
@@ -139,7 +140,7 @@ class Plan(Changes):
             if not self._sources.add(module) and capture.workers.find(module) is False:
                 self._sourceless.add(module)
         for _, function in graph.of_type(types.FunctionType):
-            if graph.by_value(function) and not is_installed(function.__module__):
+            if graph.by_value(function) and is_users_module(function.__module__):
                 for module in imported_by(
                     function.__code__, function.__globals__.get("__package__")
                 ):

@@ -15,7 +15,9 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from closure_probe.capture.objects.importable import Workers, is_installed, package_of
+from closure_probe.capture.objects import authors
+from closure_probe.capture.objects.authors import Author
+from closure_probe.capture.objects.importable import Workers, package_of
 from closure_probe.capture.objects.variables import nested_code
 
 
@@ -53,8 +55,10 @@ class Sources:
             return True
         if package in sys.modules:
             return package != "__main__" and not self._workers.find(module)
-        spec = None if is_installed(package) else _spec_of(package)
-        return bool(spec and "-packages" not in str(spec.origin) and not self._workers.ask(package))
+        if package in sys.stdlib_module_names or (spec := _spec_of(package)) is None:
+            return False
+        author = authors.of_file(spec.origin or next(iter(spec.submodule_search_locations)))
+        return author in (Author.USER, Author.ADDED_LIBRARY) and not self._workers.ask(package)
 
 
 def imported_by(code: types.CodeType, package: str | None) -> Iterator[str]:

@@ -7,11 +7,12 @@ import re
 import traceback
 from collections.abc import Sequence
 
+from closure_probe.capture.objects.authors import is_users_file
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.sizes import parse_size
 from closure_probe.step.analysis.allocation_log import FailedAllocation
-from closure_probe.step.recording.places import is_users, statement_at
+from closure_probe.step.recording.places import statement_at
 
 _WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
 _SIZE = r"([\d.]+) (bytes|[KMGT]i?B)"
@@ -78,7 +79,7 @@ def _lines(error: BaseException) -> list[tuple[str, int]]:
 
 def users_line(error: BaseException) -> tuple[str, int]:
     lines = _lines(error)
-    return next((line for line in reversed(lines) if is_users(line[0])), lines[-1])
+    return next((line for line in reversed(lines) if is_users_file(line[0])), lines[-1])
 
 
 def attach(error: BaseException, report: object) -> None:

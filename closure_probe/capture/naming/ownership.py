@@ -8,7 +8,8 @@ import types
 
 from closure_probe import paths
 from closure_probe.capture.naming.entries import Capture, Entry
-from closure_probe.capture.objects.importable import is_installed, package_of
+from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.wrappers import layers
 from closure_probe.compat.classes import is_a
 
@@ -42,7 +43,7 @@ class Ownership:
             if below.member.is_foreign:
                 around.append(holder)
             below = holder
-            if holder is self._root or not is_installed(package):
+            if holder is self._root or _is_users(holder):
                 break
             if holder.kind in _HOLDERS or type(holder.value) in _BAGS:
                 continue
@@ -60,11 +61,19 @@ class Ownership:
             self._holding_work.add(entry)
 
 
+def _is_users(entry: Entry) -> bool:
+    return is_users_module(_module_of(entry))
+
+
 def _package_of(entry: Entry) -> str:
+    return package_of(_module_of(entry))
+
+
+def _module_of(entry: Entry) -> str:
     """Where the code of an entry's class comes from, or its own if it is a function or class."""
     is_code = entry.kind in ("function", "class")
     code = layers(entry.value)[-1] if is_code else type(entry.value)
-    return package_of(getattr(code, "__module__", ""))
+    return getattr(code, "__module__", "")
 
 
 def is_typed(entry: Entry) -> bool:
@@ -84,7 +93,10 @@ def is_typed(entry: Entry) -> bool:
 def _is_inherited(cls: type, attribute: str) -> bool:
     """Whether a library's base class uses that attribute, which is then not the user's own."""
     members = (
-        m for base in cls.__mro__ if is_installed(base.__module__) for m in vars(base).values()
+        m
+        for base in cls.__mro__
+        if not is_users_module(base.__module__)
+        for m in vars(base).values()
     )
     return any(type(m) is types.FunctionType and attribute in m.__code__.co_names for m in members)
 
@@ -99,7 +111,7 @@ def to_act_on(part: Entry) -> Entry:
     """What a fix may have the user replace: no part of a library's object, except a module's."""
     held = last_typed(part)
     for holder in list(held.lineage())[1:]:
-        if holder.kind in _HOLDERS and is_installed(_package_of(holder)):
+        if holder.kind in _HOLDERS and not _is_users(holder):
             continue
         is_open = holder.kind == "module" and not is_a(holder.value, "torch.jit.ScriptModule")
         if is_open or not _is_librarys(holder):
@@ -109,4 +121,4 @@ def to_act_on(part: Entry) -> Entry:
 
 
 def _is_librarys(entry: Entry) -> bool:
-    return is_installed(_package_of(entry)) and type(entry.value) not in _BAGS
+    return not _is_users(entry) and type(entry.value) not in _BAGS

@@ -9,12 +9,15 @@ from __future__ import annotations
 import functools
 import importlib.machinery
 import json
+import os
 import pkgutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from closure_probe.capture.objects import authors
+from closure_probe.capture.objects.authors import Author
 from closure_probe.compat import ray_core, ray_remote, ray_workers
 
 _FIND = "import importlib.util as u, sys; del sys.path[0]; print(bool(u.find_spec(sys.argv[1])))"
@@ -59,29 +62,21 @@ def package_of(module: str) -> str:
     return str(module).partition(".")[0]
 
 
-def is_installed(module: str) -> bool:
-    """Whether `module` is part of Python or of an installed library, and so not the user's code."""
-    package = package_of(module)
-    if package == "__main__" or package in sys.stdlib_module_names:
-        return package != "__main__"
-    names = getattr(sys.modules.get(package), "__dict__", {})
-    place = names.get("__file__") or next(iter(names.get("__path__") or ()), "")
-    return "site-packages" in place or "dist-packages" in place or package == "closure_probe"
-
-
 def is_surely_found(module: str) -> bool:
     """Whether workers find `module`, as far as that is known without asking."""
     package = package_of(module)
     if package == "__main__":
         return False
-    if is_installed(package):
+    if (author := authors.of_module(package)) in (Author.RUNTIME, Author.LIBRARY):
         return True
     if package not in sys.modules:
         return True  # libraries give parts of themselves names that no finder knows
     if not (getattr(sys.modules[package], "__file__", None) or ".py").endswith(".py"):
         return True
-    spec = importlib.machinery.PathFinder.find_spec(package, ray_workers.added_folders())
-    return spec is not None
+    folders = ray_workers.added_folders()
+    if author is Author.ADDED_LIBRARY:
+        folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return importlib.machinery.PathFinder.find_spec(package, folders) is not None
 
 
 def goes_by_name(obj: Any) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.objects.importable import is_installed
+from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.members import Member
 from closure_probe.capture.objects.wrappers import (
     MARK,
@@ -97,7 +97,7 @@ def _variables(
 ) -> Iterator[Member]:
     if not graph.by_value(function):
         return
-    is_foreign = is_installed(str(function.__globals__.get("__name__")))
+    is_foreign = not is_users_module(function.__globals__.get("__name__"))
     for name, value, binding in bindings(function):
         former = None if former_scope in (None, scope) else f"{former_scope}{name}"
         yield Member(value, paths.variable, scope + name, binding, is_foreign, former)

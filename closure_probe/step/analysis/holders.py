@@ -16,6 +16,7 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.capture.objects import variables
+from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.describers.torch_objects import module_suffix
 from closure_probe.capture.objects.members import attributes
 from closure_probe.compat import python_frames, torch_calls, torch_tensors
@@ -87,7 +88,9 @@ def _members(obj: Any, is_users: Callable[[str], bool]) -> Iterator[Member]:
     elif cls is types.MethodType:
         yield from _attributes({"__self__": obj.__self__, "__func__": obj.__func__})
     elif issubclass(cls, type | types.ModuleType):
-        if is_users(_file_of(obj)):
+        if is_users_module(
+            _namespace(obj).get("__module__" if issubclass(cls, type) else "__name__")
+        ):
             yield from _attributes({k: v for k, v in _namespace(obj).items() if _is_typable(k)})
     elif is_a(obj, "numpy.ndarray"):
         yield sys.modules["numpy"].ndarray.base.__get__(obj), paths.suffix, ""
@@ -107,16 +110,6 @@ def _namespace(holder: Any) -> dict[str, Any]:
     """That of a class or a module. A lazy module imports things if it is asked in the usual way."""
     base: Any = type if issubclass(type(holder), type) else object
     return dict(base.__getattribute__(holder, "__dict__"))
-
-
-def _file_of(holder: Any) -> str:
-    is_class = issubclass(type(holder), type)
-    name = _namespace(holder).get("__module__" if is_class else "__name__")
-    if name == "__main__":
-        return "<main>"
-    module = sys.modules.get(name) if type(name) is str else None
-    file = _namespace(module).get("__file__") if type(module) is types.ModuleType else None
-    return file if type(file) is str else "<frozen>"
 
 
 def _items(obj: Any) -> Iterator[Member]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from closure_probe.capture.objects.authors import is_users_file
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense
 from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.compat import torch_calls, torch_forms
@@ -20,7 +21,7 @@ from closure_probe.step.analysis.variable_scan import VariableScan, allocation_f
 from closure_probe.step.open_traces import recorded
 from closure_probe.step.prediction.growth import Run
 from closure_probe.step.recording.events import Event
-from closure_probe.step.recording.places import Place, is_users
+from closure_probe.step.recording.places import Place
 from closure_probe.step.summary import main_device
 
 _BEFOREHAND = Place("(already in memory)", 0)
@@ -67,7 +68,7 @@ class SampleRun:
 
     def _unrecorded(self, step: object) -> Iterator[Allocation]:
         """The tensors that `step` uses and that were not seen being made: older, or mapped."""
-        scan = VariableScan([("step", step)], self.log.owners.values(), is_users)
+        scan = VariableScan([("step", step)], self.log.owners.values(), is_users_file)
         allocation_at = allocation_finder(
             b for a in self.log.devices.values() for b in a.live.values()
         )

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
 
+from closure_probe.capture.objects import authors
+from closure_probe.capture.objects.authors import Author
 from closure_probe.compat import torch_calls
 from closure_probe.step.recording.modules import ModuleNames
 from closure_probe.step.recording.places import (
@@ -21,8 +23,6 @@ from closure_probe.step.recording.places import (
     Kind,
     Place,
     Scope,
-    is_third_party,
-    is_users,
     tensors_in,
 )
 from closure_probe.step.recording.plain_code import PlainCode, is_comprehension
@@ -100,10 +100,11 @@ class Follower:
         if filename.startswith(self._torch_folder):
             return self._landmarks.get(id(code), Kind.UNFOLLOWED)
         computes = code.co_name != "<module>" and not _TORCH_NAMES.isdisjoint(frame.f_globals)
-        return Kind.LIBRARY if computes and is_third_party(filename) else Kind.UNFOLLOWED
+        is_librarys = authors.of_file(filename) in (Author.LIBRARY, Author.ADDED_LIBRARY)
+        return Kind.LIBRARY if computes and is_librarys else Kind.UNFOLLOWED
 
     def is_users(self, filename: str) -> bool:
-        return is_users(filename) or filename in self.own_files
+        return authors.is_users_file(filename) or filename in self.own_files
 
     def _is_users_frame(self, frame: FrameType) -> bool:
         if (filename := frame.f_code.co_filename) == "<string>":  # as are a dataclass's methods

@@ -8,33 +8,15 @@ import functools
 import itertools
 import linecache
 import math
-import os
-import re
 import sys
-import sysconfig
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from closure_probe.compat import torch_calls
 
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_GENERATED = re.compile(r"^<(frozen|eval_with_key)|torchinductor_")
-_OURS = f"{Path(__file__).parents[1]}{os.sep}"
-_NOT_THE_USERS = (sysconfig.get_path("stdlib"), _OURS)
 _MOST_OUTPUTS = 8
-
-
-@functools.cache
-def is_users(filename: str) -> bool:
-    is_foreign = _INSTALLED.search(filename) or _GENERATED.search(filename)
-    return not (is_foreign or filename.startswith(_NOT_THE_USERS))
-
-
-def is_third_party(filename: str) -> bool:
-    return bool(_INSTALLED.search(filename)) and not filename.startswith(_OURS)
 
 
 class Kind(enum.Enum):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.describers.description import Describer, Description
-from closure_probe.capture.objects.importable import is_installed
 from closure_probe.display import counted
 
 
@@ -15,7 +15,7 @@ def describe_estimator(estimator: Any) -> Description:
     words = [counted(len(own[name]), noun) for name, noun in _PARTS.items() if name in own]
     if "n_features_in_" in own:
         words.append(f"fitted on {counted(own['n_features_in_'], 'feature')}")
-    kind = "model" if is_installed(type(estimator).__module__) else "object"
+    kind = "object" if is_users_module(type(estimator).__module__) else "model"
     return Description(kind, ", ".join(words))
 
 
