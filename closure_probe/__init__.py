@@ -3,7 +3,6 @@
 Importing this package loads neither Ray nor torch.
 """
 
-from closure_probe import aliases
 from closure_probe.api.guards import Guard, guard, install, uninstall
 from closure_probe.api.probes import probe
 from closure_probe.capture.objects.describers import Description, register_describer
@@ -14,6 +13,7 @@ from closure_probe.errors import (
     FormatError,
     UnpicklableCaptureError,
 )
+from closure_probe.legacy import pickles as _legacy_pickles
 from closure_probe.measuring import explain, measure
 from closure_probe.repair.rebuilders import register_repair
 from closure_probe.report import Diff, Report
@@ -50,4 +50,4 @@ __all__ = [
     "uninstall",
 ]
 
-aliases.register()
+_legacy_pickles.register()

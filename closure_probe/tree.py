@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from closure_probe.paths import is_within
-
 FOLDED = "folded"
 """The kind of the one child that stands for a container's long tail."""
 
@@ -37,6 +35,13 @@ class Node:
     """Largest first, with the folded tail last."""
     shared_bytes: int = 0
     """The part of `bytes` that offloaded trials on a node share. Each has a copy of the rest."""
+    cycles_at: tuple[str, ...] = ()
+    """Those of `also_at` that lead back to it through its own parts."""
+
+    @property
+    def other_holders(self) -> list[str]:
+        """Those of `also_at` that would still hold it if the reference at `path` went."""
+        return [path for path in self.also_at if path not in self.cycles_at]
 
     def walk(self) -> Iterator[Node]:
         """Yield this node and all below it, each before its children."""
@@ -127,20 +132,12 @@ class Measurement:
     notes: tuple[str, ...] = ()
     """Why advice that might be expected is missing."""
     renamed: tuple[tuple[str, str], ...] = ()
-    """How release 0.1.0 began some paths, each with how they begin now."""
+    """How an earlier release began some paths, each with how they begin now."""
 
     @property
     def total_bytes(self) -> int:
         """The length of the pickle that Ray would make."""
         return self.root.bytes
-
-    def current_path(self, path: str) -> str:
-        """`path` as it is spelled now, which for most is as it always was."""
-        moved = (new + path[len(old) :] for old, new in self.renamed if is_within(path, old))
-        return next(moved, path)
-
-    def former_paths(self, path: str) -> list[str]:
-        return [old + path[len(new) :] for old, new in self.renamed if is_within(path, new)]
 
     def paths_with(self, code: str) -> list[str]:
         """Where the findings with that code are."""

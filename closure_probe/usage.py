@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from closure_probe.tree import Finding
 
 ROLES = ("weights", "gradients", "optimizer", "inputs", "activations", "temporaries", "other")
-
-
-@functools.lru_cache(maxsize=4096)
-def rolled_up(module: str) -> str:
-    """A module's name, with `*` for the index of each repeated layer."""
-    return re.sub(r"\[\d+\]", "[*]", module)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,14 +72,6 @@ class DeviceUse:
     """The bytes of `lines`, by role."""
     timeline_by_role: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
     """Each role's bytes at the points of `timeline`."""
-
-
-def _set_state(use: Any, values: list[object]) -> None:
-    """An earlier release's pickle has fewer values, and the other fields take their defaults."""
-    type(use).__init__(use, *values)
-
-
-DeviceUse.__setstate__ = Line.__setstate__ = _set_state  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True)

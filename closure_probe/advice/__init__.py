@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from closure_probe.advice import (
     already_passed,
@@ -51,15 +52,19 @@ FATAL_CODES = ("unpicklable", "unloadable")
 logger = logging.getLogger("closure_probe")
 
 
-def advise(
-    trainable: Capture, space: Capture | None
-) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
-    """All findings, first those that stop a run and then by what they save, and all notes."""
-    jobs: list[tuple[Finder, Capture]] = [(find, trainable) for find in _FOR_TRAINABLES]
-    jobs += [(find, space) for find in _FOR_PARAM_SPACES if space is not None]
-    said = [each for job in jobs for each in _tried(*job)]
-    notes = tuple(each for each in said if isinstance(each, str))
-    return _by_urgency(each for each in said if isinstance(each, Finding)), notes
+class Advice(NamedTuple):
+    findings: tuple[Finding, ...]
+    """First those that stop a run, and then by what they save."""
+    on_code: tuple[Finding, ...]
+    """The same, without those on the search space."""
+    notes: tuple[str, ...]
+
+
+def advise(trainable: Capture, space: Capture | None) -> Advice:
+    on_code = [each for find in _FOR_TRAINABLES for each in _tried(find, trainable)]
+    on_space = [each for find in _FOR_PARAM_SPACES if space for each in _tried(find, space)]
+    notes = tuple(each for each in on_code + on_space if isinstance(each, str))
+    return Advice(_by_urgency(on_code + on_space), _by_urgency(on_code), notes)
 
 
 def _tried(find: Finder, capture: Capture) -> Iterator[Finding | str]:
@@ -71,5 +76,6 @@ def _tried(find: Finder, capture: Capture) -> Iterator[Finding | str]:
         logger.warning("closure_probe skipped its advice on %s, which raised %s", kind, cause)
 
 
-def _by_urgency(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def _by_urgency(said: Iterable[Finding | str]) -> tuple[Finding, ...]:
+    findings = (each for each in said if isinstance(each, Finding))
     return tuple(sorted(findings, key=lambda f: (f.code not in FATAL_CODES, -f.saves_bytes)))

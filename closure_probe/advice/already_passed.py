@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from closure_probe import paths
 from closure_probe.advice import stored_data
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
@@ -38,7 +39,7 @@ def find(capture: Capture) -> Iterator[Finding]:
                 reported.add(entry)
                 yield Finding(
                     "already-passed",
-                    entry.path,
+                    str(entry.path),
                     f"The same data went through {route}, so trials get it twice.",
                     f"Read it only through {access}, and set {entry.path} to None "
                     "before submitting.",
@@ -71,5 +72,5 @@ def _repeats(capture: Capture, vertices: set[int]) -> Iterator[Entry]:
 def _is_namespace(entry: Entry, vertices: set[int]) -> bool:
     """Whether `entry` merely holds the data, as `self` does, and so is not the thing to drop."""
     return entry.kind in ("function", "class") or (
-        (entry.kind == "object" or entry.path == "self") and entry.vertex not in vertices
+        (entry.kind == "object" or entry.path == paths.SELF) and entry.vertex not in vertices
     )

@@ -24,7 +24,7 @@ def find(capture: Capture) -> Iterator[Finding]:
             start, end = arrays.extent(entry.value)
             yield Finding(
                 "expanded-view",
-                entry.path,
+                str(entry.path),
                 f"It shows {format_size(end - start)} of memory over and over, and pickle writes "
                 "all that it shows.",
                 f"Keep the array that {entry.path} is a view of, and make the view inside the "

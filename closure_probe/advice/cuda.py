@@ -40,7 +40,7 @@ def _tensors(capture: Capture) -> Iterator[Finding]:
         what = "It is" if entry is tensors[0] else f"It holds {counted(len(tensors), 'tensor')}"
         yield Finding(
             "cuda-tensor",
-            entry.path,
+            str(entry.path),
             f"{what} on {tensors[0].value.device}, which a worker that sees no GPU cannot load.",
             f"Move {entry.path} to the CPU before submitting, or {request}.",
         )
@@ -57,11 +57,11 @@ def _indices(capture: Capture) -> Iterator[Finding]:
     device_type = loaded_class("torch.device")
     for entry in capture.entries:
         if entry.parent and is_a(entry.parent.value, _PARALLEL) and entry.kind != "module":
-            ids = entry.value if entry.member.key == ".device_ids" else ()
+            ids = entry.value if entry.path.key == "device_ids" else ()
             if any(index > 0 for index in ids):
                 yield Finding(
                     "cuda-device-index",
-                    entry.path,
+                    str(entry.path),
                     f"It names the GPUs {ids}, but Ray numbers each trial's GPUs from 0.",
                     f"Keep {entry.parent.path}.module, and wrap it in DataParallel inside the "
                     f"trainable, unless each trial has {counted(max(ids) + 1, 'GPU')}.",
@@ -69,7 +69,7 @@ def _indices(capture: Capture) -> Iterator[Finding]:
         elif type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
             yield Finding(
                 "cuda-device-index",
-                entry.path,
+                str(entry.path),
                 f"It names {entry.value}, but Ray numbers each trial's GPUs from 0.",
                 f"Set {entry.path} to 'cuda', unless each trial has that many GPUs.",
             )

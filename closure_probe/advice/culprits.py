@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from closure_probe import paths
-from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.entries import Entry
 from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.members import attributes
@@ -20,29 +18,89 @@ _FEW = 8
 _NAMESPACES = ("function", "class")
 _UNITS = ("tensor", "array", "module", "optimizer", "sparse", "column", "model", "tokenizer")
 _OPENABLE = ("module", "dataset", "loader")
+_ARGUMENT_LISTS = (paths.variable("fn_args"), paths.variable("fn_constructor_args"))
 
 
-@dataclass(frozen=True)
-class Reach:
-    """Where the user can act, by path, as far as a node alone does not say."""
+def find_culprits(
+    roots: Sequence[Node], entries: Mapping[int, Entry], *, is_live: bool = True
+) -> tuple[Node, ...]:
+    """The culprits in some trees, largest first.
 
-    foreign: Container[str] = ()
-    """What they would not type."""
-    own_parts: Container[str] = ()
-    """The modules and datasets that have heavy attributes of the user's own."""
+    Args:
+        entries: By a node's `id`, the entry that it was frozen from. A frame's column has none.
+        is_live: Whether the entries are real objects, whose classes tell whose code they are.
+    """
+    smallest = max(sum(root.bytes for root in roots) * _SMALLEST_SHARE, 1)
+    heavy = [entry for entry in entries.values() if entry.bytes >= smallest and is_live]
+    search = _Search(entries, smallest, heavy)
+    found = [node for root in roots if root.bytes >= smallest for node in search.below(root)]
+    return tuple(sorted(found, key=lambda node: (-node.bytes, node.path))[:MOST_CULPRITS])
 
 
-def reach_in(captures: Iterable[Capture]) -> Reach:
-    foreign, own_parts = set[str](), set[str]()
-    for capture in captures:
-        smallest = capture.root.bytes * _SMALLEST_SHARE
-        for entry in (each for each in capture.entries if each.bytes >= smallest):
-            if not is_typed(entry):
-                foreign.add(entry.path)
-            elif entry.parent and _is_own_part(entry, entry.parent):
-                holders = itertools.takewhile(lambda e: e.kind in _OPENABLE, entry.parent.lineage())
-                own_parts.update(holder.path for holder in holders)
-    return Reach(foreign, own_parts)
+class _Search:
+    def __init__(self, entries: Mapping[int, Entry], smallest: float, heavy: list[Entry]) -> None:
+        self._entries, self._smallest = entries, smallest
+        self._foreign = {entry for entry in heavy if not is_typed(entry)}
+        """What a user would not type."""
+        self._with_own_parts: set[Entry] = set()
+        """The modules and datasets that have heavy attributes of the user's own."""
+        for entry in heavy:
+            holder = entry.parent
+            if holder and entry not in self._foreign and _is_own_part(entry, holder):
+                while holder and holder.kind in _OPENABLE:
+                    self._with_own_parts.add(holder)
+                    holder = holder.parent
+
+    def below(self, root: Node) -> list[Node]:
+        culprits, pending = [], [root]
+        while pending:
+            node = pending.pop()
+            heavy = self._heavy_children(node)
+            shared = None if node is root else self._shared_dataset(node)
+            if shared is None and self._is_explained_by(node, heavy, is_root=node is root):
+                pending += heavy
+            elif shared and self._entries[id(shared)] in self._with_own_parts:
+                pending.append(shared)
+            else:
+                culprits.append(shared or node)
+        return culprits
+
+    def _heavy_children(self, node: Node) -> list[Node]:
+        smallest = max(self._smallest, node.bytes / 10 * (node.kind in ("frame", "table")))
+        heavy = (c for c in node.children if c.bytes >= smallest and c.kind != FOLDED)
+        return [child for child in heavy if self._entries.get(id(child)) not in self._foreign]
+
+    def _is_explained_by(self, node: Node, heavy: list[Node], *, is_root: bool) -> bool:
+        """Whether the heavy children say more than the node itself."""
+        if not heavy:
+            return False
+        entry = self._entries[id(node)]
+        if node.kind in _NAMESPACES or entry.path == paths.SELF or entry in self._with_own_parts:
+            return sum(child.bytes for child in heavy) >= node.bytes / 2
+        if node.kind in ("frame", "table") and not is_root:
+            return heavy[0].bytes >= node.bytes * 0.75
+        if sum(child.bytes for child in heavy[:_FEW]) < node.bytes * 0.9:
+            return False
+        if is_root:
+            return True
+        if node.kind == "container":
+            return not _is_one_thing(node, entry)
+        return node.kind not in (*_UNITS, "loader", "dataset")
+
+    def _shared_dataset(self, holder: Node) -> Node | None:
+        """The data inside a loader that something else holds too, or None.
+
+        The loader is not to blame for such data.
+        """
+        node = holder
+        while node.kind in ("loader", "dataset") and node.children:
+            node = node.children[0]
+            if node.bytes < holder.bytes * 0.75 or id(node) not in self._entries:
+                break
+            inside = self._entries[id(holder)].path
+            if any(not path.is_within(inside) for path in self._entries[id(node)].also_at):
+                return node
+        return None
 
 
 def _is_own_part(entry: Entry, holder: Entry) -> bool:
@@ -52,61 +110,11 @@ def _is_own_part(entry: Entry, holder: Entry) -> bool:
     return is_attribute and any(entry.value is each for each in attributes(holder.value).values())
 
 
-def find_culprits(roots: Sequence[Node], reach: Reach | None = None) -> tuple[Node, ...]:
-    smallest, reach = max(sum(root.bytes for root in roots) * _SMALLEST_SHARE, 1), reach or Reach()
-    culprits: list[Node] = []
-    pending = [(root, True) for root in roots if root.bytes >= smallest]
-    while pending:
-        node, is_root = pending.pop()
-        heavy = [c for c in node.children if c.bytes >= smallest and c.kind != FOLDED]
-        heavy = [child for child in heavy if child.path not in reach.foreign]
-        if node.kind in ("frame", "table"):
-            heavy = [column for column in heavy if column.bytes * 10 >= node.bytes]
-        shared = None if is_root else _shared_dataset(node)
-        if shared is None and _is_explained_by(node, heavy, is_root, reach):
-            pending.extend((child, False) for child in heavy)
-        elif shared and shared.path in reach.own_parts:
-            pending.append((shared, False))
-        else:
-            culprits.append(shared or node)
-    return tuple(sorted(culprits, key=lambda node: (-node.bytes, node.path))[:MOST_CULPRITS])
-
-
-def _is_explained_by(node: Node, heavy: list[Node], is_root: bool, reach: Reach) -> bool:
-    """Whether the heavy children say more than the node itself."""
-    if node.kind in _NAMESPACES or node.path == "self" or node.path in reach.own_parts:
-        return bool(heavy) and sum(child.bytes for child in heavy) >= node.bytes / 2
-    if node.kind in ("frame", "table") and heavy and not is_root:
-        return heavy[0].bytes >= node.bytes * 0.75
-    if not heavy or sum(child.bytes for child in heavy[:_FEW]) < node.bytes * 0.9:
-        return False
-    if is_root:
-        return True
-    if node.kind == "container":
-        return not _is_one_thing(node)
-    return node.kind not in (*_UNITS, "loader", "dataset")
-
-
-def _is_one_thing(container: Node) -> bool:
+def _is_one_thing(container: Node, entry: Entry) -> bool:
     """Whether it is a state dict, or features with their labels. A few named arrays are not."""
-    children = container.children
-    if not all(child.kind in ("tensor", "array") for child in children):
+    if not all(child.kind in ("tensor", "array") for child in container.children):
         return False
     if container.type_name != "dict":
-        return container.path not in ("fn_args", "fn_constructor_args")
-    return len(children) > _FEW or any(child.path.endswith("weight']") for child in children)
-
-
-def _shared_dataset(holder: Node) -> Node | None:
-    """The data inside a loader that something else holds too, or None.
-
-    The loader is not to blame for such data.
-    """
-    node = holder
-    while node.kind in ("loader", "dataset") and node.children:
-        node = node.children[0]
-        if node.bytes < holder.bytes * 0.75:
-            break
-        if any(not paths.is_within(path, holder.path) for path in node.also_at):
-            return node
-    return None
+        return entry.path not in _ARGUMENT_LISTS
+    has_weights = any(str(child.path.key).endswith("weight") for child in entry.children)
+    return len(container.children) > _FEW or has_weights

@@ -91,20 +91,20 @@ def _counterpart(copy: Entry, sources: dict[Entry, Entry]) -> Entry:
 
 
 def _finding(copy: Entry, original: Entry, capture: Capture) -> Iterator[Finding]:
-    saved = next((e for e in copy.lineage() if str(e.member.key).endswith(_SAVED_ARGUMENTS)), None)
+    saved = next((e for e in copy.lineage() if str(e.path.key).endswith(_SAVED_ARGUMENTS)), None)
     if saved is not None and saved.parent is not None:
-        names = [e.member.key for e in saved.children if e.bytes * 10 >= saved.bytes]
+        names = [e.path.key for e in saved.children if e.bytes * 10 >= saved.bytes]
         message = "save_hyperparameters() has kept a deep copy of its large arguments."
         fix = f"Call self.save_hyperparameters(ignore={names!r}) in its constructor."
         # The arguments themselves go too, from the other of its two dicts.
-        dicts = (e for e in saved.parent.children if str(e.member.key).endswith("hparams"))
-        given = (e for each in dicts for e in each.children if e.member.key in names)
+        dicts = (e for e in saved.parent.children if str(e.path.key).endswith("hparams"))
+        given = (e for each in dicts for e in each.children if e.path.key in names)
         size = copy.bytes + sum(map(capture.retained_bytes, given))
-        yield Finding("equal-copies", saved.parent.path, message, fix, size)
+        yield Finding("equal-copies", str(saved.parent.path), message, fix, size)
     elif last_typed(copy) is copy and last_typed(original) is original:
         yield Finding(
             "equal-copies",
-            copy.path,
+            str(copy.path),
             f"It holds the same data as {original.path}, going by samples of both.",
             f"Set {copy.path} to None before submitting, and copy {original.path} inside the "
             f"{capture.workers.subject}.",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from closure_probe import paths
-from closure_probe.capture.naming.entries import Entry
+from closure_probe.capture.naming.entries import MOST_ALIASES, Entry
 
 
 def leave_line(entry: Entry) -> str:
     """`leave` cuts references, so this names all of them that do not go with the object itself."""
-    others = [path for path in entry.also_at if not paths.is_within(path, entry.path)]
-    return f"leave={[entry.path, *others]!r}"
+    names = [entry.path, *(path for path in entry.also_at if not path.is_within(entry.path))]
+    if len(entry.aliases) == MOST_ALIASES:  # there may be more, as each of many clients has one
+        names = [*dict.fromkeys(path.with_any_index() for path in names)]
+    return f"leave={[*map(str, names)]!r}"

@@ -35,7 +35,7 @@ def find(capture: Capture) -> Iterator[Finding]:
             )
         yield Finding(
             "object-array",
-            entry.path,
+            str(entry.path),
             f"{'All' if share == 1 else 'Most'} of its cells are numbers. As objects they take "
             "four times the memory once loaded, and no two workers share them.",
             fix,

@@ -32,7 +32,7 @@ def find(space: Capture) -> Iterator[Finding]:
 def _options(entry: Entry) -> Entry | None:
     """The list inside a `grid_search` or `choice`."""
     name = "categories" if ray_tune.is_choice(entry.value) else "grid_search"
-    return next((child for child in entry.children if child.member.key == name), None)
+    return next((child for child in entry.children if child.path.key == name), None)
 
 
 def _is_section(entry: Entry) -> bool:
@@ -48,4 +48,4 @@ def _is_section(entry: Entry) -> bool:
 def _finding(entry: Entry, advice: str) -> Finding:
     message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
     fix = f"{advice} given to tune.with_parameters. Or pass repair=True, which moves it for you."
-    return Finding(CODE, entry.path, message, fix, entry.bytes)
+    return Finding(CODE, str(entry.path), message, fix, entry.bytes)

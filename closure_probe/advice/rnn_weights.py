@@ -9,6 +9,7 @@ from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, storages_of
 from closure_probe.compat import ray_tensors, torch_tensors
 from closure_probe.compat.classes import is_a
+from closure_probe.paths import Path
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
@@ -46,10 +47,10 @@ def _pickled_repeatedly(entry: Entry) -> Finding | None:
         f"Before submitting, run `for p in {path}.parameters(): p.data = p.data.cpu().clone()`. "
         f"Then call {path}.flatten_parameters() in the trainable, after .to(device)."
     )
-    return Finding(_CODE, path, message, fix, max(saved, 0))
+    return Finding(_CODE, str(path), message, fix, max(saved, 0))
 
 
-def scattered(module: Any, path: str) -> Finding | None:
+def scattered(module: Any, path: Path) -> Finding | None:
     """The finding for an RNN whose weights are not one chunk, or None.
 
     On the CPU, separate weights are normal, unless some still share a flat buffer.
@@ -59,7 +60,7 @@ def scattered(module: Any, path: str) -> Finding | None:
         return None
     message = "Its weights are not one chunk, so cuDNN compacts them at every call."
     fix = f"Call {path}.flatten_parameters() after .to(device), and after replacing any weight."
-    return Finding(_CODE, path, message, fix)
+    return Finding(_CODE, str(path), message, fix)
 
 
 def _storages(rnn: Any) -> tuple[list[Any], int]:

@@ -78,13 +78,13 @@ def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
     else:
         message = f"Its {len(views):,} views hold {sizes} with them."
         fix = f"Call .clone() on each tensor as you put it in {entry.path}."
-    return Finding("oversized-view", entry.path, message, fix, saved)
+    return Finding("oversized-view", str(entry.path), message, fix, saved)
 
 
 def duplicate(entry: Entry, original: Entry, saved: int, subject: str) -> Finding:
     return Finding(
         "duplicate-storage",
-        entry.path,
+        str(entry.path),
         f"It shares storage with {original.path}, and pickle writes that again for each "
         f"{original.kind}.",
         f"Set {entry.path} to None before submitting, and derive it inside the {subject}; "

@@ -22,7 +22,7 @@ def find(capture: Capture) -> Iterator[Finding]:
         if entry not in told:
             told.add(entry)
             explain = _explained if capture.workers.are_rays else _explained_without_ray
-            yield Finding("unloadable", entry.path, *explain(problem, obj, entry))
+            yield Finding("unloadable", str(entry.path), *explain(problem, obj, entry))
 
 
 def _explained_without_ray(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:

@@ -10,7 +10,6 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe import paths
 from closure_probe.advice.leaving import leave_line
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import to_act_on
@@ -34,7 +33,7 @@ def find(capture: Capture) -> Iterator[Finding]:
         owner, obj = capture.owner(vertex), graph.objects[vertex]
         if vertex == graph.too_deep:
             fix = "Keep the items in a flat list, and link them by index."
-            yield Finding("unpicklable", owner.path, _message(capture, owner, [vertex]), fix)
+            yield Finding("unpicklable", str(owner.path), _message(capture, owner, [vertex]), fix)
         elif _is_module(obj) and owner.vertex != vertex and to_act_on(owner) is owner:
             for holder in dict.fromkeys(map(capture.owner, graph.holders(vertex))):
                 submodules[holder].append(vertex)
@@ -42,13 +41,15 @@ def find(capture: Capture) -> Iterator[Finding]:
             causes[to_act_on(owner)].append(vertex)
     for entry, vertices in causes.items():
         fix = _fix(entry, graph.objects[vertices[0]], capture.workers)
-        yield Finding("unpicklable", entry.path, _message(capture, entry, vertices), fix)
+        yield Finding("unpicklable", str(entry.path), _message(capture, entry, vertices), fix)
     for function, vertices in submodules.items():
         if not _is_compiled(function.value):
             yield _submodule(function, [graph.objects[v] for v in vertices], capture.workers)
         elif function not in causes:
             fix = _fix(function, None, capture.workers)
-            yield Finding("unpicklable", function.path, _message(capture, function, vertices), fix)
+            yield Finding(
+                "unpicklable", str(function.path), _message(capture, function, vertices), fix
+            )
 
 
 def _message(capture: Capture, entry: Entry, vertices: list[int]) -> str:
@@ -57,8 +58,8 @@ def _message(capture: Capture, entry: Entry, vertices: list[int]) -> str:
     if entry.vertex == vertices[0]:
         return f"It cannot be pickled: {reason}"
     part = f"a {type(capture.graph.objects[vertices[0]]).__name__}"
-    if owner is not entry and paths.is_within(owner.path, entry.path):
-        part += f" at {shorten(owner.path.removeprefix(entry.path), 80)}"
+    if owner is not entry and owner.path.is_within(entry.path):
+        part += f" at {shorten(str(owner.path.relative_to(entry.path)), 80)}"
     more = f", and {counted(len(vertices) - 1, 'other such part')}" if len(vertices) > 1 else ""
     return f"It holds {part}, which cannot be pickled ({reason}){more}."
 
@@ -79,9 +80,9 @@ def _submodule(function: Entry, modules: list[Any], workers: Workers) -> Finding
 def _fix(entry: Entry, failed: object, workers: Workers) -> str:
     by_hand, is_rebuilt = _by_hand(entry, failed, f"inside the {workers.subject}")
     if workers.import_script and (is_class(failed) or type(failed) is types.FunctionType):
-        name = entry.path if name_of(failed) == "lambda" else name_of(failed)
+        name = str(entry.path) if name_of(failed) == "lambda" else name_of(failed)
         return f"Define {name} at the top level of a module, with def or class."
-    if not workers.are_rays or entry.path.startswith("param_space"):
+    if not workers.are_rays or workers.get_it_in_config:
         return by_hand
     if is_rebuilt:
         unused = f", or {leave_line(entry)} if it is never used" if entry.parent else ""
@@ -101,7 +102,9 @@ def _by_hand(entry: Entry, failed: object, there: str) -> tuple[str, bool]:
     if _is_module(obj):
         parent, _, name = obj.__name__.rpartition(".")
         statement = f"from {parent} import {name}" if parent else f"import {name}"
-        return f"Import it {there}: `{statement}{f' as {path}' * (path != name)}`.", bool(parent)
+        return f"Import it {there}: `{statement}{f' as {path}' * (str(path) != name)}`.", bool(
+            parent
+        )
     if _is_compiled(obj):
         return f"Keep the original function, and call torch.compile on it {there}.", True
     if any(is_a(obj, name) for name in _SCRIPTED):

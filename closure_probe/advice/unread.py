@@ -26,7 +26,7 @@ def find(capture: Capture) -> Iterator[Finding | str]:
     # What cannot be pickled is never looked into, and its repair may well read the attribute.
     broken = {e for vertex in capture.graph.failures for e in capture.owner(vertex).lineage()}
     for holder in capture.of_kind("object"):
-        if holder.bytes < heavy or holder.member.step is not paths.variable or holder in broken:
+        if holder.bytes < heavy or not holder.member.path.root or holder in broken:
             continue
         if not is_typed(holder) or (holder is capture.root and not callable(holder.value)):
             continue
@@ -53,8 +53,10 @@ def _findings(capture: Capture, holder: Entry, read: set[str], heavy: int) -> It
             group, saved = removal.with_partners(entry, set(unread.values()), heavy)
         if saved >= heavy:
             told |= group
-            others = (paths.attribute(holder.path, n) for n, v in unread.items() if v in group)
-            yield _finding(capture.workers, [*dict.fromkeys([entry.path, *others])], saved)
+            others = (holder.path / paths.attribute(n) for n, v in unread.items() if v in group)
+            yield _finding(
+                capture.workers, [*map(str, dict.fromkeys([entry.path, *others]))], saved
+            )
 
 
 def _finding(workers: Workers, group: list[str], saved: int) -> Finding:
@@ -83,7 +85,7 @@ def _direct_reads(capture: Capture, holder: Entry) -> set[str]:
         for name, value, binding in bindings(function) if graph.by_value(function) else ():
             if value is obj:
                 # Functions share one cell, but each has its own reference to a global.
-                references.add(("cell", binding) if type(binding) is int else (vertex, name))
+                references.add(binding if binding.kind == "cell" else (vertex, name))
                 if ray_tune.is_wrapper(function) or is_forwarder(function):
                     names.add(_called(obj))
                 else:

@@ -7,9 +7,11 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.torch_tensors import registered, tensors_below
 from closure_probe.display import counted
+from closure_probe.paths import Path
 from closure_probe.tree import Finding
 
 _MOST_ITEMS, _DEEPEST = 1000, 3
@@ -40,12 +42,12 @@ def missed_in(container: object, known: Container[int]) -> list[Any]:
     return [module for module in held if id(module) not in known and _has_state(module)]
 
 
-def finding(path: str, container: object, missed: list[Any]) -> Finding | None:
+def finding(path: Path, container: object, missed: list[Any]) -> Finding | None:
     if not missed:
         return None
     return Finding(
         "unregistered-module",
-        path,
+        str(path),
         f"It is a plain {type(container).__name__}, so .to(), state_dict() and the optimizer miss "
         f"its {counted(len(missed), 'module')}.",
         f"Make {path} an nn.{'ModuleDict' if issubclass(type(container), dict) else 'ModuleList'}.",
@@ -63,11 +65,8 @@ def _modules_in(container: Any) -> list[Any]:
 
 
 def _items(obj: Any) -> Iterable[Any]:
-    base: Any = next((b for b in (dict, list, tuple, set) if issubclass(type(obj), b)), None)
-    if base is None or is_a(obj, "torch.nn.Module"):
-        return ()
-    items = dict.values(obj) if base is dict else base.__iter__(obj)
-    return list(itertools.islice(items, _MOST_ITEMS))
+    columns = () if is_a(obj, "torch.nn.Module") else columns_of(obj)
+    return list(itertools.islice(columns[-1], _MOST_ITEMS)) if columns else ()
 
 
 def _is_record(value: Any) -> bool:

@@ -28,7 +28,7 @@ def find(capture: Capture) -> Iterator[Finding]:
             calls = "; ".join(f"{entry.path} = {entry.path}.flatten_indices()" for entry in entries)
             yield Finding(
                 "whole-table",
-                entries[0].path,
+                str(entries[0].path),
                 f"It shows {counted(rows, 'row')}, and carries the whole table of "
                 f"{format_size(carried)} that they were taken from.",
                 f"Keep only those rows: {calls}.",

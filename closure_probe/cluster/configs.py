@@ -20,6 +20,7 @@ from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker import labels
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.compat.classes import is_a
+from closure_probe.paths import Path
 from closure_probe.sizes import format_size
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Offload, Pack
@@ -55,7 +56,7 @@ class MovedValues:
 
     def out_of(self, config: dict[Any, Any], trainable: Any) -> dict[Any, Any]:
         """A copy of `config` with labels in it, or `config` itself if nothing moves."""
-        light: dict[Any, Any] = self._section(config, "param_space", trainable)
+        light: dict[Any, Any] = self._section(config, paths.PARAM_SPACE, trainable)
         return light if self else config
 
     def configured(self, real: type) -> type:
@@ -72,7 +73,7 @@ class MovedValues:
     def _with_values(self, config: Any) -> Any:
         return self._swap(config, lambda each: self._values.get(labels.path_of(each), each))
 
-    def _lighten(self, value: Any, path: str, trainable: Any) -> Any:
+    def _lighten(self, value: Any, path: Path, trainable: Any) -> Any:
         if type(value) in _PLAIN or (type(value) is str and len(value) < HEAVY_BYTES):
             return value
         if _is_domain(value):
@@ -83,40 +84,42 @@ class MovedValues:
             self._labels[id(value)] = self._move(value, path, trainable)
         return self._labels[id(value)]
 
-    def _section(self, section: Any, path: str, trainable: Any) -> Any:
+    def _section(self, section: Any, path: Path, trainable: Any) -> Any:
         if not isinstance(section, dict):
             return type(section)(self._each(section, path, trainable))
         light = section.copy()
         for key, value in section.items():
-            below = paths.item(path, key)
+            below = path / paths.item(key)
             is_grid = key == "grid_search" and type(value) in (list, tuple)
             light[key] = (self._each if is_grid else self._lighten)(value, below, trainable)
         return light
 
-    def _each(self, values: Iterable[Any], path: str, trainable: Any) -> list[Any]:
-        return [self._lighten(v, paths.item(path, n), trainable) for n, v in enumerate(values)]
+    def _each(self, values: Iterable[Any], path: Path, trainable: Any) -> list[Any]:
+        return [self._lighten(v, path / paths.item(n), trainable) for n, v in enumerate(values)]
 
-    def _domain(self, domain: Any, path: str, trainable: Any) -> Any:
+    def _domain(self, domain: Any, path: Path, trainable: Any) -> Any:
         light = copy.copy(domain)
         if ray_tune.is_choice(domain):
-            light.categories = self._each(domain.categories, f"{path}.categories", trainable)
+            light.categories = self._each(
+                domain.categories, path / paths.attribute("categories"), trainable
+            )
         elif ray_tune.stays_on_driver(domain):
             light.func = lambda *spec: domain.func(*map(self._with_values, spec))
         return light
 
-    def _move(self, value: Any, path: str, trainable: Any) -> Any:
+    def _move(self, value: Any, path: Path, trainable: Any) -> Any:
         """The label for `value`, or `value` itself if it is to stay."""
         decision, carried = decide_on_value(path, value, _ROUTE, trainable, moves_from=HEAVY_BYTES)
         if not isinstance(decision, Pack):
             return value
         try:
-            self._tickets[path] = self._ticket(carried, decision)
+            self._tickets[str(path)] = self._ticket(carried, decision)
         except Exception as error:
             failures.pass_unmoved(error, decision.report, _ROUTE)
             return value
-        self._values[path] = value
+        self._values[str(path)] = value
         size = format_size(decision.report.total_bytes)
-        return self._make_label(path, f"{type(value).__name__}, {size}")
+        return self._make_label(str(path), f"{type(value).__name__}, {size}")
 
     def _ticket(self, carried: Any, decision: Pack) -> bytes:
         if not isinstance(decision, Offload):

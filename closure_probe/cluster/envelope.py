@@ -9,7 +9,6 @@ from closure_probe.cluster.worker import ticket
 from closure_probe.compat import ray_archive, ray_core
 from closure_probe.compat.picklers import by_value, pickler_class
 from closure_probe.repair.deferred import Deferred
-from closure_probe.report import Report
 from closure_probe.submission.decision import Pack
 from closure_probe.transport.packer import Substitute, pack
 from closure_probe.transport.worker import BY_VALUE
@@ -19,11 +18,11 @@ from closure_probe.transport.worker.parcel import Parcel
 def envelope(obj: object, decision: Pack, substitute: Substitute | None = None) -> bytes:
     """A pickle that loads as `obj`, and has all of it inside."""
     plain = packed(obj, decision, substitute).to_plain()
-    return with_worker_code(Deferred(ticket.unpack, plain, if_no_gpu(decision.report)))
+    return with_worker_code(Deferred(ticket.unpack, plain, if_no_gpu(decision)))
 
 
 def packed(obj: object, decision: Pack, substitute: Substitute | None = None) -> Parcel:
-    _, plan, named = decision.examination
+    plan, named = decision.examination.plan, decision.examination.named
     changes = plan if plan.changes_anything else None
     return pack(plan.with_sources(obj), pickler_class(), substitute, changes, named)
 
@@ -36,5 +35,5 @@ def with_worker_code(obj: Any) -> bytes:
         return bytes(cloudpickle.dumps(obj))
 
 
-def if_no_gpu(report: Report) -> str:
-    return no_gpu_message(report) or "No GPU is here for its CUDA tensors."
+def if_no_gpu(decision: Pack) -> str:
+    return no_gpu_message(decision.examination) or "No GPU is here for its CUDA tensors."

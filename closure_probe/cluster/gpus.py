@@ -7,22 +7,23 @@ from typing import Any
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
-from closure_probe.report import Report
+from closure_probe.measuring.examination import Examination
 
 
-def no_gpu_message(report: Report) -> str:
+def no_gpu_message(examination: Examination) -> str:
     """What to say where a trial has no GPU. It is empty if the trainable needs none."""
-    for finding in report.findings:
-        if finding.code == "cuda-tensor" and not finding.path.startswith("param_space"):
-            return printable(f"The {report.subject} has no GPU for {finding.path}. {finding.fix}")
+    for finding in examination.findings_on_code:
+        if finding.code == "cuda-tensor":
+            subject = examination.report.subject
+            return printable(f"The {subject} has no GPU for {finding.path}. {finding.fix}")
     return ""
 
 
-def check_gpus(granted: float | None, report: Report, runtime_env: Any = None) -> None:
+def check_gpus(granted: float | None, examination: Examination, runtime_env: Any = None) -> None:
     """Raise only where workers are certain to see no GPU. Elsewhere one that has none says so."""
-    message = no_gpu_message(report) if granted == 0 else ""
+    message = no_gpu_message(examination) if granted == 0 else ""
     if message and ray_core.hides_unassigned_gpus(runtime_env):
-        raise ClosureProbeError(message, report)
+        raise ClosureProbeError(message, examination.report)
 
 
 def per_trial(cls: type, resources_per_trial: Any) -> float | None:

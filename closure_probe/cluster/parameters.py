@@ -7,6 +7,7 @@ import operator
 import pickle
 from typing import Any
 
+from closure_probe import paths
 from closure_probe.capture.objects.wrappers import layers
 from closure_probe.cluster.envelope import envelope
 from closure_probe.compat import ray_core, ray_store, ray_tune
@@ -24,7 +25,9 @@ def prepared(name: str, value: object, trainable: Any) -> object:
     if ray_store.is_ref(value) or type(value) is Deferred:
         return value
     route = Route("parameter", _WORDING, is_stored=True, can_enclose=not ray_core.is_client())
-    decision, carried = decide_on_value(name, value, route, trainable, moves_from=math.inf)
+    decision, carried = decide_on_value(
+        paths.variable(name), value, route, trainable, moves_from=math.inf
+    )
     if not isinstance(decision, Pack):
         return value
     loaded = Deferred(pickle.loads, envelope(carried, decision))

@@ -69,7 +69,7 @@ class Payload:
         )
         with ray_core.unpinned_refs():
             ref = ray.cloudpickle.dumps(self._ref)
-        fields = ref, self._address, self._serial, copy_on_write, if_gone, if_no_gpu(report)
+        fields = ref, self._address, self._serial, copy_on_write, if_gone, if_no_gpu(self._decision)
         return with_worker_code(Ticket(*fields))
 
     def archive(self) -> bool:

@@ -49,7 +49,7 @@ def _prepare(remote: Any, options: dict[str, Any]) -> None:
     decision = decide(code, exports.route_of(remote, options), owner=remote)
     if isinstance(decision, Submit):
         return
-    gpus.check_gpus(options.get("num_gpus") or 0, decision.report, options.get("runtime_env"))
+    gpus.check_gpus(options.get("num_gpus") or 0, decision.examination, options.get("runtime_env"))
     report, route, must_stay = decision.report, decision.route, False
     try:
         if isinstance(decision, Offload) and (must_stay := _is_safer_with_ray(decision, options)):

@@ -46,7 +46,7 @@ def prepared(
     if isinstance(decision, Submit):
         yield unpacked
         return
-    gpus.check_gpus(gpus.per_trial(real, resources_per_trial), decision.report)
+    gpus.check_gpus(gpus.per_trial(real, resources_per_trial), decision.examination)
     payload = None
     if isinstance(decision, Offload) or stored_parameters(trainable):
         ray_tune.auto_init()  # that is also when `with_parameters` stores its values

@@ -7,14 +7,15 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from closure_probe.advice import advise
-from closure_probe.advice.culprits import find_culprits, reach_in
+from closure_probe import paths
+from closure_probe.advice import Advice, advise
+from closure_probe.advice.culprits import find_culprits
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.memory_sizes import memory_sizes
 from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import Workers
-from closure_probe.capture.objects.members import loads_its_own_way
+from closure_probe.capture.objects.pickling import loads_its_own_way
 from closure_probe.capture.objects.wrappers import layers, name_of, stored_parameters
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
@@ -23,9 +24,10 @@ from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.picklers import is_ray_in_use
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.legacy.paths import renamed
 from closure_probe.repair.plan import Plan
 from closure_probe.report import Report, wording
-from closure_probe.tree import STORED, Node
+from closure_probe.tree import STORED, Finding, Node
 
 
 class Examination(NamedTuple):
@@ -35,6 +37,8 @@ class Examination(NamedTuple):
     plan: Plan
     named: dict[int, tuple[object, str]]
     """By `id`, the objects that could fail to load, each with its path."""
+    findings_on_code: tuple[Finding, ...]
+    """The report's findings, without those on the search space."""
 
     @property
     def runs_users_code_to_load(self) -> bool:
@@ -59,49 +63,59 @@ def examine(
     workers = Workers(
         runtime_env, is_pickled_next, subject if on_ray else "worker", on_ray, is_standard
     )
-    plan = Plan(workers, repairs=repair)
+    plan = Plan(workers, repairs=repair, leave=leave)
     with collector.paused(), contextlib.ExitStack() as captures:
 
         def look() -> Capture:
             reducer = (
-                StandardReducer() if is_standard else Reducer(plan if repair or plan.cut else None)
+                StandardReducer() if is_standard else Reducer(plan if plan.is_wanted else None)
             )
             graph = weigh(obj, None, reducer, is_pickled_next=is_pickled_next)
             return captures.enter_context(
-                contextlib.closing(Capture(graph, None, workers, plan.cut))
+                contextlib.closing(
+                    Capture(graph, None, workers, plan.cuts.has if plan.cuts else None)
+                )
             )
 
-        code, space = plan.settle(look, leave), None
+        code, space = plan.settle(look), None
         if param_space:
             graph = weigh(param_space, ray_tune.stays_on_driver, is_pickled_next=is_pickled_next)
-            space = Capture(graph, "param_space", Workers(runtime_env, is_pickled_next, subject))
+            its_workers = Workers(runtime_env, is_pickled_next, subject, get_it_in_config=True)
+            space = Capture(graph, paths.PARAM_SPACE, its_workers)
             captures.callback(space.close)
-        report = _report(code, space, plan, memory)
-        return Examination(report, plan, _named(code) if is_pickled_next else {})
+        advice = advise(code, space)
+        report = _report(code, space, plan, advice, memory)
+        return Examination(report, plan, _named(code) if is_pickled_next else {}, advice.on_code)
 
 
-def _report(trainable: Capture, space: Capture | None, plan: Plan, memory: bool) -> Report:
+def _report(
+    trainable: Capture, space: Capture | None, plan: Plan, advice: Advice, memory: bool
+) -> Report:
     obj = trainable.root.value
-    root = freeze(trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj))
-    space_root = freeze(space, memory_sizes(space) if memory else None) if space else None
-    findings, notes = advise(trainable, space)
+    root, entries = freeze(
+        trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj)
+    )
+    space_root = None
+    if space:
+        space_root, its_entries = freeze(space, memory_sizes(space) if memory else None)
+        entries |= its_entries
     captures = [trainable, space] if space else [trainable]
     report = Report(
         name=name_of(layers(obj)[-1]),
         root=root,
-        culprits=find_culprits([root, space_root] if space_root else [root], reach_in(captures)),
-        findings=findings,
+        culprits=find_culprits([root, space_root] if space_root else [root], entries),
+        findings=advice.findings,
         param_space=space_root,
         limit_bytes=ray_core.function_size_limit(),
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
-        notes=notes,
-        renamed=tuple(trainable.renamed.items()),
+        notes=advice.notes,
+        renamed=renamed(trainable),
         wording=None if trainable.workers.are_rays else wording.NEUTRAL,
     )
     for capture in captures:
         if capture.graph.too_deep is not None:
-            path = shorten(printable(capture.owner(capture.graph.too_deep).path), 160)
+            path = shorten(printable(str(capture.owner(capture.graph.too_deep).path)), 160)
             raise UnpicklableCaptureError(f"The nesting is too deep to pickle at {path}.", report)
     return report
 
@@ -117,7 +131,7 @@ def _named(capture: Capture) -> dict[int, tuple[object, str]]:
     vertices = [*graph.imported, *map(graph.vertices.__getitem__, graph.reductions)]
     objects = ((graph.objects[vertex], capture.owner(vertex)) for vertex in vertices)
     return {
-        id(obj): (obj, owner.path)
+        id(obj): (obj, str(owner.path))
         for obj, owner in objects
         if type(obj) not in (types.CellType, types.CodeType) and not torch_tensors.is_storage(obj)
     }

@@ -6,6 +6,7 @@ import contextlib
 from pathlib import Path
 from typing import BinaryIO
 
+from closure_probe import paths
 from closure_probe.advice.culprits import find_culprits
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.nodes import freeze
@@ -34,6 +35,7 @@ def open_pickle(path: FilePath) -> BinaryIO:
 
 
 def explain_file(file: BinaryIO) -> Report:
-    with contextlib.closing(Capture(graph_of(file), "obj")) as capture:
-        root = freeze(capture)
-    return Report(Path(file.name).name, root, find_culprits([root]), subject="file")
+    with contextlib.closing(Capture(graph_of(file), paths.variable("obj"))) as capture:
+        root, entries = freeze(capture)
+        culprits = find_culprits([root], entries, is_live=False)
+    return Report(Path(file.name).name, root, culprits, subject="file")

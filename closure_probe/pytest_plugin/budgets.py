@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from closure_probe import paths
 from closure_probe.display import printable
+from closure_probe.legacy import reports as legacy
 from closure_probe.report import Report
 from closure_probe.sizes import Size, format_apart, parse_size
 from closure_probe.tree import Node
@@ -47,11 +48,12 @@ def _over(name: str, size: int, allowed: int) -> str:
 
 
 def _outermost_matches(report: Report, pattern: str) -> Iterator[tuple[str, Node]]:
-    matches = paths.matcher(pattern)
+    matches = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
     pending = [report.root]
     for node in pending:
         if path := next(
-            filter(matches, (node.path, *node.also_at, *report.former_paths(node.path))), None
+            filter(matches, (node.path, *node.also_at, *legacy.former_paths(report, node.path))),
+            None,
         ):
             yield path, node
         else:

@@ -7,12 +7,19 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any, NoReturn
 
+from closure_probe.paths import Path
 from closure_probe.repair import worker
 
 _LOADING = (
     "(exec(source, scope := {{'__name__': 'closure_probe_{name}', '__source__': source, "
     "'__loading__': loading}}), scope['main'])[1]"
 )
+_WHY = (
+    "cannot be used in a worker: closure_probe left it behind, because {}. "
+    "{}, and assign it before this use."
+)
+_LEFT = _WHY.format("leave= names it", "Take it out of leave=, or create it in the worker")
+_UNPICKLABLE = _WHY.format("it cannot be pickled", "Create it inside the code that runs there")
 
 
 class Deferred:
@@ -36,15 +43,7 @@ def main_of(name: str) -> Deferred:
     return Deferred(eval, loading, {"source": source, "loading": loading})
 
 
-def placeholder(path: str, obj: object, *, by_request: bool) -> Deferred:
+def placeholder(path: Path, obj: object, *, by_request: bool) -> Deferred:
     """Loads as an object whose every use raises an error about `obj` at `path`."""
-    why, remedy = "it cannot be pickled", "Create it inside the code that runs there"
-    if by_request:
-        why, remedy = "leave= names it", "Take it out of leave=, or create it in the worker"
     label = f"{path} ({type(obj).__name__})"
-    return Deferred(
-        main_of("placeholder"),
-        label,
-        f"{label} cannot be used in a worker: closure_probe left it behind, because {why}. "
-        f"{remedy}, and assign it before this use.",
-    )
+    return Deferred(main_of("placeholder"), label, _LEFT if by_request else _UNPICKLABLE)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from closure_probe.display import printable
+from closure_probe.legacy import reports as legacy
 from closure_probe.report import files, html, schema, text
 from closure_probe.report.changes import Comparison, changes_between
 from closure_probe.sizes import format_change, format_size
@@ -35,7 +36,9 @@ class Report(Measurement):
         nodes = [node for root in (self.root, self.param_space) if root for node in root.walk()]
         aliases = {path: node for node in nodes for path in node.also_at}
         current = aliases | {node.path: node for node in nodes}
-        former = {old: node for path, node in current.items() for old in self.former_paths(path)}
+        former = {
+            old: node for path, node in current.items() for old in legacy.former_paths(self, path)
+        }
         return former | current
 
     def __getstate__(self) -> dict[str, object]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from closure_probe.legacy import reports as legacy
 from closure_probe.tree import Measurement, Node
 
 _SMALLEST_BYTES = 64  # pickle's own framing and references move by less
@@ -39,8 +41,9 @@ class Comparison:
 
 
 def changes_between(older: Measurement, newer: Measurement) -> tuple[Change, ...]:
-    changes = _changes(older.root, newer.root, newer.current_path)
-    changes += _changes(older.param_space, newer.param_space, newer.current_path)
+    respell = functools.partial(legacy.current_path, newer)
+    changes = _changes(older.root, newer.root, respell)
+    changes += _changes(older.param_space, newer.param_space, respell)
     smallest = sum(abs(change.delta_bytes) for change in changes) // 1000
     notable = (change for change in changes if abs(change.delta_bytes) >= smallest)
     return tuple(sorted(notable, key=lambda change: (-change.delta_bytes, change.path)))

@@ -16,7 +16,7 @@ from closure_probe.report.changes import Comparison
 from closure_probe.sizes import format_change, format_size
 from closure_probe.tree import Finding, Measurement
 
-_MOST_FINDINGS = 200
+_MOST_FINDINGS = _MOST_REPAIRS = 200
 
 
 def escape(value: str) -> str:
@@ -106,8 +106,8 @@ def report_page(report: Measurement, comparison: Comparison | None = None) -> st
             ["Path", "Size", "Saved if dropped", "Shared if offloaded", "What it is"],
             rows,
         )
-        repairs = [[f"<code>{escape(path)}</code>", "rebuilt"] for path in report.rebuilt]
-        repairs += [[f"<code>{escape(path)}</code>", "left behind"] for path in report.left_behind]
+        repairs = _repair_rows(report.rebuilt, "rebuilt")
+        repairs += _repair_rows(report.left_behind, "left behind")
         summary += table("In the worker", ["Path", "It is"], repairs)
     else:
         title, summary = text.diff_headline(comparison), _changes_table(comparison)
@@ -117,6 +117,12 @@ def report_page(report: Measurement, comparison: Comparison | None = None) -> st
         f'<script type="application/json" id="data">{data}</script>'
     )
     return page(title, lead, body, ["explorer.js"])
+
+
+def _repair_rows(found: Sequence[str], outcome: str) -> list[list[str]]:
+    rows = [[f"<code>{escape(path)}</code>", outcome] for path in found[:_MOST_REPAIRS]]
+    more = len(found) - len(rows)
+    return [*rows, [f"and {more:,} more", outcome]] if more else rows
 
 
 def _changes_table(comparison: Comparison) -> str:

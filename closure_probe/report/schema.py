@@ -54,6 +54,7 @@ def _rows(root: Node) -> list[dict[str, Any]]:
     return [
         {"depth": depth, **{f: getattr(node, f) for f in _NODE_FIELDS}, "also_at": [*node.also_at]}
         | ({"shared_bytes": node.shared_bytes} if node.shared_bytes else {})
+        | ({"cycles_at": [*node.cycles_at]} if node.cycles_at else {})
         for depth, node in root.walk_with_depth()
     ]
 
@@ -107,6 +108,7 @@ def _tree(rows: list[Any]) -> Node:
             children.append(built.pop()[1])
         values = _checked(row, _NODE_FIELDS)
         values["shared_bytes"] = _get({"shared_bytes": 0, **row}, "shared_bytes", int)
+        values["cycles_at"] = _texts({"cycles_at": [], **row}, "cycles_at")
         node = Node(**values, also_at=_texts(row, "also_at"), children=tuple(children))
         if node.bytes != node.own_bytes + sum(child.bytes for child in children):
             raise ValueError(f"the sizes at {node.path[:100]!a} do not add up")

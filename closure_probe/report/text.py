@@ -7,7 +7,6 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from closure_probe import paths
 from closure_probe.display import columns_of, padded, printable, shorten
 from closure_probe.report import wording
 from closure_probe.report.changes import Change, Comparison
@@ -155,7 +154,7 @@ def what(node: Node, width: int | None = _WHAT_WIDTH) -> str:
 def _sharing(node: Node) -> list[str]:
     if node.retained_bytes >= node.bytes / 2:
         return []
-    outside = [path for path in node.also_at if not paths.is_within(path, node.path)]
+    outside = node.other_holders
     if not outside:
         note = f"its contents are shared: dropping it saves only {format_size(node.retained_bytes)}"
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +13,7 @@ from closure_probe.display import printable, shorten
 from closure_probe.report.text import advice_lines
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
-from closure_probe.usage import DeviceUse, Line, ModuleUse, TensorUse, Usage, rolled_up
+from closure_probe.usage import DeviceUse, Line, ModuleUse, TensorUse, Usage
 
 UNSEEN = (
     "Only what torch allocates for this thread is seen: not other threads' memory, nor NumPy's."
@@ -95,7 +96,7 @@ def rolled_modules(use: DeviceUse) -> list[ModuleUse]:
     """The modules, with repeated layers as one. Largest first."""
     alike = collections.defaultdict(list)
     for module in use.modules:
-        alike[rolled_up(module.name)].append(module)
+        alike[re.sub(r"\[\d+\]", "[*]", module.name)].append(module)
     rolled = (
         ModuleUse(name, sum(m.bytes for m in each)) if len(each) > 1 else each[0]
         for name, each in alike.items()

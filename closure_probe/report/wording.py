@@ -1,7 +1,8 @@
-"""The wording of a report that was given none: `measure`'s, `explain`'s, and release 0.1.0's."""
+"""The wording of a report that no route has given one, such as `measure`'s and `explain`'s."""
 
 from __future__ import annotations
 
+from closure_probe.legacy import reports as legacy
 from closure_probe.tree import Measurement, Wording
 
 
@@ -28,13 +29,6 @@ NEUTRAL = Wording(
     "To make it smaller, load the data above in the process that needs it, and stop capturing it.",
 )
 _FILE = Wording("Nothing in it was run. Its paths start at obj.", "")
-_CONTEXTS_OF_0_1_0 = {
-    "task": "Ray's limit for a task's function is {limit}.",
-    "actor": "Ray's limit for an actor's class is {limit}.",
-    "training loop": "Ray Train sets no limit, and each worker loads a copy.",
-    "map function": "Ray Data sets no limit, and each worker loads a copy.",
-    "deployment": "Ray Serve sets no limit, and its controller and each replica hold a copy.",
-}
 
 
 def of(report: Measurement) -> Wording:
@@ -43,4 +37,4 @@ def of(report: Measurement) -> Wording:
     if wording := report.wording or {"trainable": TRAINABLE, "file": _FILE}.get(subject):
         return wording
     advice = remedy(subject, can_offload=subject in ("task", "actor"))
-    return Wording(_CONTEXTS_OF_0_1_0.get(subject, ""), advice)
+    return Wording(legacy.CONTEXTS.get(subject, ""), advice)

@@ -101,7 +101,9 @@ def use_at(device: str, snapshot: PeakSnapshot) -> DeviceUse:
         snapshot.bytes,
         tuple(_line(line, allocations) for line, allocations in by_line.items()),
         tuple(
-            ModuleUse(name, total(allocations)) for name, allocations in by_module.items() if name
+            ModuleUse(str(name), total(allocations))
+            for name, allocations in by_module.items()
+            if name
         ),
         tensors=tensors.largest(snapshot),
         parts={role: total(allocations) for role, allocations in by_role.items()},

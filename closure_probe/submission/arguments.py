@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from closure_probe import paths
+from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.capture.objects.wrappers import (
     carrier,
     is_class,
@@ -22,7 +22,6 @@ from closure_probe.capture.objects.wrappers import (
     parameter_names,
 )
 from closure_probe.capture.sizing.counter import length_of
-from closure_probe.capture.sizing.reducer import PROTOCOL
 from closure_probe.compat import ray_core, ray_store
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
@@ -112,7 +111,7 @@ def _names_of(
     names = parameter_names(layers(remote)[-1])
     for position, each in enumerate(args):
         if each is value:
-            yield names[position] if position < len(names) else paths.item("args", position)
+            yield names[position] if position < len(names) else f"args[{position}]"
     yield from (name for name, each in kwargs.items() if each is value)
 
 

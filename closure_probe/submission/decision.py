@@ -68,6 +68,7 @@ def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = Non
         failures.pass_unmeasured(error, code, param_space, route, terms.settings)
         return Submit()
     notices.warn_of_unmatched(_newly_unmatched(terms, examination), examination.report)
+    notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, examination.report)
     if not publish(examination.report, terms, code, route, param_space) or not terms.settings:
         return Submit()
     return _apply(terms.settings, examination, route)
@@ -116,7 +117,7 @@ def publish(report: Report, terms: Terms, code: Any, route: Route, param_space: 
 def _newly_unmatched(terms: Terms, examination: Examination) -> list[str]:
     """The patterns that have matched nothing in this guard so far, each the first time only."""
     patterns = terms.settings.leave if terms.settings else ()
-    unmatched = [p for p in patterns if p not in terms.tried | examination.plan.matched]
+    unmatched = [p for p in patterns if p not in terms.tried | examination.plan.cuts.matched]
     terms.tried.update(patterns)
     return unmatched
 
@@ -150,8 +151,7 @@ def _apply(settings: Settings, examination: Examination, route: Route) -> Decisi
 
 def in_place(settings: Settings, examination: Examination, route: Route) -> Submit | Enclose:
     """The decision on what is not moved. Only a pickle of ours can name what fails to load."""
-    unloadable = examination.report.paths_with("unloadable")
-    may_fail = any(not path.startswith("param_space") for path in unloadable) or (
+    may_fail = any(finding.code == "unloadable" for finding in examination.findings_on_code) or (
         settings.repair and examination.runs_users_code_to_load
     )
     if route.can_enclose and (examination.plan.changes_anything or may_fail):

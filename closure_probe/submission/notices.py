@@ -12,9 +12,9 @@ import types
 import warnings
 from collections.abc import Iterator
 
-from closure_probe import paths
 from closure_probe.display import printable, shorten
 from closure_probe.errors import ClosureSizeWarning
+from closure_probe.paths import Path
 from closure_probe.report import Report
 from closure_probe.report.text import enumerated, sharing
 from closure_probe.sizes import format_size
@@ -38,9 +38,18 @@ def warn_of_stepping_aside(subject: str, reason: str, report: Report | None = No
 def warn_of_unmatched(patterns: list[str], report: Report) -> None:
     for pattern in patterns:
         nodes = [node.path for node in itertools.islice(report.root.walk(), 2000)]
-        close = difflib.get_close_matches(pattern, [*nodes, *report.left_behind], n=1)
+        close = difflib.get_close_matches(pattern, [*nodes, *report.left_behind[:2000]], n=1)
         hint = f"Did you mean {close[0]}?" if close else "Numbers and None have no path."
         headline = f"The pattern {pattern} in leave= matches nothing in {report.name}. {hint}"
+        warn_of_size(printable(headline), None)
+
+
+def warn_of_out_of_reach(named: list[Path], report: Report) -> None:
+    if named:
+        headline = (
+            f"leave= cannot take {listed([*map(str, named)])} out of {report.name}, because its "
+            "holder pickles it in a form of its own. Name that holder instead."
+        )
         warn_of_size(printable(headline), None)
 
 
@@ -62,9 +71,8 @@ def log_unloadable(report: Report) -> None:
 
 
 def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) -> None:
-    parts = (node for node in report.culprits if node is not report.root)
-    in_space = report.param_space is not None
-    moved = [node for node in parts if not (in_space and paths.is_within(node.path, "param_space"))]
+    staying = {id(report.root), *map(id, report.param_space.walk() if report.param_space else ())}
+    moved = [node for node in report.culprits if id(node) not in staying]
     names = [f"{shorten(n.path, 60)} ({format_size(n.bytes)})" for n in moved]
     if len(names) > _NAMED_CULPRITS:
         names[_NAMED_CULPRITS:] = ["..."]

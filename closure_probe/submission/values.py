@@ -8,7 +8,8 @@ from typing import Any
 
 from closure_probe.advice import FATAL_CODES
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of
-from closure_probe.submission import failures
+from closure_probe.paths import Path
+from closure_probe.submission import failures, notices
 from closure_probe.submission.decision import (
     Decision,
     Enclose,
@@ -22,14 +23,14 @@ from closure_probe.submission.session import SESSION
 
 
 def decide_on_value(
-    path: str, value: object, route: Route, owner: Any, *, moves_from: float
+    path: Path, value: object, route: Route, owner: Any, *, moves_from: float
 ) -> tuple[Decision, Callable[[], dict[str, Any]]]:
     """The decision on a value that `owner` will be given, and the carrier that it is about.
 
     No budget applies, and the listeners hear only of a value that needs something done. It is
     offloaded if it takes `moves_from` bytes or more.
     """
-    carried, terms = carrier(path, value), SESSION.terms_for(owner)
+    carried, terms = carrier(str(path), value), SESSION.terms_for(owner)
     if terms is None or terms.settings is None:
         return Submit(), carried
     try:
@@ -37,10 +38,11 @@ def decide_on_value(
     except Exception as error:
         failures.pass_unmeasured(error, carried, None, route, terms.settings)
         return Submit(), carried
-    terms.tried.update(examination.plan.matched)
+    terms.tried.update(examination.plan.cuts.matched)
     name = name_of(layers(owner)[-1])
     report = dataclasses.replace(examination.report, name=name, budget_bytes=None)
     examination = examination._replace(report=report)
+    notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, report)
     decision: Decision = Submit()
     if examination.plan.changes_anything:
         decision = Enclose(terms.settings, examination, route)

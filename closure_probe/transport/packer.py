@@ -13,8 +13,9 @@ from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import arrays, polars_frames
+from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.capture.sizing.changes import Changes, plain_reduction
-from closure_probe.capture.sizing.reducer import PROTOCOL, is_copied_array
+from closure_probe.capture.sizing.reducer import is_copied_array
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.repair.deferred import Deferred

@@ -117,9 +117,9 @@ def test_the_line_that_a_fix_offers_works():
     model.lock = model.guard = threading.Condition()
     for finding in (*unread, *cp.measure(model.train).findings):
         patterns = eval(finding.fix.partition("leave=")[2].partition("]")[0] + "]")
-        _, plan, _ = examination = examine(model.train, leave=patterns)
+        examination = examine(model.train, leave=patterns)
         assert (finding.code, finding.path) not in found(examination.report)
-        assert plan.left_behind == patterns
+        assert examination.plan.left_behind == patterns
 
 
 def test_a_part_that_is_made_anew_for_each_pickle_takes_its_holder_along():

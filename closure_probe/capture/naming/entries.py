@@ -1,7 +1,7 @@
 """Give the objects of a graph the paths that a user would type.
 
-Much of a pickle is glue that nobody types: argument tuples, cells, a module's `_modules`. Glue
-gets no entry, and its bytes go to the nearest object that has one.
+Much of a pickle has no such path: argument tuples, cells, a module's `_modules`. Those parts get no
+entry, and their bytes go to the nearest object that has one.
 """
 
 from __future__ import annotations
@@ -10,17 +10,20 @@ import collections
 import functools
 import itertools
 import types
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from closure_probe import paths
+from closure_probe.capture.naming.sampled_view import SampledView
 from closure_probe.capture.objects import variables
 from closure_probe.capture.objects.describers import Describers, Description
-from closure_probe.capture.objects.importable import Workers
-from closure_probe.capture.objects.members import DataMembers, Member
-from closure_probe.capture.objects.wrappers import is_class, layers, name_of
+from closure_probe.capture.objects.importable import Workers, package_of
+from closure_probe.capture.objects.members import members
+from closure_probe.capture.objects.references import Binding, Member
+from closure_probe.capture.objects.wrappers import is_class, is_code, layers, name_of
 from closure_probe.capture.sizing.dominators import Dominators
 from closure_probe.capture.sizing.graph import Graph
+from closure_probe.paths import Path
 
 MOST_ALIASES = 20
 
@@ -36,8 +39,14 @@ class Entry:
     )
 
     def __init__(
-        self, vertex: int, member: Member, parent: Entry | None, description: Description
+        self,
+        vertex: int,
+        member: Member,
+        parent: Entry | None,
+        description: Description,
+        path: Path | None,
     ) -> None:
+        """Only a variable needs to be given its `path`."""
         self.vertex = vertex
         self.value = member.value
         self.member = member
@@ -45,31 +54,36 @@ class Entry:
         self.description = description
         self.children: list[Entry] = []
         self.aliases: list[tuple[Entry, Member]] = []
+        """Its other holders, each with the member that it is there."""
         self.bytes = self.own_bytes = self.folded_bytes = self.folded_shared_bytes = 0
-        self._path: str | None = None
+        self._path = path
 
     @property
     def kind(self) -> str:
         return self.description.kind
 
     @property
-    def path(self) -> str:
-        """What a user would type to reach it.
-
-        It is built on demand, since most entries are never shown.
-        """
+    def path(self) -> Path:
+        """What a user would type to reach it. Few entries are shown, so it is built on demand."""
         if self._path is None:
             unbuilt = itertools.takewhile(lambda entry: entry._path is None, self.lineage())
             for entry in reversed(list(unbuilt)):
-                above = entry.parent.path if entry.parent else ""
-                entry._path = entry.member.step(above, entry.member.key)
+                assert entry.parent is not None
+                entry._path = entry.parent.path / entry.member.path
         assert self._path is not None
         return self._path
 
     @property
-    def also_at(self) -> list[str]:
-        others = (member.step(holder.path, member.key) for holder, member in self.aliases)
+    def also_at(self) -> list[Path]:
+        others = (holder.path / member.path for holder, member in self.aliases)
         return [path for path in dict.fromkeys(others) if path != self.path]
+
+    @property
+    def scope(self) -> str:
+        """What a function is called in its variables' paths. A lambda goes by its own variable."""
+        name = name_of(layers(self.value)[-1])
+        is_held_lambda = name == "lambda" and self.member.path.root
+        return str(self.path._replace(scope="")) if is_held_lambda else name
 
     def lineage(self) -> Iterator[Entry]:
         """This entry, its parent, and so on up to the root."""
@@ -85,27 +99,26 @@ class Capture:
     def __init__(
         self,
         graph: Graph,
-        root_path: str | None = None,
+        root_path: Path | None = None,
         workers: Workers | None = None,
-        cut: Container[str] = (),
+        is_cut: Callable[[object, Member], bool] | None = None,
     ) -> None:
-        """`cut` has the paths of references that the live objects have, and the pickle lacks."""
+        """`is_cut` tells the members that a live holder has, and its pickle lacks."""
         self.graph = graph
-        self._cut = cut
         self.workers = workers or Workers()
+        self.describers = Describers()
         self.entries: list[Entry] = []
+        self.variables: list[tuple[Entry, Member]] = []
+        """Every variable that an entry has, with that entry, whether or not it is in the graph."""
+        self._is_cut = is_cut
         self._by_vertex: dict[int, Entry] = {}
-        self._describers = Describers()
-        self._data = DataMembers(graph)
+        self._view = SampledView(graph)
         self._dominators = Dominators(graph)
-        self._variable_counts: collections.Counter[str] = collections.Counter()
-        self._former_counts: collections.Counter[str] = collections.Counter()
-        self.renamed: dict[str, str] = {}
-        """For each path that release 0.1.0 began differently, how it begins now."""
-        self._bindings: set[tuple[int, Hashable]] = set()
+        self._variable_names = VariableNames()
+        self._bindings: set[tuple[int, Binding]] = set()
 
         root = graph.objects[0]
-        self.root = self._add(0, Member(root, paths.variable, root_path or _root_path(root)), None)
+        self.root = self._add(0, Member(root_path or _root_path(root), root), None)
         self._name_all()
         self._owners = self._charge()
 
@@ -120,12 +133,19 @@ class Capture:
         return self._owners[vertex]
 
     def entry_of(self, obj: object) -> Entry | None:
-        """The entry that is charged for `obj`, or None if that is in a tail."""
+        """The entry that is charged for `obj`, or None if `obj` was not sampled."""
         vertex = self.graph.vertices.get(id(obj))
         return None if vertex is None else self._owners[vertex]
 
     def of_kind(self, *kinds: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.description.kind in kinds]
+
+    def path_of_variable(self, member: Member) -> Path:
+        """The path that a report has for a variable, or would have if its value were sampled."""
+        entry = self.entry_of(member.value)
+        if entry is None or entry.value is not member.value:
+            return self._variable_names.unique(member.path)
+        return entry.path if entry.member is member else member.path
 
     def retained_bytes(self, entry: Entry) -> int:
         """What would go with the reference at `entry.path`."""
@@ -133,7 +153,7 @@ class Capture:
         return self._dominators.retained_bytes(entry.vertex, references)
 
     @functools.cached_property
-    def _global_readers(self) -> dict[Hashable, int]:
+    def _global_readers(self) -> dict[Binding | None, int]:
         """How many functions read each global.
 
         Each function is pickled with its own reference to a global, but they go together.
@@ -143,7 +163,7 @@ class Capture:
             for _, function in self.graph.of_type(types.FunctionType)
             if self.graph.by_value(function)
             for _, _, binding in variables.bindings(function)
-            if type(binding) is tuple
+            if binding.kind == "global"
         )
 
     def _name_all(self) -> None:
@@ -157,10 +177,12 @@ class Capture:
         while waiting or borrowers:
             holder = (waiting or borrowers).popleft()
             for member in self._members(holder):
+                if member.path.root:
+                    self.variables.append((holder, member))
                 vertex = self.graph.vertices.get(id(member.value))
                 if vertex is None or self._is_repeat(vertex, member):
                     continue
-                if self._cut and member.step(holder.path, member.key) in self._cut:
+                if self._is_cut and self._is_cut(holder.value, member):
                     continue
                 entry = self._by_vertex.get(vertex)
                 if entry is None:
@@ -178,14 +200,8 @@ class Capture:
         return len(self._bindings) == known
 
     def _add(self, vertex: int, member: Member, parent: Entry | None) -> Entry:
-        if member.step is paths.variable:
-            former = _numbered(member.former_key or member.key, self._former_counts)
-            member = member._replace(key=_numbered(member.key, self._variable_counts))
-            if former != member.key:
-                self.renamed[former] = member.key
-        entry = Entry(vertex, member, parent, self._describers.describe(member.value))
-        if entry.description.former_member:
-            self.renamed[entry.path + entry.description.former_member] = entry.path
+        path = self._variable_names.unique(member.path) if member.path.root else None
+        entry = Entry(vertex, member, parent, self.describers.describe(member.value), path)
         self.entries.append(entry)
         self._by_vertex[vertex] = entry
         if parent is not None:
@@ -193,27 +209,19 @@ class Capture:
         return entry
 
     def _members(self, entry: Entry) -> Iterator[Member]:
-        obj, graph = entry.value, self.graph
-        if entry.vertex in graph.failures and entry is not self.root:
+        obj, view, is_root = entry.value, self._view, entry is self.root
+        if entry.vertex in self.graph.failures and not is_root:
             return
-        if variables.is_code(obj) or is_class(obj):
-            if entry is self.root:
-                yield from variables.of_trainable(obj, graph)
-            elif is_class(obj):
-                yield from variables.of_class(obj, graph)
+        if is_code(obj) or is_class(obj):
+            if is_root:
+                yield from variables.of_trainable(obj, view.sees_into)
             else:
-                yield from variables.of_function(obj, graph, f"{_function_name(entry)}:")
+                yield from members(obj, view, scope=entry.scope)
             return
-        if entry.description.members is None:
-            yield from self._data.of(obj)
-        else:
-            for text, value in entry.description.members.items():
-                yield Member(value, paths.suffix if text[:1] in ".[" else paths.variable, text)
-        for cells in entry.description.cells:
-            yield from self._data.of_cells(cells.values, cells.suffix)
-        if entry is self.root:
-            yield from variables.of_trainable(obj, graph)
-        yield from variables.class_member(type(obj), graph)
+        yield from members(obj, view, entry.description)
+        if is_root:
+            yield from variables.of_trainable(obj, view.sees_into)
+        yield from variables.class_member(type(obj), view.sees_into)
 
     def _charge(self) -> list[Entry]:
         graph = self.graph
@@ -235,21 +243,21 @@ class Capture:
         return owners
 
 
-def _numbered(name: str, counts: collections.Counter[str]) -> str:
-    counts[name] += 1
-    return name if counts[name] == 1 else f"{name}#{counts[name]}"
+class VariableNames:
+    """Tells apart different variables that are spelled alike: `load:rows`, then `load:rows#2`."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[Path] = collections.Counter()
+
+    def unique(self, path: Path) -> Path:
+        self._counts[path] += 1
+        if self._counts[path] == 1:
+            return path
+        return paths.variable(f"{path._replace(scope='')}#{self._counts[path]}", path.scope)
 
 
-def _root_path(root: Any) -> str:
-    if variables.is_code(root) or is_class(root):
-        return name_of(layers(root)[-1])
-    is_data = str(type(root).__module__).partition(".")[0] in ("builtins", "collections", "numpy")
-    return "obj" if is_data else "self"
-
-
-def _function_name(entry: Entry) -> str:
-    """A lambda goes by the variable that holds it."""
-    name = name_of(layers(entry.value)[-1])
-    if name == "lambda" and entry.member.step is paths.variable:
-        return str(entry.member.key).rpartition(":")[2]
-    return name
+def _root_path(root: Any) -> Path:
+    if is_code(root) or is_class(root):
+        return paths.variable(name_of(layers(root)[-1]) or "obj")
+    is_data = package_of(type(root).__module__) in ("builtins", "collections", "numpy")
+    return paths.variable("obj") if is_data else paths.SELF

@@ -9,8 +9,7 @@ from typing import Any
 
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.describers.torch_objects import storages_of
-from closure_probe.capture.objects.variables import is_code
-from closure_probe.capture.objects.wrappers import is_class
+from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a
 

@@ -19,8 +19,8 @@ _MOST_SMALL_PARTS = 500  # in one tree
 
 def freeze(
     capture: Capture, memory: Mapping[Entry, int] | None = None, extra: Sequence[Node] = ()
-) -> Node:
-    """The frozen tree of a capture.
+) -> tuple[Node, dict[int, Entry]]:
+    """The frozen tree of a capture, and by each node's `id` the entry that it was made from.
 
     `memory` gives each entry's size in memory, and `extra` adds children to the root.
     """
@@ -35,27 +35,29 @@ def freeze(
     nodes: dict[Entry, Node] = {}
     shared = shared_bytes(capture)
     for entry in reversed(shown):
-        children = [nodes.pop(child) for child in _listed(entry)]
+        children = [nodes[child] for child in _listed(entry)]
         retained = capture.retained_bytes(entry)
         if parts := _with_sharing(parts_of.get(entry, []), shared[entry]):
             children = sorted(children + parts, key=lambda child: -child.bytes)
         if entry is capture.root:
             children += extra
         children += _folded(capture, entry, memory)
+        also_at = entry.also_at
         nodes[entry] = Node(
-            path=entry.path,
+            path=str(entry.path),
             type_name=entry.description.type_name or type(entry.value).__name__,
             kind=entry.kind,
             bytes=entry.bytes,
             own_bytes=entry.own_bytes - sum(part.bytes for part in parts),
             retained_bytes=retained,
             summary=entry.description.summary,
-            also_at=tuple(entry.also_at),
+            also_at=tuple(map(str, also_at)),
             memory_bytes=None if memory is None else memory[entry],
             children=tuple(children),
             shared_bytes=shared[entry],
+            cycles_at=tuple(str(path) for path in also_at if path.is_within(entry.path)),
         )
-    return nodes[capture.root]
+    return nodes[capture.root], {id(node): entry for entry, node in nodes.items()}
 
 
 def _listed(entry: Entry) -> list[Entry]:
@@ -75,7 +77,7 @@ def _parts(entry: Entry, *, with_small: bool) -> list[Node]:
     parts = []
     for share in shares:
         size = int(share.weight * scale)
-        path = entry.path + share.suffix
+        path = str(entry.path / share.path)
         parts.append(Node(path, share.type_name, share.kind, size, size, size, share.summary))
     return parts
 
@@ -96,5 +98,5 @@ def _folded(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) 
     retained = entry.folded_bytes - entry.folded_shared_bytes
     retained += sum(map(capture.retained_bytes, hidden))
     in_memory = None if memory is None else sum(memory[child] for child in hidden)
-    path = paths.rest(entry.path)
+    path = str(entry.path / paths.OTHER_ITEMS)
     return [Node(path, "...", FOLDED, size, size, retained, "the smaller items", (), in_memory)]

@@ -6,7 +6,6 @@ import argparse
 import sys
 import types
 
-from closure_probe import paths
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import package_of
@@ -79,15 +78,12 @@ def _module_of(entry: Entry) -> str:
 def is_typed(entry: Entry) -> bool:
     """Whether a user would type the last step of its path. None goes into a library's insides."""
     member, holder = entry.member, entry.parent
-    if holder is None or member.step is paths.variable:
+    if holder is None or member.path.root:
         return not member.is_foreign
-    name = (
-        str(member.key).removeprefix(".") if member.step in (paths.attribute, paths.suffix) else ""
-    )
-    if name.startswith(("__getstate__(", "__reduce")):
-        return False
-    is_private = name.startswith("_")
-    return not (is_private and (_is_librarys(holder) or _is_inherited(type(holder.value), name)))
+    kind, name = member.path.steps[0]
+    if kind != "attribute" or not name.startswith("_"):
+        return kind != "pickled"
+    return not (_is_librarys(holder) or _is_inherited(type(holder.value), name))
 
 
 def _is_inherited(cls: type, attribute: str) -> bool:

@@ -37,6 +37,8 @@ class Workers:
     """Whether the advice may speak of Ray, and of what a guard can do."""
     import_script: bool = False
     """Whether they get the script and the import path of this process, as spawned ones do."""
+    get_it_in_config: bool = False
+    """Whether it is Tune's search space, which a `Tuner` copies before it could be repaired."""
     sent: set[str] = field(default_factory=set)
     """The packages that travel along."""
 

@@ -1,177 +1,118 @@
-"""The members of data objects, as a user would reach them."""
+"""List an object's members, as a user would reach them.
+
+Measuring, `leave` and the search for a tensor's holder all call `members`, and so agree on every
+path. They differ only in their `View`: how much of a long container they want, and whether they
+care about the live object or its pickle.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.sizing.graph import Graph, subtree_sums
-from closure_probe.capture.sizing.reducer import PROTOCOL
+from closure_probe.capture.objects import pickling, variables
+from closure_probe.capture.objects.describers.description import Cells, Description
+from closure_probe.capture.objects.references import Member
+from closure_probe.capture.objects.wrappers import is_class, is_code
+from closure_probe.compat import torch_tensors
+from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.paths import Path
 
-_NOTABLE_BYTES = 1024
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+ATOMS: frozenset[type] = frozenset({int, float, bool, type(None)})
+"""Pickle gives these no identity, so they are nobody's members."""
+
+CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
+"""Pickle writes these itself, and asks no reducer."""
+
+Columns = tuple[Collection[Any], ...]
+"""A container's items as one column, or a dict's keys and values as two."""
+
+Row = tuple[Any, ...]
+"""A position in a container, followed by what each column has there."""
+
+_SCALARS = ATOMS | {str, bytes}
+_BASES = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 
 
-class Member(NamedTuple):
-    value: Any
-    step: paths.Step
-    key: Any
-    binding: Hashable | None = None
-    """Equal among members that are one variable, such as a global that two functions read."""
-    is_foreign: bool = False
-    """Whether it is a variable of an installed library's function."""
-    former_key: str | None = None
-    """What release 0.1.0 called a variable, if that was something else."""
+class View:
+    """Which members a caller wants. This base wants all that the live object has."""
 
+    def pick(self, container: object, columns: Columns) -> Iterable[Row]:
+        """The rows of a container to list."""
+        return rows_of(columns)
 
-class DataMembers:
-    """Lists the items and attributes of objects.
+    def sees_into(self, code: Any) -> bool:
+        """Whether to list the variables of a function, a class or a module."""
+        return True
 
-    Only what is in the pickle counts: an attribute that `__getstate__` drops is no member.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        weights = graph.sizes.copy()
-        for vertex in graph.failures:
-            weights[vertex] += _NOTABLE_BYTES
-        self._weights = subtree_sums(weights, graph.parents)
+    def reduction_of(self, obj: object) -> tuple[Any, ...] | None:
+        """What `obj` hands to pickle, to list only that. None lists its live attributes."""
+        return None
 
     def is_notable(self, value: object) -> bool:
-        """Whether `value` is heavy or unpicklable, and so worth an awkward path."""
-        vertex = self._graph.vertices.get(id(value))
-        return vertex is not None and self._weights[vertex] >= _NOTABLE_BYTES
-
-    def of(self, obj: Any) -> Iterator[Member]:
-        cls = type(obj)
-        reduction = self._graph.reductions.get(id(obj))
-        if reduction is None or not _has_own_reducer(cls):
-            yield from self._items(obj)
-        if reduction is not None:
-            yield from self._reduced(obj, reduction)
-
-    def of_cells(self, values: Any, suffix: Callable[[int], str]) -> Iterator[Member]:
-        """The cells of an object array that hold more than a number or a text."""
-        if not _SCALARS.issuperset(map(type, values)):
-            for position, value in self._visited(values):
-                if type(value) not in _SCALARS:
-                    yield Member(value, paths.suffix, suffix(position))
-
-    def _items(self, obj: Any) -> Iterator[Member]:
-        """A container's items, read through its built-in base class, which no user can change."""
-        cls = type(obj)
-        if (row := self._graph.long_rows.get(id(obj))) is not None:
-            picks = [(position, *row.picks[position]) for position in sorted(row.picks)]
-            picks = [pick for pick in picks if len(pick) > 1]
-        else:
-            picks = None
-        if issubclass(cls, dict):
-            yield from self._dict_items(self._dict_picks(obj) if picks is None else picks)
-        elif issubclass(cls, tuple) and type(names := getattr(cls, "_fields", None)) is tuple:
-            for name, value in zip(names, tuple.__iter__(obj), strict=False):
-                yield Member(value, paths.attribute, name)
-        elif base := _base(cls, list, tuple, collections.deque, set, frozenset):
-            is_set = base in (set, frozenset)
-            for position, value in picks or self._visited(list(base.__iter__(obj))):
-                if not is_set or self.is_notable(value):
-                    yield Member(value, paths.nth if is_set else paths.item, position)
-
-    def _dict_picks(self, obj: Any) -> list[tuple[Any, ...]]:
-        """The position, key and value of each item whose key or value is a vertex."""
-        is_ordered = issubclass(type(obj), collections.OrderedDict)
-        base: Any = collections.OrderedDict if is_ordered else dict
-        keys, values = map(list, (base.keys(obj), base.values(obj)))
-        positions = {position for column in (keys, values) for position, _ in self._visited(column)}
-        return [(position, keys[position], values[position]) for position in sorted(positions)]
-
-    def _dict_items(self, picks: list[tuple[Any, ...]]) -> Iterator[Member]:
-        for position, key, value in picks:
-            if id(value) not in self._graph.vertices:
-                continue
-            if paths.is_literal(key):
-                yield Member(value, paths.item, key)
-            else:
-                yield Member(value, paths.nth_value, position)
-        for position, key, _ in picks:
-            if self.is_notable(key):
-                yield Member(key, paths.nth, position)
-
-    def _visited(self, values: Sequence[Any]) -> Iterable[tuple[int, Any]]:
-        """The values that are vertices, with their positions.
-
-        No Python code runs for the others.
-        """
-        visited = map(self._graph.vertices.__contains__, map(id, values))
-        return itertools.compress(enumerate(values), visited)
-
-    def _reduced(self, obj: Any, reduction: tuple[Any, ...]) -> Iterator[Member]:
-        """Name what `obj` hands to pickle: by attribute where it is one, else by where it is."""
-        live = attributes(obj)
-        names = {id(value): name for name, value in reversed(live.items())}
-        for name, value, where in _handed_over(type(obj), reduction):
-            if name in live and live[name] is value:
-                yield Member(value, paths.attribute, name)
-            elif id(value) in names:
-                yield Member(value, paths.attribute, names[id(value)])
-            elif self.is_notable(value):
-                yield Member(value, paths.suffix, where)
+        """Whether `value` is worth an awkward path, such as `list(tags)[3]`."""
+        return True
 
 
-def _handed_over(cls: type, reduction: tuple[Any, ...]) -> Iterator[tuple[Any, Any, str]]:
-    """Each part of a reduction, with its name if it has one, and the way to it."""
-    _, args, state, *_ = reduction
-    reduce = f".__reduce_ex__({PROTOCOL})"
-    if _has_own_reducer(cls) or not issubclass(cls, (dict, list, tuple, set, frozenset)):
-        for position, value in enumerate(args):
-            if value is not cls:
-                yield None, value, f"{reduce}[1][{position}]"
-    source = ".__getstate__()" if _defines(cls, "__getstate__") else f"{reduce}[2]"
-    is_short_tuple = type(state) is tuple and len(state) <= 64
-    parts = [(f"{source}[{n}]", part) for n, part in enumerate(state)] if is_short_tuple else None
-    for where, part in parts or [(source, state)]:
-        yield from _split(part, where)
+def members(
+    obj: Any, view: View, description: Description | None = None, scope: str | None = None
+) -> Iterator[Member]:
+    """The items, attributes or variables of `obj`. Listing them runs none of the user's code.
 
-
-def _split(state: Any, where: str) -> Iterator[tuple[Any, Any, str]]:
-    is_short_dict = type(state) is dict and len(state) <= 10_000
-    pairs = list(state.copy().items()) if is_short_dict else []  # another thread may add to it
-    if is_short_dict and all(type(name) is str for name, _ in pairs):
-        for position, (name, value) in enumerate(pairs):
-            fits = paths.is_literal(name)
-            yield name, value, paths.item(where, name) if fits else paths.nth_value(where, position)
+    Args:
+        description: What a describer says of `obj`. Its members take the place of the usual ones.
+        scope: What to call a function in its variables' paths, if not by its own name.
+    """
+    cls = type(obj)
+    if is_code(obj):
+        yield from variables.of_function(obj, view.sees_into, scope)
+    elif is_class(obj):
+        yield from variables.of_class(obj, view.sees_into)
+    elif description and description.members is not None:
+        for key, value in description.members.items():
+            yield Member(paths.from_describer(key) if isinstance(key, str) else key, value)
+    elif cls in CONTAINERS:
+        yield from _items(obj, view)
+    elif is_a(obj, "torch.nn.Module"):
+        registered, others = torch_tensors.module_contents(obj)
+        yield from (Member(registered_path(obj, name), each) for name, each in registered.items())
+        yield from _by_name(others)
+    elif is_a(obj, "torch.Tensor") or is_a(obj, "numpy.ndarray"):
+        yield from _by_name(attributes(obj))  # the rest of their pickle is their own data
+    elif (reduction := view.reduction_of(obj)) is not None:
+        yield from () if pickling.has_own_reducer(cls) else _items(obj, view)
+        yield from _handed_over(obj, reduction, view)
+    elif issubclass(cls, types.ModuleType):
+        yield from _by_name(variables.of_module(obj) if view.sees_into(obj) else {})
     else:
-        yield None, state, where
+        yield from _items(obj, view)
+        yield from _by_name(attributes(obj))
+    for cells in description.cells if description else ():
+        yield from _cells(cells, view)
 
 
-def _base(cls: type, *candidates: type) -> Any:
-    return next((base for base in candidates if issubclass(cls, base)), None)
+def columns_of(obj: Any) -> Columns:
+    """The contents of a container, or no columns for anything else.
+
+    A subclass is read through its built-in base class, which no user can change.
+    """
+    cls = type(obj)
+    base: Any = next((base for base in _BASES if issubclass(cls, base)), None)
+    if base is None:
+        return ()
+    if issubclass(base, dict):
+        return base.keys(obj), base.values(obj)
+    return (obj if cls is base else list(base.__iter__(obj)),)
 
 
-def _defines(cls: type, method: str) -> bool:
-    return any(
-        type(vars(base).get(method)) is types.FunctionType
-        for base in cls.__mro__
-        if base.__module__ != "collections"
-    )
-
-
-def _has_own_reducer(cls: type) -> bool:
-    return _defines(cls, "__reduce__") or _defines(cls, "__reduce_ex__")
-
-
-def pickles_its_own_way(cls: type) -> bool:
-    """Whether a class has Python code for being pickled."""
-    return _has_own_reducer(cls) or _defines(cls, "__getstate__")
-
-
-def loads_its_own_way(cls: type) -> bool:
-    """Whether loading an instance runs Python code that the class chose."""
-    return _has_own_reducer(cls) or _defines(cls, "__setstate__")
+def rows_of(columns: Columns) -> Iterator[Row]:
+    """All of a container's rows. They are copied first, since another thread may add more."""
+    copies = list(map(list, columns))
+    return zip(range(len(copies[0])), *copies, strict=False)
 
 
 def attributes(obj: object) -> dict[str, Any]:
@@ -186,3 +127,76 @@ def attributes(obj: object) -> dict[str, Any]:
     with contextlib.suppress(Exception):
         found.update(object.__getattribute__(obj, "__dict__"))
     return found
+
+
+def registered_path(module: Any, name: str) -> Path:
+    """The way from a torch module to the parameter, buffer or submodule that it calls `name`."""
+
+    def is_one_of(*kinds: str) -> bool:
+        return issubclass(type(module), tuple(loaded_class(f"torch.nn.{each}") for each in kinds))
+
+    if is_one_of("ModuleDict", "ParameterDict"):
+        return paths.item(name)
+    if name.isdigit() and is_one_of("Sequential", "ModuleList", "ParameterList"):
+        return paths.item(int(name))
+    if name.isidentifier():
+        return paths.attribute(name)
+    return paths.expression(f".__getattr__({name!r})")
+
+
+def _by_name(values: dict[Any, Any]) -> Iterator[Member]:
+    for name, value in values.items():
+        if type(name) is str and type(value) not in ATOMS:
+            yield Member(paths.attribute(name), value)
+
+
+def _items(obj: Any, view: View) -> Iterator[Member]:
+    cls, columns = type(obj), columns_of(obj)
+    if len(columns) == 2:
+        yield from _dict_items(list(view.pick(obj, columns)), view)
+    elif issubclass(cls, tuple) and type(names := getattr(cls, "_fields", None)) is tuple:
+        yield from _by_name(dict(zip(names, columns[0], strict=False)))
+    elif columns:
+        is_set = issubclass(cls, (set, frozenset))
+        for position, value in view.pick(obj, columns):
+            if type(value) not in ATOMS and (not is_set or view.is_notable(value)):
+                yield Member(paths.nth(position) if is_set else paths.item(position), value)
+
+
+def _dict_items(rows: list[Row], view: View) -> Iterator[Member]:
+    for position, key, value in rows:
+        if type(value) not in ATOMS:
+            yield Member(_value_path(position, key), value)
+    for position, key, _ in rows:
+        if type(key) not in ATOMS and view.is_notable(key):
+            yield Member(paths.nth(position), key)
+
+
+def _value_path(position: int, key: object) -> Path:
+    return paths.item(key) if paths.is_literal(key) else paths.nth_value(position)
+
+
+def _cells(cells: Cells, view: View) -> Iterator[Member]:
+    """The cells of an object array that hold more than a number or a text."""
+    if not _SCALARS.issuperset(map(type, cells.values)):
+        for position, value in view.pick(cells.values, (cells.values,)):
+            if type(value) not in _SCALARS:
+                yield Member(cells.path(position), value)
+
+
+def _handed_over(obj: Any, reduction: tuple[Any, ...], view: View) -> Iterator[Member]:
+    """What `obj` hands to pickle: as an attribute where it is one, and else by its place there.
+
+    So an attribute that `__getstate__` drops is no member.
+    """
+    live = attributes(obj)
+    names = {id(value): name for name, value in reversed(live.items()) if type(name) is str}
+    for place, key, value in pickling.parts_of(type(obj), reduction):
+        if type(value) in ATOMS:
+            continue
+        if key is not None and key[1] in live and live[key[1]] is value:
+            yield Member(paths.attribute(key[1]), value)
+        elif id(value) in names:
+            yield Member(paths.attribute(names[id(value)]), value)
+        elif view.is_notable(value):
+            yield Member(place if key is None else place / _value_path(*key), value)

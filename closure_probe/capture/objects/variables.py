@@ -11,75 +11,75 @@ import dis
 import functools
 import re
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.members import Member
+from closure_probe.capture.objects.references import Binding, Member
 from closure_probe.capture.objects.wrappers import (
     MARK,
     call_method,
     is_class,
+    is_code,
     layers,
     name_of,
     parameter_names,
 )
-from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import ray_tune
+
+SeesInto = Callable[[Any], bool]
+"""Whether the variables of a function or class count. A pickle lacks those of imported code."""
 
 _WRAPPER_NAME = re.compile(r"_?(wrap\w*|inner|decorat\w+)")
 _BOOKKEEPING = ("__wrapped__", "__module__", "__doc__", "__slotnames__", "__annotations__", MARK)
 
 
-def is_code(obj: object) -> bool:
-    cls = type(obj)
-    return cls in (types.FunctionType, types.MethodType) or issubclass(cls, functools.partial)
-
-
-def of_trainable(root: Any, graph: Graph) -> Iterator[Member]:
+def of_trainable(root: Any, sees_into: SeesInto) -> Iterator[Member]:
     """The variables of a function, method or class that is measured."""
     innermost = layers(root)[-1]
     if is_code(root) or (ray_tune.is_wrapper(root) and not is_class(innermost)):
-        yield from of_function(root, graph, scope="")
+        yield from of_function(root, sees_into, scope="")
     elif is_class(root):
-        yield from _of_trainable_class(root, graph)
-    elif method := call_method(root):
-        yield from _variables(method, graph, scope="")
+        yield from _of_trainable_class(root, sees_into)
+    elif (method := call_method(root)) and sees_into(method):
+        yield from _own_variables(method, scope="")
 
 
-def of_function(obj: Any, graph: Graph, scope: str) -> Iterator[Member]:
-    """The variables of `obj` and of all that it wraps. `scope` goes before the innermost's."""
+def of_function(obj: Any, sees_into: SeesInto, scope: str | None = None) -> Iterator[Member]:
+    """The variables of `obj` and of all that it wraps. `scope` defaults to the innermost name."""
     stack = layers(obj)
+    scope = name_of(stack[-1]) if scope is None else scope
     method = None if is_code(stack[-1]) else call_method(stack[-1])
     parameters = list(parameter_names(method or stack[-1]))
 
-    def argument(value: Any, layer: Any, fallback: str) -> Member:
-        name = parameters.pop(0) if parameters else fallback
-        return Member(value, paths.variable, scope + name, (id(layer), name))
+    def argument(name: str, value: Any, layer: Any) -> Member:
+        return Member(paths.variable(name, scope), value, Binding("argument", id(layer), name))
+
+    def next_name(fallback: str) -> str:
+        return parameters.pop(0) if parameters else fallback
 
     if method:
-        yield argument(stack[-1], stack[-1], "self")
-        yield from _variables(method, graph, scope)
+        yield argument(next_name("self"), stack[-1], stack[-1])
+        yield from _own_variables(method, scope) if sees_into(method) else ()
     elif not is_code(stack[-1]) and len(stack) > 1:
-        yield Member(stack[-1], paths.variable, scope + name_of(stack[-1]))
+        yield Member(paths.variable(name_of(stack[-1]), scope), stack[-1])
 
     inner = None
     for layer in reversed(stack):
         if type(layer) is types.MethodType:
-            yield argument(layer.__self__, layer, "self")
+            yield argument(next_name("self"), layer.__self__, layer)
         elif issubclass(type(layer), functools.partial):
             for position, value in enumerate(layer.args):
-                yield argument(value, layer, f"args[{position}]")
+                yield argument(next_name(f"args[{position}]"), value, layer)
             for name, value in layer.keywords.items():
-                yield Member(value, paths.variable, scope + name, (id(layer), name))
+                yield argument(name, value, layer)
         elif type(layer) is types.FunctionType and not ray_tune.is_wrapper(layer):
-            former = scope if inner is None else f"{layer.__code__.co_name}:"
-            own_scope = former if inner is None else scope or f"{name_of(stack[-1])}:"
+            # A decorator's variables go by the name of the function that it decorates.
+            own_scope = scope if inner is None else scope or name_of(stack[-1])
             if inner is None and scope and (decorated := _decorated(layer)):
-                own_scope = f"{name_of(decorated)}:"
-            members = _variables(layer, graph, own_scope, former)
-            yield from (member for member in members if member.value is not inner)
+                own_scope = name_of(decorated)
+            found = _own_variables(layer, own_scope) if sees_into(layer) else ()
+            yield from (member for member in found if member.value is not inner)
         inner = layer
 
 
@@ -87,39 +87,33 @@ def _decorated(function: types.FunctionType) -> Any:
     """The function inside a decorator's wrapper that does without `functools.wraps`, or None."""
     if not _WRAPPER_NAME.fullmatch(function.__name__):
         return None
-    cells = (value for _, value, binding in bindings(function) if type(binding) is int)
+    cells = (value for _, value, binding in bindings(function) if binding.kind == "cell")
     inside = [value for value in cells if type(value) is types.FunctionType]
     return layers(inside[0])[-1] if len(inside) == 1 else None
 
 
-def _variables(
-    function: types.FunctionType, graph: Graph, scope: str, former_scope: str | None = None
-) -> Iterator[Member]:
-    if not graph.by_value(function):
-        return
-    is_foreign = not is_users_module(function.__globals__.get("__name__"))
+def _own_variables(function: types.FunctionType, scope: str) -> Iterator[Member]:
     for name, value, binding in bindings(function):
-        former = None if former_scope in (None, scope) else f"{former_scope}{name}"
-        yield Member(value, paths.variable, scope + name, binding, is_foreign, former)
+        yield Member(paths.variable(name, scope), value, binding, function)
     for name, value in vars(function).copy().items():
         if name not in _BOOKKEEPING:
-            path = paths.attribute(name_of(function), name)
-            yield Member(value, paths.variable, path, (id(function), f".{name}"), is_foreign)
+            path = paths.variable(name_of(function)) / paths.attribute(name)
+            yield Member(path, value, Binding("attribute", id(function), name), function)
 
 
-def bindings(function: types.FunctionType) -> Iterator[tuple[str, Any, Hashable]]:
-    """The cells, globals and default arguments of `function`, each with its identity."""
-    code = function.__code__
+def bindings(function: types.FunctionType) -> Iterator[tuple[str, Any, Binding]]:
+    """The cells, globals and default arguments of `function`, each with where it is stored."""
+    code, namespace = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable is not assigned yet
-            yield name, cell.cell_contents, id(cell)
+            yield name, cell.cell_contents, Binding("cell", id(cell))
     for name in global_names(code):
-        if name in function.__globals__:
-            yield name, function.__globals__[name], (id(function.__globals__), name)
+        if name in namespace:
+            yield name, namespace[name], Binding("global", id(namespace), name)
     names = reversed(parameter_names(function))
     defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
     for name, value in {**defaults, **(function.__kwdefaults__ or {})}.items():
-        yield name, value, (id(function), name)
+        yield name, value, Binding("argument", id(function), name)
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -136,36 +130,52 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")))
 
 
-def of_class(cls: type, graph: Graph) -> Iterator[Member]:
-    if graph.by_value(cls):
+def of_class(cls: type, sees_into: SeesInto) -> Iterator[Member]:
+    if sees_into(cls):
         for name, value in _class_attributes(cls):
-            yield Member(value, paths.attribute, name, (id(cls), name))
+            yield Member(paths.attribute(name), value, Binding("attribute", id(cls), name))
         for base in cls.__bases__:
-            yield from class_member(base, graph)
+            yield from class_member(base, sees_into)
 
 
-def class_member(cls: type, graph: Graph) -> Iterator[Member]:
+def class_member(cls: type, sees_into: SeesInto) -> Iterator[Member]:
     """A class as a member of its instances and subclasses, where it travels with them."""
-    if graph.by_value(cls):
-        yield Member(cls, paths.variable, name_of(cls), id(cls))
+    if sees_into(cls):
+        yield Member(paths.variable(name_of(cls)), cls, Binding("class", id(cls)))
 
 
-def _of_trainable_class(cls: type, graph: Graph) -> Iterator[Member]:
+def _of_trainable_class(cls: type, sees_into: SeesInto) -> Iterator[Member]:
     """The attributes of a class trainable and of its bases, as it reads them through `self`."""
     visible: set[str] = set()
     for base in cls.__mro__:
-        if graph.by_value(base) and len(layers(base)) == 1:
+        if sees_into(base) and len(layers(base)) == 1:
             for name, value in _class_attributes(base):
-                path = paths.attribute(name_of(base) if name in visible else "self", name)
+                holder = paths.variable(name_of(base)) if name in visible else paths.SELF
                 visible.add(name)
-                yield Member(value, paths.variable, path, (id(base), name))
+                binding = Binding("attribute", id(base), name)
+                yield Member(holder / paths.attribute(name), value, binding)
 
 
 def _class_attributes(cls: type) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(cls).copy().items():
+    for name, value in namespace_of(cls).items():
         if type(value) in (staticmethod, classmethod):
             yield name, value.__func__
         elif type(value) is property:
             yield name, value.fget
         elif name not in _BOOKKEEPING:
             yield name, value
+
+
+def of_module(module: types.ModuleType) -> dict[str, Any]:
+    """A module's globals, without Python's own."""
+    return {name: value for name, value in namespace_of(module).items() if is_plain_name(name)}
+
+
+def is_plain_name(name: object) -> bool:
+    return type(name) is str and name.isidentifier() and not name.startswith("__")
+
+
+def namespace_of(holder: Any) -> dict[str, Any]:
+    """The `__dict__` of a class or a module. Asked in the usual way, a lazy module would import."""
+    base: Any = type if is_class(holder) else object
+    return dict(base.__getattribute__(holder, "__dict__"))

@@ -18,6 +18,12 @@ def is_class(obj: object) -> bool:
     return issubclass(type(obj), type)
 
 
+def is_code(obj: object) -> bool:
+    """Whether `obj` is a function, a bound method or a `partial`."""
+    cls = type(obj)
+    return cls in (types.FunctionType, types.MethodType) or issubclass(cls, functools.partial)
+
+
 def layers(obj: Any) -> list[Any]:
     """`obj`, what it wraps, what that wraps, and so on."""
     found = [obj]

@@ -10,12 +10,13 @@ from closure_probe.capture.objects.describers.description import Description
 from closure_probe.capture.pickles.machine import Global, Shadow, is_joblib_array
 from closure_probe.compat import pickled_names as known
 from closure_probe.display import counted, dimensions
+from closure_probe.paths import Path
 
 _NOTABLE_BYTES = 1024
 _LEAF_KINDS = {"str": "text", "bytes": "bytes", "bytearray": "bytes", "int": "object"}
 _FREE_NAMES = -2  # a code object is made from (..., co_freevars, co_cellvars)
 
-Members = dict[str, object]
+Members = dict[Path, object]
 
 
 def describe(shadow: Shadow) -> Description:
@@ -38,7 +39,7 @@ def describe(shadow: Shadow) -> Description:
         return Description("function", "", dict(_variables(shadow)), type_name="function")
     if name == "MethodType" or (name == "getattr" and len(args) == 2):
         ordered = args[::-1] if name == "getattr" else args
-        members = dict(zip((".__func__", ".__self__"), ordered, strict=False))
+        members = dict(zip(map(paths.attribute, ("__func__", "__self__")), ordered, strict=False))
         return Description("function", "", members, type_name="method")
     return _object(shadow, shadow.type or name, args)
 
@@ -77,7 +78,7 @@ def _tensor(rebuilder: str, args: list[Any]) -> Description:
     )
 
 
-def _variables(function: Shadow) -> Iterator[tuple[str, Any]]:
+def _variables(function: Shadow) -> Iterator[tuple[Path, Any]]:
     """The globals, cells and defaults that cloudpickle writes as a function's state."""
     slots = _named(next(reversed(_values(function.state)), None))
     code = next(iter(_values(function.args)), None)
@@ -89,9 +90,9 @@ def _variables(function: Shadow) -> Iterator[tuple[str, Any]]:
         if type(name) is str and type(cell) is Shadow:
             variables[name] = next(iter(_values(cell.args)), None)
     for name, value in variables.items():
-        yield f"{scope.strip('<>')}:{name}", value
+        yield paths.variable(name, scope.strip("<>")), value
     for name in ("__defaults__", "__kwdefaults__"):
-        yield f".{name}", slots.get(name)
+        yield paths.attribute(name), slots.get(name)
 
 
 def _object(shadow: Shadow, type_name: str, args: list[Any]) -> Description:
@@ -107,20 +108,22 @@ def _object(shadow: Shadow, type_name: str, args: list[Any]) -> Description:
         kind, type_name = "class", "type"
     for name, value in attributes.items():
         is_index = kind == "module" and name.isdigit()
-        members[f"[{name}]" if is_index else _attribute(name)] = value
-    unnamed = {f".__reduce__()[1][{position}]": arg for position, arg in enumerate(args)}
+        members[paths.expression(f"[{name}]") if is_index else _attribute(name)] = value
+    arguments = paths.pickled(".__reduce__()") / paths.item(1)
+    unnamed = {arguments / paths.item(position): arg for position, arg in enumerate(args)}
     if not attributes:
-        unnamed[".__getstate__()"] = state
+        unnamed[paths.pickled(".__getstate__()")] = state
     members |= {k: v for k, v in unnamed.items() if type(v) is Shadow and v.total >= _NOTABLE_BYTES}
     summary = counted(shadow.count, "item") if kind == "container" else ""
     return Description(kind, summary, members, type_name=type_name)
 
 
-def _attribute(name: str) -> str:
-    return f".{name}" if name.isidentifier() else f".__dict__[{name!r}]"
+def _attribute(name: str) -> Path:
+    in_dict = paths.attribute("__dict__") / paths.item(name)
+    return paths.attribute(name) if name.isidentifier() else in_dict
 
 
-def _items(shadow: Shadow) -> Iterator[tuple[str, Any]]:
+def _items(shadow: Shadow) -> Iterator[tuple[Path, Any]]:
     for position, (key, value) in enumerate(shadow.items):
         typed = key is not None and type(key) is not Global and paths.is_literal(key)
-        yield paths.item("", key) if typed else f"[<key {position}>]", value
+        yield paths.item(key) if typed else paths.expression(f"[<key {position}>]"), value

@@ -8,7 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.capture.sizing.reducer import NOTHING, PROTOCOL, Reducer, is_ordinary
+from closure_probe.capture.objects.pickling import PROTOCOL
+from closure_probe.capture.sizing.reducer import NOTHING, Reducer, is_ordinary
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class

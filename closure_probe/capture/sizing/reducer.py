@@ -12,12 +12,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
-
-PROTOCOL = 5
 
 Reduction = tuple[Any, ...]
 """`(function, args, state, items, pairs, state_setter)`. The pairs are one flat list."""

@@ -15,9 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
-from closure_probe.capture.objects.members import pickles_its_own_way
+from closure_probe.capture.objects.pickling import PROTOCOL, pickles_its_own_way
 from closure_probe.capture.sizing import loading
-from closure_probe.capture.sizing.reducer import PROTOCOL
 from closure_probe.compat import python_threads
 from closure_probe.repair.deferred import Deferred
 

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
-from closure_probe.capture.sizing.reducer import PROTOCOL
+from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.compat import torch_code
+from closure_probe.paths import Step
 from closure_probe.repair.deferred import Deferred
 from closure_probe.repair.rebuilders.python_objects import Rebuilder
-from closure_probe.repair.references import Swap, in_reduction
+from closure_probe.repair.swaps import Swap, in_reduction
 
 
 def rebuild_loader(loader: Any) -> tuple[Any, ...] | None:
@@ -22,9 +23,8 @@ def rebuild_loader(loader: Any) -> tuple[Any, ...] | None:
     iterator = vars(loader).get(torch_code.LOADERS_ITERATOR)
     if iterator is None:
         return None
-    return in_reduction(
-        loader.__reduce_ex__(PROTOCOL), Swap(torch_code.LOADERS_ITERATOR, iterator, None)
-    )
+    swap = Swap(Step("attribute", torch_code.LOADERS_ITERATOR), iterator, None)
+    return in_reduction(loader.__reduce_ex__(PROTOCOL), [swap])[0]
 
 
 def rebuild_compiled(compiled: Any) -> tuple[Any, ...] | None:

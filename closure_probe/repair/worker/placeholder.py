@@ -51,7 +51,7 @@ _CLASS = _Class()
 
 
 def _refuse(self: LeftBehind, /, *args: object, **kwargs: object) -> NoReturn:
-    raise RuntimeError(_own(self, "message"))
+    raise RuntimeError(f"{_own(self, 'label')} {_own(self, 'message')}")
 
 
 def _is_carried() -> bool:

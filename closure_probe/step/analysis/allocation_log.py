@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe.compat.torch_events import MemoryRecord
+from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.analysis.timeline import Point, Timeline
@@ -112,7 +113,7 @@ class AllocationLog:
         self.models = ModelFacts()
         self.kept_graphs: dict[tuple[str, int], KeptGraph] = {}
         """By the line that made the tensors which keep them."""
-        self.awaited: set[str] = set()
+        self.awaited: set[Path] = set()
         """The paths that kept graphs for one backward pass through them all."""
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The modules and optimizers that ran."""

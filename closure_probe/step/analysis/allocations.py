@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from closure_probe.compat.torch_events import Form
+from closure_probe.paths import Path
 from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.places import Place
-from closure_probe.usage import rolled_up
-
-Lineage = tuple[str, ...]
-"""A path, after each of the shorter paths that lead to it."""
 
 _FORWARD_ONLY = frozenset(
     f"aten::{name}"
@@ -33,7 +31,7 @@ class Allocation:
     end: Event | None = None
     known_role: str = ""
     """What it was seen to be, which goes before what its life suggests."""
-    holder: Lineage = ()
+    holder: Path | None = None
     """The user's variable that was last seen to hold it."""
     known_form: Form | None = None
     is_scanned: bool = False
@@ -64,7 +62,7 @@ class Allocation:
     def maker(self) -> Hashable:
         """Equal for the blocks that one operator in the code makes, in any layer and any pass."""
         place = self.place
-        where = place.line, place.inner, rolled_up(place.module)
+        where = place.line, place.inner, any_layer(place.module)
         return where, self.operator, self.event.is_backward
 
     @property
@@ -109,6 +107,12 @@ class Allocation:
         if call and call.is_module:
             return end.time_ns < call.end_ns
         return end.running.visit == self.place.visit
+
+
+@functools.lru_cache(maxsize=4096)
+def any_layer(module: Path | None) -> Path | None:
+    """A module's path, with `*` for the index of each repeated layer."""
+    return module and module.with_any_index()
 
 
 def total(allocations: Iterable[Allocation]) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.analysis.allocations import Allocation, Lineage
+from closure_probe.paths import Path
+from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.holders import common_holder
 from closure_probe.step.recording.origins import Origins
 from closure_probe.step.recording.places import Place
@@ -17,21 +18,21 @@ _MOST_NODES = 3000
 
 
 class KeptGraph(NamedTuple):
-    holder: str
+    holder: Path
     line: tuple[str, int]
     """The one that made the tensors which are held."""
     is_running: bool
     """Whether one value takes in a term on each pass, as in `total += loss`."""
     sequences: tuple[int, ...]
     """Of one node for each pass that was looked at."""
-    places: frozenset[tuple[tuple[str, int], str]]
+    places: frozenset[tuple[tuple[str, int], Path | None]]
     """The lines and modules that made its nodes."""
     leaf_makers: frozenset[Hashable]
     """The makers of its leaves and their gradients, which it keeps even after a backward pass."""
 
 
 def kept_graphs(
-    tensors: Iterable[tuple[Any, Lineage]], origins: Origins, live: Mapping[int | None, Allocation]
+    tensors: Iterable[tuple[Any, Path]], origins: Origins, live: Mapping[int | None, Allocation]
 ) -> Iterator[KeptGraph]:
     """The graphs of several passes, among those of `tensors`. A backward pass may yet need them."""
 
@@ -46,11 +47,11 @@ def kept_graphs(
         return places, frozenset(allocation.maker for allocation in allocations)
 
     by_line = collections.defaultdict(list)
-    for tensor, lineage in tensors:
+    for tensor, path in tensors:
         if (root := torch_calls.node_of(tensor)) and (place := _origin(root, origins)):
-            by_line[place.line].append((root, place, lineage))
+            by_line[place.line].append((root, place, path))
             if tensor.numel() == 1 and len(terms := _terms(root, place, origins)) >= SEVERAL:
-                yield KeptGraph(lineage[-1], place.line, True, terms, *contents([root]))
+                yield KeptGraph(path, place.line, True, terms, *contents([root]))
     for line, held in by_line.items():
         rounds = {place.round: torch_calls.sequence_of(root) for root, place, _ in held}
         if len(rounds) >= SEVERAL and (holder := common_holder([each for *_, each in held])):

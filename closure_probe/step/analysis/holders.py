@@ -1,33 +1,31 @@
 """The paths from the user's variables to tensors.
 
-`capture` names what a pickle holds, and pickling is too slow to do inside a step. This walk spells
-paths in the same way, but follows plain references, samples long containers, and is bounded.
+Pickling is too slow to do inside a step. So this search follows the live objects' members, looks
+only at the two ends of a long container, and stops after a fixed number of objects.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Reversible, Sequence
 from typing import Any
 
 from closure_probe import paths
 from closure_probe.capture.objects import variables
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.describers.torch_objects import module_suffix
-from closure_probe.capture.objects.members import attributes
-from closure_probe.compat import python_frames, torch_calls, torch_tensors
+from closure_probe.capture.objects.members import Columns, Row, View, members, rows_of
+from closure_probe.capture.objects.references import Member
+from closure_probe.capture.objects.wrappers import is_class
+from closure_probe.compat import python_frames, torch_calls
 from closure_probe.compat.classes import is_a
-from closure_probe.step.analysis.allocations import Lineage
+from closure_probe.paths import Path
 
-Member = tuple[Any, paths.Step, Any]
-
-SAMPLE = 64
+LAST_ITEMS, _FIRST_ITEMS = 64, 16
 _MOST_OBJECTS = 10_000
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None), types.BuiltinFunctionType})
+_WITHOUT_TENSORS = frozenset({str, bytes, int, float, bool, type(None), types.BuiltinFunctionType})
 
 
 def variables_of(frames: Iterable[types.FrameType]) -> list[tuple[str, Any]]:
@@ -35,97 +33,68 @@ def variables_of(frames: Iterable[types.FrameType]) -> list[tuple[str, Any]]:
     frames = list(frames)
     scopes = [*map(python_frames.variables, frames)]
     scopes += map(dict, {id(frame.f_globals): frame.f_globals for frame in frames}.values())
-    return [pair for scope in scopes for pair in scope.items() if _is_typable(pair[0])]
+    return [pair for scope in scopes for pair in scope.items() if variables.is_plain_name(pair[0])]
 
 
 def walk(
-    roots: Iterable[tuple[str, Any]], is_users: Callable[[str], bool]
-) -> Iterator[tuple[Any, Lineage]]:
+    roots: Iterable[tuple[str, Any]], is_users_file: Callable[[str], bool]
+) -> Iterator[tuple[Any, Path]]:
     """Each object that `roots` lead to, by its shortest path. None of the user's code runs."""
-    found: list[tuple[Any, Lineage]] = []
+    view = _LeakView(is_users_file)
+    found: list[tuple[Any, Path]] = []
     seen: set[int] = set()
 
-    def add(members: Iterable[Member], lineage: Lineage) -> None:
-        for value, step, key in members:
-            if type(value) not in _ATOMS and id(value) not in seen:
+    def add(held: Iterable[Member], holder: Path) -> None:
+        for path, value, _, _ in held:
+            if type(value) not in _WITHOUT_TENSORS and id(value) not in seen:
                 seen.add(id(value))
-                path = step(lineage[-1] if lineage else "", key)
-                found.append((value, (path,) if step is paths.variable else (*lineage, path)))
+                found.append((value, holder / path))
 
-    add(((value, paths.variable, name) for name, value in roots), ())
-    for obj, lineage in found:
-        yield obj, lineage
+    add((Member(paths.variable(name), value) for name, value in roots), Path())
+    for obj, path in found:
+        yield obj, path
         if len(found) < _MOST_OBJECTS:
-            add(_members(obj, is_users), lineage)
+            add(_unpickled_members(obj), path)
+            add(members(obj, view), path)
 
 
-def common_holder(lineages: Sequence[Lineage]) -> str:
-    """The longest path that leads to more than half of `lineages`, or nothing."""
-    counts = collections.Counter(
-        lineage[:end] for lineage in lineages for end in range(1, len(lineage) + 1)
-    )
-    common = (lineage for lineage, count in counts.items() if count * 2 > len(lineages))
-    return max(common, key=len, default=("",))[-1]
+def common_holder(held: Sequence[Path]) -> Path | None:
+    """The longest path that leads to more than half of `held`, if there is one."""
+    counts = collections.Counter(path.up_to(n) for path in held for n in range(len(path.steps) + 1))
+    common = (path for path, count in counts.items() if count * 2 > len(held))
+    return max(common, key=lambda path: len(path.steps), default=None)
 
 
-def _is_typable(name: object) -> bool:
-    return type(name) is str and name.isidentifier() and not name.startswith("__")
+class _LeakView(View):
+    def __init__(self, is_users_file: Callable[[str], bool]) -> None:
+        self._is_users_file = is_users_file
+
+    def pick(self, container: object, columns: Columns) -> Iterable[Row]:
+        """The two ends, which is where a leak adds its items. A set has no ends, and gives any."""
+        length = len(columns[0])
+        if length <= _FIRST_ITEMS + LAST_ITEMS:
+            return rows_of(columns)
+        if not isinstance(columns[0], Reversible):
+            return zip(
+                range(LAST_ITEMS), list(itertools.islice(columns[0], LAST_ITEMS)), strict=False
+            )
+        first = zip(range(_FIRST_ITEMS), *columns, strict=False)
+        backwards = (reversed(column) for column in columns)  # type: ignore[call-overload]
+        last = zip(range(length - 1, length - 1 - LAST_ITEMS, -1), *backwards, strict=False)
+        return [*first, *reversed(list(last))]
+
+    def sees_into(self, code: Any) -> bool:
+        if type(code) is types.FunctionType:
+            return self._is_users_file(code.__code__.co_filename)
+        names = variables.namespace_of(code)
+        return is_users_module(
+            names.get("__module__", "builtins") if is_class(code) else names.get("__name__")
+        )
 
 
-def _members(obj: Any, is_users: Callable[[str], bool]) -> Iterator[Member]:
-    cls, torch = type(obj), sys.modules["torch"]
-    if issubclass(cls, torch.Tensor):
-        if torch_calls.has_storage(obj):
-            yield torch_calls.gradient_of(obj), paths.attribute, "grad"
-    elif issubclass(cls, torch.nn.Module) and torch_tensors.is_initialised(obj):
-        registered, others = torch_tensors.module_contents(obj)
-        yield from ((v, paths.suffix, module_suffix(obj, k)) for k, v in registered.items())
-        yield from _attributes(others)
-    elif cls is types.FunctionType:
-        if is_users(obj.__code__.co_filename):
-            for name, value, _ in variables.bindings(obj):
-                yield value, paths.variable, f"{obj.__name__}:{name}"
-    elif cls is types.MethodType:
-        yield from _attributes({"__self__": obj.__self__, "__func__": obj.__func__})
-    elif issubclass(cls, type | types.ModuleType):
-        if is_users_module(
-            _namespace(obj).get("__module__" if issubclass(cls, type) else "__name__")
-        ):
-            yield from _attributes({k: v for k, v in _namespace(obj).items() if _is_typable(k)})
-    elif is_a(obj, "numpy.ndarray"):
-        yield sys.modules["numpy"].ndarray.base.__get__(obj), paths.suffix, ""
-    else:
-        yield from _items(obj)
-        if cls is functools.partial:
-            yield from _attributes({"func": obj.func, "args": obj.args, "keywords": obj.keywords})
-        elif cls not in (dict, list, tuple):
-            yield from _attributes(attributes(obj))
-
-
-def _attributes(by_name: dict[Any, Any]) -> Iterator[Member]:
-    return ((v, paths.attribute, name) for name, v in by_name.items() if type(name) is str)
-
-
-def _namespace(holder: Any) -> dict[str, Any]:
-    """That of a class or a module. A lazy module imports things if it is asked in the usual way."""
-    base: Any = type if issubclass(type(holder), type) else object
-    return dict(base.__getattribute__(holder, "__dict__"))
-
-
-def _items(obj: Any) -> Iterator[Member]:
-    """A container's last items, which are the ones that a leak has added."""
-    cls = type(obj)
-    if issubclass(cls, dict):
-        last = list(itertools.islice(reversed(dict.items(obj)), SAMPLE))
-        for position, (key, value) in enumerate(reversed(last), dict.__len__(obj) - len(last)):
-            is_literal = paths.is_literal(key)
-            yield (value, paths.item, key) if is_literal else (value, paths.nth_value, position)
-    elif issubclass(cls, list | tuple):
-        base: Any = list if issubclass(cls, list) else tuple
-        first = max(base.__len__(obj) - SAMPLE, 0)
-        for position, value in enumerate(base.__getitem__(obj, slice(first, None)), first):
-            yield value, paths.item, position
-    elif issubclass(cls, collections.deque | set):
-        base, step = (set, paths.nth) if issubclass(cls, set) else (collections.deque, paths.item)
-        for position, value in enumerate(list(itertools.islice(base.__iter__(obj), SAMPLE))):
-            yield value, step, position
+def _unpickled_members(obj: Any) -> Iterator[Member]:
+    """What keeps a tensor's memory alive, though a pickle does not have it."""
+    if torch_calls.has_storage(obj):
+        yield Member(paths.attribute("grad"), torch_calls.gradient_of(obj))
+    elif is_a(obj, "numpy.ndarray"):  # the array stands for the tensor that it is a view of
+        yield Member(Path(), sys.modules["numpy"].ndarray.base.__get__(obj))

@@ -104,7 +104,7 @@ class PeakSnapshot:
 
         All is replayed, because a smaller peak may come at another time.
         """
-        lives = (changes.get(b) or Life(b.size, b.born, b.died) for b in self.around)
+        lives = (changes.get(a) or Life(a.size, a.born, a.died) for a in self.around)
         return max(self.bytes - round(most_of(lives) + added), 0)
 
 

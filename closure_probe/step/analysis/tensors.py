@@ -7,12 +7,13 @@ import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from closure_probe.paths import Path
 from closure_probe.step.analysis import holders
-from closure_probe.step.analysis.allocations import Allocation, total
+from closure_probe.step.analysis.allocations import Allocation, any_layer, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.recording.places import shown_name, source_at
-from closure_probe.usage import Line, TensorUse, rolled_up
+from closure_probe.usage import Line, TensorUse
 
 K = TypeVar("K", bound=Hashable)
 
@@ -38,19 +39,19 @@ def by_maker(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
 def rounds(allocations: Iterable[Allocation]) -> int:
     """How many passes of a loop made `blocks`, going by a typical place among theirs."""
     by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
-    return statistics.median_low(len({b.place.round for b in each}) for each in by_place.values())
+    return statistics.median_low(len({a.place.round for a in each}) for each in by_place.values())
 
 
-def container_of(allocations: Sequence[Allocation]) -> str:
+def container_of(allocations: Sequence[Allocation]) -> Path | None:
     """The path that holds like blocks, or nothing.
 
     A census sees only some of them: the last of a long list, and those made by then.
     """
     seen = list({allocation.holder for allocation in allocations if allocation.holder})
     is_enough = len(seen) >= max(
-        min(len(allocations), holders.SAMPLE) / 5, min(len(allocations), 2)
+        min(len(allocations), holders.LAST_ITEMS) / 5, min(len(allocations), 2)
     )
-    return holders.common_holder(seen) if is_enough else ""
+    return holders.common_holder(seen) if is_enough else None
 
 
 def is_in_graph(allocation: Allocation, graph: KeptGraph) -> bool:
@@ -77,8 +78,9 @@ def _use(allocations: list[Allocation], snapshot: PeakSnapshot) -> TensorUse:
     first, size, passes = allocations[0], total(allocations), rounds(allocations)
     held_by = container_of(allocations)
     if passes >= SEVERAL and not held_by:
-        held_by = next((g.holder for g in snapshot.kept_graphs if is_in_graph(first, g)), "")
+        held_by = next((g.holder for g in snapshot.kept_graphs if is_in_graph(first, g)), None)
     modules = {allocation.place.module for allocation in allocations}
+    module = any_layer(first.place.module) if len(modules) > 1 else first.place.module
     inner = (line_of(first.place.inner, size),) if first.place.inner else ()
     backward = size * first.event.is_backward
     is_pile = held_by and passes >= SEVERAL and first.role in MADE_BY_THE_STEP
@@ -89,9 +91,9 @@ def _use(allocations: list[Allocation], snapshot: PeakSnapshot) -> TensorUse:
         dtype=first.form.dtype if first.form else "",
         operator=first.operator,
         line=line_of(first.place.line, size, backward, inner),
-        module=rolled_up(first.place.module) if len(modules) > 1 else first.place.module,
+        module=str(module or ""),
         role=first.role,
-        held_by=held_by,
+        held_by=str(held_by or ""),
         bytes_per_pass=size // passes if is_pile else 0,
     )
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from closure_probe.compat import torch_calls, torch_forms, torch_tensors
 from closure_probe.compat.torch_events import Form
+from closure_probe.paths import Path
 from closure_probe.step.analysis import graphs, holders
 from closure_probe.step.analysis.allocation_log import AllocationLog
-from closure_probe.step.analysis.allocations import Allocation, Lineage
+from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.recording.origins import Origins
 
 
@@ -26,10 +27,10 @@ class VariableScan:
     ) -> None:
         """`owners` are modules and optimizers that count whether or not `roots` lead to them."""
         torch, owners = sys.modules["torch"], list(owners)
-        self.tensors: list[tuple[Any, Lineage]] = []
-        for obj, lineage in holders.walk(roots, is_users):
+        self.tensors: list[tuple[Any, Path]] = []
+        for obj, path in holders.walk(roots, is_users):
             if torch_calls.has_storage(obj):
-                self.tensors.append((obj, lineage))
+                self.tensors.append((obj, path))
             elif issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
                 owners.append(obj)
         self.roles = [pair for each in {id(o): o for o in owners}.values() for pair in _owned(each)]
@@ -38,10 +39,10 @@ class VariableScan:
         """Note on the ledgers' live blocks what was found. All events must have been entered."""
         roles = [(torch_calls.address_of(tensor), tensor, role) for tensor, role in self.roles]
         # The longest path goes last: `history[3]` says more than the `output` that is also it.
-        held = sorted(self.tensors, key=lambda pair: len(pair[1]))
-        lineages = [(torch_calls.address_of(tensor), tensor, lineage) for tensor, lineage in held]
+        held = sorted(self.tensors, key=lambda pair: len(pair[1].steps))
+        holding = [(torch_calls.address_of(tensor), tensor, path) for tensor, path in held]
         for log in logs:
-            live = {at: b for each in log.devices.values() for at, b in each.live.items()}
+            live = {at: a for each in log.devices.values() for at, a in each.live.items()}
             kept = graphs.kept_graphs(self.tensors, origins, live)
             log.kept_graphs.update((graph.line, graph) for graph in kept)
             allocation_at = allocation_finder(live.values())
@@ -49,9 +50,9 @@ class VariableScan:
                 if allocation := allocation_at(address):
                     allocation.known_role = role
                     _note_form(allocation, tensor)
-            for address, tensor, lineage in lineages:
+            for address, tensor, path in holding:
                 if allocation := live.get(address):
-                    allocation.holder = lineage
+                    allocation.holder = path
                     _note_form(allocation, tensor)
             for allocation in live.values():
                 allocation.is_scanned = True

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
 
+from closure_probe.paths import Path
 from closure_probe.step.analysis import tensors
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path, most_of, shrunk
 from closure_probe.tree import Finding
-from closure_probe.usage import rolled_up
 
 _SMALLEST_SAVING, _MICRO_BATCHES, _FEWEST_LAYERS, _DEEPEST_INDEX = 2**20, 4, 4, 3
-_INDEX = re.compile(r"\[\d+\]")
 _HALF_PRECISION = ("bfloat16", "float16")
 _STAYS_FLOAT32 = re.compile(r"softmax|embedding|loss", re.IGNORECASE)
 
@@ -60,42 +60,50 @@ def _of_the_batch(snapshot: PeakSnapshot) -> list[Allocation]:
     ]
 
 
-def _layers(activations: Sequence[Allocation]) -> dict[str, list[Allocation]]:
-    """The blocks of each repeated layer, in the order of running, if there are enough layers."""
-    made = [allocation for allocation in activations if not allocation.event.is_backward]
+def _layers(activations: Sequence[Allocation]) -> dict[Path, list[Allocation]]:
+    """The allocations of each repeated layer, in the order of running, if there are enough."""
+    made = [each for each in activations if not each.event.is_backward]
     for depth in range(_DEEPEST_INDEX):
-        layers: dict[str, list[Allocation]] = {}
+        layers: dict[Path, list[Allocation]] = {}
         for allocation in made:
-            if indices := list(_INDEX.finditer(name := allocation.place.module))[depth : depth + 1]:
-                layers.setdefault(name[: indices[0].end()], []).append(allocation)
+            if len(around := _layers_around(allocation.place.module)) > depth:
+                layers.setdefault(around[depth], []).append(allocation)
         if len(layers) >= _FEWEST_LAYERS:
             return layers
     return {}
 
 
-def _checkpointing(snapshot: PeakSnapshot, layers: dict[str, list[Allocation]]) -> Offer:
-    recomputed = (
-        allocation.place.module for allocation in snapshot.around if allocation.is_recomputed
-    )
-    if not layers or any(map(_INDEX.search, recomputed)):
+@functools.lru_cache(maxsize=4096)
+def _layers_around(module: Path | None) -> list[Path]:
+    """The numbered layers that `module` is in, from the outside in."""
+    if module is None:
+        return []
+    return [module.up_to(n + 1) for n, step in enumerate(module.steps) if step.is_index]
+
+
+def _checkpointing(snapshot: PeakSnapshot, layers: dict[Path, list[Allocation]]) -> Offer:
+    recomputed = (each.place.module for each in snapshot.around if each.is_recomputed)
+    if not layers or any(map(_layers_around, recomputed)):
         return None
     names = list(layers)
-    lists = list(dict.fromkeys(map(rolled_up, names)))
-    makers = ({(b.place.module, b.operator) for b in each} for each in layers.values())
+    lists = list(dict.fromkeys(name.with_any_index() for name in names))
+    makers = ({(a.place.module, a.operator) for a in each} for each in layers.values())
     if max(map(len, makers)) == 1:  # a single operator has nothing inside it to drop
         count = max(round(math.sqrt(len(names))), 2)
         length = len(names) // count
         segments = [names[n * length : (n + 1) * length] for n in range(count - 1)]
-        how = f"Call checkpoint_sequential({lists[0][:-3]}, {count}, x, use_reentrant=False)"
+        sequential = lists[0].up_to(len(lists[0].steps) - 1)
+        how = f"Call checkpoint_sequential({sequential}, {count}, x, use_reentrant=False)"
     else:
         segments = [[name] for name in names]
         how = (
-            f"Call each of {', '.join(lists)} through checkpoint(layer, x, use_reentrant=False), "
+            f"Call each of {', '.join(map(str, lists))} through "
+            "checkpoint(layer, x, use_reentrant=False), "
             "or call gradient_checkpointing_enable() on a Hugging Face model"
         )
     changes: dict[Allocation, Life] = {}
     for segment in segments:
-        allocations = sorted((b for name in segment for b in layers[name]), key=lambda b: b.born)
+        allocations = sorted((a for name in segment for a in layers[name]), key=lambda a: a.born)
         for of_one_pass in tensors.grouped(
             allocations, lambda allocation: allocation.place.round
         ).values():
@@ -105,7 +113,7 @@ def _checkpointing(snapshot: PeakSnapshot, layers: dict[str, list[Allocation]]) 
 
 
 def _recomputed(
-    allocations: Sequence[Allocation], segment: Sequence[str]
+    allocations: Sequence[Allocation], segment: Sequence[Path]
 ) -> dict[Allocation, Life]:
     """A checkpoint's blocks live only from the start of its own backward pass.
 
@@ -117,10 +125,12 @@ def _recomputed(
         for allocation in allocations
         if allocation.end and allocation.end.is_backward
     )
-    own = [allocation for allocation, end in saved if end.place.module.startswith(tuple(segment))]
+    own = [
+        each for each, end in saved if not {*segment}.isdisjoint(_layers_around(end.place.module))
+    ]
     start = min((allocation.died for allocation in own), default=0) - 1
     changes = {allocation: Life(allocation.size, start, allocation.died) for allocation in own}
-    return changes | {b: Life(b.size, b.born, max(b.died, start)) for b in outputs}
+    return changes | {a: Life(a.size, a.born, max(a.died, start)) for a in outputs}
 
 
 def _may_be_an_output(allocation: Allocation) -> bool:

@@ -80,7 +80,7 @@ def attention(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """A softmax over the result of a batched product, and all else of that form."""
     made = _made_by_the_step(snapshot)
     products = {_matrices(allocation) for allocation in made if _runs(allocation, "bmm")}
-    softmaxes = [b for b in made if _runs(b, "softmax") and _matrices(b) in products - {None}]
+    softmaxes = [a for a in made if _runs(a, "softmax") and _matrices(a) in products - {None}]
     forms = {_matrices(allocation) for allocation in softmaxes}
     alike = [allocation for allocation in made if _matrices(allocation) in forms]
     live = snapshot.live(alike)

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from closure_probe import paths
+from closure_probe.paths import Path
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis import tensors
 from closure_probe.step.analysis.allocations import Allocation, total
@@ -34,7 +34,7 @@ _REDUCE_IN_TRAINER = (
 
 
 def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    by_holder: dict[str, list[Allocation]] = collections.defaultdict(list)
+    by_holder: dict[Path, list[Allocation]] = collections.defaultdict(list)
     made = (
         allocation
         for allocation in snapshot.allocations
@@ -62,7 +62,9 @@ def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
             yield Finding("piled-up", main_path(allocations), message, _KEEP_LESS, saving)
 
 
-def _from_passes(holder: str, allocations: Sequence[Allocation], snapshot: PeakSnapshot) -> Finding:
+def _from_passes(
+    holder: Path, allocations: Sequence[Allocation], snapshot: PeakSnapshot
+) -> Finding:
     passes, size, path = tensors.rounds(allocations), total(allocations), main_path(allocations)
     latest = max(allocations, key=lambda allocation: allocation.born).place.round
     earlier = [allocation for allocation in allocations if allocation.place.round != latest]
@@ -70,7 +72,7 @@ def _from_passes(holder: str, allocations: Sequence[Allocation], snapshot: PeakS
         f"{holder} holds {len(allocations):,} tensors from {passes:,} passes, "
         f"{format_size(size)} in all. Each pass adds {format_size(size // passes)}."
     )
-    if joined := [b for b in snapshot.around if b.operator in _JOINING and b.size * 2 > size]:
+    if joined := [a for a in snapshot.around if a.operator in _JOINING and a.size * 2 > size]:
         message += " Joining them takes as much again."
         saving = snapshot.saving(shrunk([*earlier, *joined], 0))
         return Finding("gathered-predictions", path, message, _REDUCE_EACH, saving)
@@ -79,7 +81,8 @@ def _from_passes(holder: str, allocations: Sequence[Allocation], snapshot: PeakS
 
 def _is_kept_only_by_hook(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
     """With a graph, a layer's output is most often saved anyway."""
-    hooked = (paths.is_within(allocation.place.module, each) for each in snapshot.log.models.hooked)
+    module = allocation.place.module
+    hooked = (module and module.is_within(each) for each in snapshot.log.models.hooked)
     return not allocation.place.makes_graph and any(hooked)
 
 
@@ -102,8 +105,8 @@ def gathered_by_library(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 def _lengthened(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
     """The forms that one tensor took, where a line outside any model joined a batch onto it."""
-    outside = (b for b in allocations if not (b.place.module or b.place.makes_graph))
-    joined = (b for b in outside if b.operator in _JOINING or _is_trainers(b))
+    outside = (a for a in allocations if not (a.place.module or a.place.makes_graph))
+    joined = (a for a in outside if a.operator in _JOINING or _is_trainers(a))
     for each in tensors.by_maker(joined):
         largest = max(allocation.size for allocation in each)
         # One line may join predictions and labels in turn.
@@ -116,7 +119,7 @@ def _lengthened(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
 def _kept_by_trainer(live: Sequence[Allocation]) -> Iterator[Allocation]:
     """With `eval_do_concat_batches=False` they stay as the model made them."""
     outputs = (
-        b for b in live if b.place.model_call and _is_trainers_file(b.place.model_call.site.inner)
+        a for a in live if a.place.model_call and _is_trainers_file(a.place.model_call.site.inner)
     )
     for each in tensors.by_maker(outputs):
         if tensors.rounds(each) >= SEVERAL and not each[0].place.makes_graph:

@@ -45,13 +45,12 @@ class Prediction:
     measured: Mapping[Any, int]
     """The real `peak_bytes` at each size that was run."""
     _growth: Growth = field(repr=False, compare=False)
-    _usage: Usage | None = field(default=None, repr=False, compare=False)
-    """None in a pickle from release 0.1.0, which knew only the first call."""
+    _usage: Usage = field(repr=False, compare=False)
+    _extent: str = field(default="in all", repr=False, compare=False)
+    """What `total_bytes` covers, as the end of a sentence."""
 
     @property
     def _main(self) -> DeviceUse:
-        if self._usage is None:
-            return DeviceUse(self.device, self.peak_bytes, parts={"other": self.peak_bytes})
         return self._usage.devices[0]
 
     @property
@@ -78,7 +77,7 @@ class Prediction:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return self._usage.findings if self._usage else ()
+        return self._usage.findings
 
     def fits(self, budget: Size) -> bool:
         return self.total_bytes <= parse_size(budget)
@@ -94,25 +93,22 @@ class Prediction:
         return largest
 
     def to_html(self) -> str:
-        usage = self._usage or Usage((self._main,))
-        return trace_html.page(usage, [*self._opening(), *self._closing()])
+        return trace_html.page(self._usage, [*self._opening(), *self._closing()])
 
     def __str__(self) -> str:
         opening, closing = (
             [textwrap.fill(printable(sentence), 100) for sentence in sentences]
             for sentences in (self._opening(), self._closing())
         )
-        details = [*trace_text.details(self._usage), ""] if self._usage else []
-        return "\n".join([*opening, *details, *closing])
+        return "\n".join([*opening, *trace_text.details(self._usage), "", *closing])
 
     def _repr_html_(self) -> str:
         return html.embedded(self.to_html())
 
     def _opening(self) -> Iterator[str]:
-        what = "in all" if self._usage else "besides the model and inputs that make_step builds"
         yield (
             f"At size {_spelled(self.size)} the step needs about {format_size(self.total_bytes)} "
-            f"on {self.device}, {what}."
+            f"on {self.device}, {self._extent}."
         )
         if self.doubt:
             yield f"This is not reliable: {self.doubt}."

@@ -77,11 +77,10 @@ class Run:
 class Growth:
     """The peak as a function of the first axis. Predictions keep this, and are pickled with it."""
 
-    headroom = 0.0
-    """The share of a budget to leave free, for what the fit cannot know."""
-
     def __init__(self, levels: set[Curve], headroom: float) -> None:
-        self._levels, self.headroom = levels, headroom
+        self._levels = levels
+        self.headroom = headroom
+        """The share of a budget to leave free, for what the fit cannot know."""
 
     def peak_at(self, size: int) -> int:
         return round(max(_value(level, size) for level in self._levels))
@@ -119,7 +118,7 @@ class Fit:
                 # A loop whose length depends on the size grows as the most that it holds at once.
                 [whole] = _curves(tuple((s, arm[s].most_live[kind]) for s in having), False)
                 held = self.run.most_live[kind]
-                curves |= {b: [tuple(c * b.size / held for c in whole)] for b in allocations}
+                curves |= {a: [tuple(c * a.size / held for c in whole)] for a in allocations}
         self._twins.append(twins)
         self._curves.append(curves)
 
@@ -150,7 +149,7 @@ class Fit:
             (allocation, self._curve(allocation, size, False))
             for allocation in self.run.allocations
         )
-        ends = [(at, sign, c) for b, c in curves for at, sign in ((b.born, 1), (b.died, -1))]
+        ends = [(at, sign, c) for a, c in curves for at, sign in ((a.born, 1), (a.died, -1))]
         level: Curve = (0.0,) * (HIGHEST_DEGREE + 1)
         found = {level}
         for _, sign, curve in sorted(ends, key=lambda end: end[:2]):

@@ -156,7 +156,7 @@ class Follower:
 
     def _on_model_call(self, frame: FrameType) -> None:
         variables = frame.f_locals
-        self.modules.name_of(variables["self"], "")
+        self.modules.name_of(variables["self"], None)
         self._count_pass(frame, (self.place.line, Kind.MODULE), first=1)
         self._pulse(frame)
         for tensor in tensors_in(variables["args"], variables["kwargs"]):

@@ -6,10 +6,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from closure_probe import paths
 from closure_probe.advice import rnn_weights, unregistered_modules
-from closure_probe.capture.objects.describers.torch_objects import module_suffix
+from closure_probe.capture.objects.members import registered_path
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a
+from closure_probe.paths import Path
 from closure_probe.tree import Finding
 
 
@@ -20,7 +22,7 @@ class ModelFacts:
     findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
     vocabularies: set[int] = field(default_factory=set)
     """The sizes of their embeddings."""
-    hooked: set[str] = field(default_factory=set)
+    hooked: set[Path] = field(default_factory=set)
     """The modules that have a forward hook."""
 
     def update(self, other: ModelFacts) -> None:
@@ -37,24 +39,26 @@ class ModuleNames:
 
     def __init__(self) -> None:
         self.facts = ModelFacts()
-        self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._names: dict[int, tuple[weakref.ref[Any], Path]] = {}
 
     @property
     def alive(self) -> list[Any]:
         modules = (reference() for reference, _ in list(self._names.values()))
         return [module for module in modules if module is not None]
 
-    def name_of(self, module: Any, caller: str) -> str:
+    def name_of(self, module: Any, caller: Path | None) -> Path:
         """The path of `module`.
 
         `caller` is the name of the module that is calling it, if one is.
         """
         if id(module) not in self._names:
             own = type(module).__name__
-            self._learn(module, f"{caller}:{own}" if caller else own)
+            self._learn(
+                module, caller / paths.expression(f":{own}") if caller else paths.variable(own)
+            )
         return self._names[id(module)][1]
 
-    def _learn(self, model: Any, name: str) -> None:
+    def _learn(self, model: Any, name: Path) -> None:
         known = {id(module) for module in torch_tensors.submodules(model)}
         pending = [(model, name)]
         for module, path in pending:
@@ -63,7 +67,7 @@ class ModuleNames:
             self._remember(module, path)
             registered, others = torch_tensors.module_contents(module)
             children = ((key, child) for key, child in registered.items() if id(child) in known)
-            pending += [(child, path + module_suffix(module, key)) for key, child in children]
+            pending += [(child, path / registered_path(module, key)) for key, child in children]
             if is_a(module, "torch.nn.Embedding"):
                 self.facts.vocabularies.add(others.get("num_embeddings", 0))
             if torch_tensors.has_forward_hook(module):
@@ -71,10 +75,11 @@ class ModuleNames:
             found = [rnn_weights.scattered(module, path)]
             for key, value in others.items():
                 missed = unregistered_modules.missed_in(value, known)
-                pending += ((stray, f"{path}.{key}[{n}]") for n, stray in enumerate(missed))
-                found.append(unregistered_modules.finding(f"{path}.{key}", value, missed))
+                holder = path / paths.attribute(key)
+                pending += ((stray, holder / paths.item(n)) for n, stray in enumerate(missed))
+                found.append(unregistered_modules.finding(holder, value, missed))
             self.facts.findings.update({(f.code, f.path): f for f in found if f})
 
-    def _remember(self, module: Any, path: str) -> None:
+    def _remember(self, module: Any, path: Path) -> None:
         key, names = id(module), self._names
         names[key] = weakref.ref(module, lambda _: names.pop(key, None)), path

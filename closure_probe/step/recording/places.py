@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_calls
+from closure_probe.paths import Path
 
 _MOST_OUTPUTS = 8
 
@@ -66,8 +68,8 @@ class Place:
         return self.scope.call if self.scope else None
 
     @property
-    def module(self) -> str:
-        return call.module if (call := self.call) else ""
+    def module(self) -> Path | None:
+        return call.module if (call := self.call) else None
 
     @property
     def is_in_optimizer(self) -> bool:
@@ -109,10 +111,10 @@ class Call:
         *("outermost", "outputs", "site", "start_ns"),
     )
 
-    def __init__(self, site: Place, callee: int, module: str | None) -> None:
+    def __init__(self, site: Place, callee: int, module: Path | None) -> None:
         self.site, self.callee = site, callee
         self.is_module = module is not None
-        self.module = site.module if module is None else module
+        self.module: Path | None = site.module if module is None else module
         self.outermost = site.model_call
         """The outermost module call around this one."""
         self.start_ns, self.end_ns = time.perf_counter_ns(), math.inf
@@ -140,9 +142,8 @@ def tensors_in(*arguments: object) -> list[Any]:
     """The first few tensors in arguments or results, which may be in containers."""
     values: list[Any] = list(arguments)
     for value in values:
-        if len(values) < _MOST_OUTPUTS and issubclass(type(value), dict | list | tuple):
-            held = dict.values(value) if isinstance(value, dict) else value
-            values += itertools.islice(held, _MOST_OUTPUTS)
+        if len(values) < _MOST_OUTPUTS and (columns := columns_of(value)):
+            values += itertools.islice(columns[-1], _MOST_OUTPUTS)
     return list(filter(torch_calls.has_storage, values))
 
 

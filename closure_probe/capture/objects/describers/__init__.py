@@ -22,6 +22,7 @@ from closure_probe.capture.objects.describers.description import Describer, Desc
 from closure_probe.compat.classes import by_loaded_class
 from closure_probe.display import printable
 from closure_probe.errors import describe_error
+from closure_probe.paths import Path
 
 __all__ = ["Describers", "Description", "Share", "register_describer"]
 
@@ -78,7 +79,8 @@ def _checked(description: Description) -> Description:
     """`description`, if a report can be made of it. Otherwise `TypeError` says why not."""
     if not isinstance(description, Description):
         raise TypeError("it returned no Description")
-    members = () if description.members is None else description.members.keys()
+    keys = () if description.members is None else description.members.keys()
+    members = [key for key in keys if not isinstance(key, Path)]
     texts = description.kind, description.summary, description.type_name or "", *members
     if not all(isinstance(text, str) for text in texts):
         raise TypeError("the kind, the summary and the keys of the members must be texts")

@@ -14,7 +14,7 @@ def describe_table(table: Any) -> Description:
     unique = len(set(names)) == len(names)
     shares = [
         Share(
-            paths.item("", name if unique and paths.is_literal(name) else position),
+            paths.item(name if unique and paths.is_literal(name) else position),
             type(column).__name__,
             "column",
             _summary(column),

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from closure_probe.paths import Path
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
     """A part of an object that is not an object in its pickle, such as a frame's column."""
 
-    suffix: str
+    path: Path
+    """Relative to the object."""
     type_name: str
     kind: str
     summary: str
@@ -21,11 +24,11 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Cells:
-    """The contents of a flat object array. Only those that are opened get a name."""
+    """The contents of a flat object array. A report names only a sample of them."""
 
     values: Any
-    suffix: Callable[[int], str]
-    """From a position to what follows the holder's path."""
+    path: Callable[[int], Path]
+    """From a position to the way there from the holder."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ class Description:
     """One word, such as "tensor"."""
     summary: str = ""
     """A few words. They go into reports, so leave data values out."""
-    members: Mapping[str, object] | None = None
+    members: Mapping[str, object] | Mapping[Path, object] | None = None
     """The objects it holds, by what follows its path: ``{".weight": obj.weight}``.
 
     A key that starts with neither a dot nor a bracket is a whole path. None lists the object's
@@ -48,8 +51,6 @@ class Description:
     """What to show in place of the name of its class."""
     cells: Sequence[Cells] = ()
     """Members that are too many to list beforehand."""
-    former_member: str = ""
-    """The suffix under which release 0.1.0 showed its data, if that is now its own."""
 
 
 Describer = Callable[[Any], Description]

@@ -19,6 +19,7 @@ from closure_probe.capture.objects.describers.description import (
 from closure_probe.compat import pandas_blocks
 from closure_probe.compat.classes import is_a
 from closure_probe.display import counted
+from closure_probe.paths import Path
 
 _SAMPLED_CELLS = 2000
 
@@ -36,7 +37,7 @@ class _Columns(NamedTuple):
 def describe_frame(frame: Any) -> Description:
     with pandas_blocks.scratch_caches() as borrow:
         index, labels = borrow(frame.index), borrow(frame.columns).tolist()
-        suffix = functools.partial(_suffix, labels, len(set(labels)) == len(labels))
+        path_of = functools.partial(_column, labels, len(set(labels)) == len(labels))
         columns, cells = [], []
         for values, positions in pandas_blocks.blocks(frame):
             summary = _summary(borrow(values), len(index), borrow)
@@ -49,22 +50,24 @@ def describe_frame(frame: Any) -> Description:
             for column, position in zip(rows, positions.tolist(), strict=True):
                 columns.append(_Columns(_weight(column, borrow, sampled), summary, [position]))
                 if column.dtype == object:
-                    cells.append(Cells(column, functools.partial(_cell, suffix(position))))
+                    cells.append(Cells(column, functools.partial(_cell, path_of(position))))
         weight = _index_weight(index, borrow)
-    index_share = Share(".index", type(index).__name__, "index", "", weight)
+    index_share = Share(paths.attribute("index"), type(index).__name__, "index", "", weight)
     summary = f"{counted(len(index), 'row')}, {counted(len(labels), 'column')}"
-    return Description("frame", summary, {}, _shares(columns, index_share, suffix), cells=cells)
+    return Description("frame", summary, {}, _shares(columns, index_share, path_of), cells=cells)
 
 
 def describe_series(series: Any) -> Description:
     [(values, _)] = pandas_blocks.blocks(series)
     with pandas_blocks.scratch_caches() as borrow:
         summary = _summary(borrow(values), len(values), borrow)
-        cells = [Cells(values, functools.partial(_cell, ""))] if values.dtype == object else []
+        cells = [Cells(values, functools.partial(_cell, Path()))] if values.dtype == object else []
     return Description("column", summary, {}, shares=(), cells=cells)
 
 
-def _shares(columns: list[_Columns], index: Share, suffix: Callable[[int], str]) -> Iterator[Share]:
+def _shares(
+    columns: list[_Columns], index: Share, path_of: Callable[[int], Path]
+) -> Iterator[Share]:
     """The columns and the index, heaviest first. Few are asked for, so each is made on demand."""
     parts: list[_Columns | Share] = [*columns, index]
     for each in sorted(parts, key=lambda part: -part.weight):
@@ -72,16 +75,16 @@ def _shares(columns: list[_Columns], index: Share, suffix: Callable[[int], str])
             yield each
         else:
             for position in each.positions:
-                yield Share(suffix(position), "Series", "column", each.summary, each.weight)
+                yield Share(path_of(position), "Series", "column", each.summary, each.weight)
 
 
-def _suffix(labels: list[Any], are_unique: bool, position: int) -> str:
+def _column(labels: list[Any], are_unique: bool, position: int) -> Path:
     by_label = are_unique and paths.is_literal(labels[position])
-    return paths.item("", labels[position]) if by_label else f".iloc[:, {position}]"
+    return paths.item(labels[position]) if by_label else paths.expression(f".iloc[:, {position}]")
 
 
-def _cell(column: str, row: int) -> str:
-    return f"{column}.iloc[{row}]"
+def _cell(column: Path, row: int) -> Path:
+    return column / paths.expression(f".iloc[{row}]")
 
 
 def _summary(values: Any, rows: int, borrow: Borrow) -> str:

@@ -7,26 +7,26 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.objects.describers.description import Describer, Description, Share
 from closure_probe.display import counted
-
-_STATE = ".__getstate__()"
+from closure_probe.paths import Path
 
 
 def describe_frame(frame: Any) -> Description:
     shares = [
-        Share(_suffix(series, position), "Series", "column", _summary(series), _weight(series))
+        Share(_column(series, position), "Series", "column", _summary(series), _weight(series))
         for position, series in enumerate(frame.get_columns())
     ]
     shares.sort(key=lambda share: -share.weight)
     summary = f"{counted(frame.height, 'row')}, {counted(frame.width, 'column')}"
-    return Description("frame", summary, {}, shares, former_member=_STATE)
+    return Description("frame", summary, {}, shares)
 
 
 def describe_series(series: Any) -> Description:
-    return Description("column", _summary(series), {}, former_member=_STATE)
+    return Description("column", _summary(series), {})
 
 
-def _suffix(series: Any, position: int) -> str:
-    return paths.item("", series.name) if paths.is_literal(series.name) else f"[:, {position}]"
+def _column(series: Any, position: int) -> Path:
+    by_name = paths.is_literal(series.name)
+    return paths.item(series.name) if by_name else paths.expression(f"[:, {position}]")
 
 
 def _weight(series: Any) -> int:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from closure_probe import paths
 from closure_probe.capture.objects.describers.description import Describer, Description
-from closure_probe.capture.objects.members import attributes
 from closure_probe.compat import torch_tensors
 from closure_probe.display import counted, dimensions
 from closure_probe.sizes import format_size
@@ -30,9 +28,8 @@ def data_bytes(tensor: Any) -> int:
 
 
 def describe_tensor(tensor: Any) -> Description:
-    members = {paths.attribute("", name): value for name, value in attributes(tensor).items()}
     if sys.modules["torch"].nn.parameter.is_lazy(tensor):
-        return Description("tensor", "not yet initialised", members)
+        return Description("tensor", "not yet initialised")
     shape = "nested" if tensor.is_nested else dimensions(tensor.shape)
     words = [f"{_short(tensor.dtype)} {shape}"]
     if not tensor.is_cpu:
@@ -45,15 +42,11 @@ def describe_tensor(tensor: Any) -> Description:
         words.append("has a gradient that pickle drops")
     elif tensor.requires_grad:
         words.append("requires grad")
-    return Description("tensor", ", ".join(words), members)
+    return Description("tensor", ", ".join(words))
 
 
 def describe_module(module: Any) -> Description:
     nn = sys.modules["torch"].nn
-    registered, others = torch_tensors.module_contents(module)
-    members = {module_suffix(module, name): value for name, value in registered.items()}
-    members.update({paths.attribute("", name): value for name, value in others.items()})
-
     declared = torch_tensors.tensors_below(module, "parameters")
     parameters = [p for p in declared if not nn.parameter.is_lazy(p)]
     words = [counted(sum(p.numel() for p in parameters), "parameter")]
@@ -61,16 +54,7 @@ def describe_module(module: Any) -> Description:
         words.append(counted(buffers, "buffer"))
     if gradients := sum(p.is_leaf and p.grad is not None for p in parameters):
         words.append(f"{counted(gradients, 'gradient')} that pickle drops")
-    return Description("module", ", ".join(words), members)
-
-
-def module_suffix(module: Any, name: str) -> str:
-    nn = sys.modules["torch"].nn
-    if isinstance(module, nn.ModuleDict | nn.ParameterDict):
-        return paths.item("", name)
-    if name.isdigit() and isinstance(module, nn.Sequential | nn.ModuleList | nn.ParameterList):
-        return paths.item("", int(name))
-    return paths.attribute("", name) if name.isidentifier() else f".__getattr__({name!r})"
+    return Description("module", ", ".join(words))
 
 
 def describe_optimizer(optimizer: Any) -> Description:

@@ -1,0 +1,72 @@
+"""How a class takes part in being pickled, and what its instances hand over."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from closure_probe import paths
+from closure_probe.paths import Path
+
+PROTOCOL = 5
+
+_REDUCTION, _STATE = paths.pickled(f".__reduce_ex__({PROTOCOL})"), paths.pickled(".__getstate__()")
+_LONGEST_TUPLE, _LONGEST_DICT = 64, 10_000  # a longer state is one piece of data
+
+
+class Part(NamedTuple):
+    """One piece of a reduction."""
+
+    place: Path
+    """The way to it from the object, or to the dict that it is in."""
+    key: tuple[int, str] | None
+    """Its position and its name in that dict."""
+    value: Any
+
+
+def parts_of(cls: type, reduction: tuple[Any, ...]) -> Iterator[Part]:
+    """The arguments and the state in the reduction of an instance of `cls`."""
+    _, args, state, *_ = reduction
+    if has_own_reducer(cls) or not issubclass(cls, (dict, list, tuple, set, frozenset)):
+        for position, value in enumerate(args):
+            if value is not cls:
+                yield Part(_REDUCTION / paths.item(1) / paths.item(position), None, value)
+    place = _STATE if _defines(cls, "__getstate__") else _REDUCTION / paths.item(2)
+    if type(state) is tuple and 0 < len(state) <= _LONGEST_TUPLE:
+        for position, each in enumerate(state):
+            yield from _split(each, place / paths.item(position))
+    else:
+        yield from _split(state, place)
+
+
+def _split(state: Any, place: Path) -> Iterator[Part]:
+    is_short_dict = type(state) is dict and len(state) <= _LONGEST_DICT
+    pairs = list(state.copy().items()) if is_short_dict else []  # another thread may add to it
+    if is_short_dict and all(type(name) is str for name, _ in pairs):
+        for position, (name, value) in enumerate(pairs):
+            yield Part(place, (position, name), value)
+    else:
+        yield Part(place, None, state)
+
+
+def has_own_reducer(cls: type) -> bool:
+    return _defines(cls, "__reduce__") or _defines(cls, "__reduce_ex__")
+
+
+def pickles_its_own_way(cls: type) -> bool:
+    """Whether a class has Python code for being pickled."""
+    return has_own_reducer(cls) or _defines(cls, "__getstate__")
+
+
+def loads_its_own_way(cls: type) -> bool:
+    """Whether loading an instance runs Python code that the class chose."""
+    return has_own_reducer(cls) or _defines(cls, "__setstate__")
+
+
+def _defines(cls: type, method: str) -> bool:
+    return any(
+        type(vars(base).get(method)) is types.FunctionType
+        for base in cls.__mro__
+        if base.__module__ != "collections"
+    )

@@ -1,0 +1,60 @@
+"""Load the pickles of earlier releases, whose modules had other names and classes fewer fields."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from closure_probe.step.prediction import Prediction
+from closure_probe.step.prediction.growth import Growth
+from closure_probe.usage import DeviceUse, Line, Usage
+
+_FORMER_NAMES = {
+    "capture.describers": "capture.objects.describers",
+    "capture.describers.description": "capture.objects.describers.description",
+    "diffing": "report.changes",
+    "explaining": "measuring.files",
+    "guarding": "api.guards",
+    "probing": "api.probes",
+    "report.explanation": "measuring.files",
+    "report.measurement": "measuring.objects",
+    "step.growth": "step.prediction.growth",
+    "step.predicting": "step.prediction",
+    "step.tracing": "step.trace",
+}
+
+
+def register() -> None:
+    """Let `pickle.load` find each module under its former name, and fill in what is missing."""
+    for old, new in _FORMER_NAMES.items():
+        sys.modules[f"closure_probe.{old}"] = importlib.import_module(f"closure_probe.{new}")
+    loaders = {
+        DeviceUse: _load_with_defaults,
+        Line: _load_with_defaults,
+        Growth: _load_growth,
+        Prediction: _load_prediction,
+    }
+    for cls, load in loaders.items():
+        cls.__setstate__ = load  # type: ignore[attr-defined]
+
+
+def _load_with_defaults(obj: Any, values: list[object]) -> None:
+    """Release 0.1.0 stored only the first few fields."""
+    type(obj).__init__(obj, *values)
+
+
+def _load_growth(growth: Growth, state: dict[str, Any]) -> None:
+    """Release 0.1.0 left no part of a budget free."""
+    vars(growth).update({"headroom": 0.0, **state})
+
+
+def _load_prediction(prediction: Prediction, state: dict[str, Any]) -> None:
+    """Release 0.1.0 predicted only what the first call adds, and kept no details."""
+    vars(prediction).update(state)
+    if "_usage" not in state:
+        peak = prediction.peak_bytes
+        vars(prediction).update(
+            _usage=Usage((DeviceUse(prediction.device, peak, parts={"other": peak}),)),
+            _extent="besides the model and inputs that make_step builds",
+        )
