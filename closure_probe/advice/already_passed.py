@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from closure_probe import paths
-from closure_probe.advice import stored_data
+from closure_probe.advice.stored_data import CapturedData, StoredObject
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.wrappers import stored_parameters
@@ -26,15 +26,16 @@ def find(capture: Capture) -> Iterator[Finding]:
     ]
     if not sources:
         return
-    index = stored_data.Repeats(capture, heavy_bytes(capture))
+    captured = CapturedData(capture, heavy_bytes(capture))
     reported: set[Entry] = set()
     judged: set[frozenset[int]] = set()
     for value, route, access in sources:
-        vertices = frozenset(index.vertices_in(value))
-        if vertices in judged or sum(index.weights[v] for v in vertices) < heavy_bytes(capture):
+        stored = StoredObject(value, captured)
+        vertices = frozenset(stored.suspects)
+        if vertices in judged or sum(captured.weights[v] for v in vertices) < heavy_bytes(capture):
             continue
         judged.add(vertices)
-        for entry in _repeats(capture, set(vertices)):
+        for entry in _repeats(capture, stored):
             if reported.isdisjoint(entry.lineage()):
                 reported.add(entry)
                 yield Finding(
@@ -47,9 +48,9 @@ def find(capture: Capture) -> Iterator[Finding]:
                 )
 
 
-def _repeats(capture: Capture, vertices: set[int]) -> Iterator[Entry]:
-    """The outermost heavy entries that consist of `vertices` and what is below them."""
-    graph = capture.graph
+def _repeats(capture: Capture, stored: StoredObject) -> Iterator[Entry]:
+    """The outermost heavy entries whose data is all in `stored`."""
+    graph, vertices = capture.graph, stored.suspects.copy()
     repeated: collections.Counter[Entry] = collections.Counter()
     for vertex in range(1, len(graph.sizes)):
         if vertex in vertices or graph.parents[vertex] in vertices:
@@ -63,7 +64,8 @@ def _repeats(capture: Capture, vertices: set[int]) -> Iterator[Entry]:
     for entry in pending:
         if repeated[entry] < heavy_bytes(capture):
             continue
-        if repeated[entry] >= entry.bytes * 0.9 and not _is_namespace(entry, vertices):
+        is_suspect = repeated[entry] >= entry.bytes * 0.9 and not _is_namespace(entry, vertices)
+        if is_suspect and stored.has_all_of(entry):
             yield entry
         else:
             pending.extend(entry.children)

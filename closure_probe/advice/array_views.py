@@ -33,7 +33,7 @@ def find(capture: Capture) -> Iterator[Finding]:
             )
     slices = {entry: entry.bytes for entry in bases if last_typed(entry) is entry}
     for entry, parts, saved in storages.grouped(slices, heavy):
-        yield storages.duplicate(entry, last_typed(bases[parts[0]]), saved, subject)
+        yield storages.duplicate(entry, parts, last_typed(bases[parts[0]]), saved, subject)
 
 
 def _bases(entries: list[Entry]) -> dict[Entry, Entry]:

@@ -1,6 +1,7 @@
 """`equal-copies`: the same data twice, as `deepcopy` and `save_hyperparameters` leave it.
 
-Buffers are compared by samples, so that gigabytes are never read.
+Samples of each buffer suggest what may be a copy, so that most data is never read. A suspect is
+then compared in full. If it differs anywhere, the search goes on among its members.
 """
 
 from __future__ import annotations
@@ -9,12 +10,14 @@ import collections
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from closure_probe.advice.contents import contents_of, found_among
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.capture.objects import arrays
+from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.tree import Finding
 
 _SMALLEST_BYTES = 1024
@@ -34,8 +37,9 @@ def find(capture: Capture) -> Iterator[Finding]:
             sources.setdefault(holder, original)
     pending = capture.root.children.copy()
     for entry in pending:
-        if repeated[entry] >= max(heavy, entry.bytes * 0.9):
-            yield from _finding(entry, _counterpart(entry, sources), capture)
+        is_suspect = repeated[entry] >= max(heavy, entry.bytes * 0.9)
+        if is_suspect and (finding := _finding(entry, sources[entry], capture)):
+            yield finding
         elif entry.bytes >= heavy:
             pending += entry.children
 
@@ -83,30 +87,85 @@ def _is_constant(sample: bytes) -> bool:
     return sample[:-16] == sample[:16] * (len(sample) // 16 - 1)
 
 
-def _counterpart(copy: Entry, sources: dict[Entry, Entry]) -> Entry:
-    """What `copy` is a copy of: the nearest thing of its kind and size around its source."""
-    around = sources[copy].lineage()
-    alike = (e for e in around if e.kind == copy.kind and 0.8 < e.bytes / copy.bytes < 1.25)
-    return next(alike, sources[copy])
-
-
-def _finding(copy: Entry, original: Entry, capture: Capture) -> Iterator[Finding]:
+def _finding(copy: Entry, source: Entry, capture: Capture) -> Finding | None:
+    """`source` has the original of one of the buffers in `copy`."""
     saved = next((e for e in copy.lineage() if str(e.path.key).endswith(_SAVED_ARGUMENTS)), None)
     if saved is not None and saved.parent is not None:
-        names = [e.path.key for e in saved.children if e.bytes * 10 >= saved.bytes]
-        message = "save_hyperparameters() has kept a deep copy of its large arguments."
-        fix = f"Call self.save_hyperparameters(ignore={names!r}) in its constructor."
-        # The arguments themselves go too, from the other of its two dicts.
-        dicts = (e for e in saved.parent.children if str(e.path.key).endswith("hparams"))
-        given = (e for each in dicts for e in each.children if e.path.key in names)
-        size = copy.bytes + sum(map(capture.retained_bytes, given))
-        yield Finding("equal-copies", str(saved.parent.path), message, fix, size)
-    elif last_typed(copy) is copy and last_typed(original) is original:
-        yield Finding(
-            "equal-copies",
-            str(copy.path),
-            f"It holds the same data as {original.path}, going by samples of both.",
-            f"Set {copy.path} to None before submitting, and copy {original.path} inside the "
-            f"{capture.workers.subject}.",
-            copy.bytes,
+        return _saved_arguments(copy, saved, saved.parent, capture)
+    for original in _possible_originals(copy, source) if last_typed(copy) is copy else ():
+        if (differences := _differences(copy.value, original.value)) is None:
+            continue
+        how = "copy" if copy.kind == original.kind else "make it from"
+        fix = f"Set {copy.path} to None before submitting, and {how} {original.path} inside the "
+        fix += f"{capture.workers.subject}."
+        if differences:
+            fix += f" Then set again what differs on the copy: {', '.join(sorted(differences))}."
+        message = f"It holds the same data as {original.path}."
+        return Finding("equal-copies", str(copy.path), message, fix, copy.bytes)
+    return None
+
+
+def _possible_originals(copy: Entry, source: Entry) -> list[Entry]:
+    """What is around `source` and large enough: nearest first, but first those of its kind."""
+    above = set(copy.lineage())
+    around = (e for e in source.lineage() if e not in above and last_typed(e) is e)
+    return sorted(
+        (e for e in around if e.bytes > copy.bytes * 0.8), key=lambda e: e.kind != copy.kind
+    )
+
+
+def _saved_arguments(copy: Entry, saved: Entry, module: Entry, capture: Capture) -> Finding:
+    """Lightning makes this copy itself, so there is nothing to compare."""
+    names = [e.path.key for e in saved.children if e.bytes * 10 >= saved.bytes]
+    message = "save_hyperparameters() has kept a deep copy of its large arguments."
+    fix = f"Call self.save_hyperparameters(ignore={names!r}) in its constructor."
+    # The arguments themselves go too, from the other of its two dicts.
+    dicts = (e for e in module.children if str(e.path.key).endswith("hparams"))
+    given = (e for each in dicts for e in each.children if e.path.key in names)
+    size = copy.bytes + sum(map(capture.retained_bytes, given))
+    return Finding("equal-copies", str(module.path), message, fix, size)
+
+
+def _differences(copy: Any, original: Any) -> set[str] | None:
+    """The names of the settings in which a copy differs, or None if it is no copy."""
+    ours, theirs = contents_of(copy), contents_of(original)
+    if ours is None or theirs is None:
+        return None
+    if _is_only_arrays(copy):
+        return (
+            set() if len(found_among(ours.buffers, theirs.buffers)) == len(ours.buffers) else None
         )
+    if not ours.has_buffers_of(theirs):
+        return None
+    if ours.rest == theirs.rest:
+        return set()
+    are_modules = is_a(copy, "torch.nn.Module") and is_a(original, "torch.nn.Module")
+    return _differing_settings(copy, original) if are_modules else None
+
+
+def _is_only_arrays(obj: Any) -> bool:
+    """Whether all of its data is in buffers, as that of a tensor or a state dict is."""
+    return all(
+        is_a(each, "torch.Tensor") or (is_a(each, "numpy.ndarray") and _memory(each) is not None)
+        for each in (columns_of(obj) or [[obj]])[-1]
+    )
+
+
+def _differing_settings(copy: Any, original: Any) -> set[str] | None:
+    """For modules with equal weights, such as a frozen copy. None if they have different layers."""
+    ours, theirs = torch_tensors.submodules(copy), torch_tensors.submodules(original)
+    if list(map(type, ours)) != list(map(type, theirs)):
+        return None
+    names = set()
+    for first, second in zip(map(_settings, ours), map(_settings, theirs), strict=True):
+        names |= {name for name in first | second if first.get(name) != second.get(name)}
+    return names
+
+
+def _settings(module: Any) -> dict[str, object]:
+    """What one layer has besides its weights and sublayers, in a form that can be compared."""
+    _, attributes = torch_tensors.module_contents(module)
+    attributes["requires_grad"] = [
+        each.requires_grad for each in torch_tensors.registered(module, "parameters")
+    ]
+    return {name: (found := contents_of(each)) and found.rest for name, each in attributes.items()}

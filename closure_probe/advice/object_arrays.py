@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import numbers
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,6 @@ from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.compat.classes import is_a
 from closure_probe.tree import Finding
 
-_SAMPLE = 1009  # a prime, which keeps in step with no number of columns
 _FLOAT_BYTES = 8
 
 
@@ -23,9 +23,8 @@ def find(capture: Capture) -> Iterator[Finding]:
             continue
         if array.dtype != object or last_typed(entry) is not entry:
             continue
-        cells = sys.modules["numpy"].asarray(array).flat
-        picks = {n * 1_000_003 % array.size for n in range(_SAMPLE)}
-        share = sum(issubclass(type(cells[n]), numbers.Real) for n in picks) / len(picks)
+        classes = collections.Counter(map(type, sys.modules["numpy"].asarray(array).flat))
+        share = sum(n for cls, n in classes.items() if issubclass(cls, numbers.Real)) / array.size
         if share <= 0.5:
             continue
         fix = f"Store {entry.path}.astype(float) in its place."

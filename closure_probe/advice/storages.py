@@ -10,6 +10,7 @@ from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense, storages_of
+from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_tensors
 from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
@@ -43,7 +44,7 @@ def find(capture: Capture) -> Iterator[Finding]:
         original = min(entries, key=lambda e: e.parent is None or e.parent.kind != "module")
         originals.update({entry: original for entry in entries if entry is not original})
     for entry, copies, saved in grouped({copy: copy.bytes for copy in originals}, heavy):
-        yield duplicate(entry, originals[copies[0]], saved, capture.workers.subject)
+        yield duplicate(entry, copies, originals[copies[0]], saved, capture.workers.subject)
 
 
 def grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
@@ -81,13 +82,25 @@ def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
     return Finding("oversized-view", str(entry.path), message, fix, saved)
 
 
-def duplicate(entry: Entry, original: Entry, saved: int, subject: str) -> Finding:
+def duplicate(
+    entry: Entry, copies: list[Entry], original: Entry, saved: int, subject: str
+) -> Finding:
+    """The finding on `entry`, which is the one of the `copies`, or else their container."""
+    drop = f"Set {entry.path} to None before submitting, and derive it"
+    if entry not in copies and not _holds_only(entry, copies):
+        drop = (
+            f"Take each such {original.kind} out of {entry.path} before submitting, and derive it"
+        )
     return Finding(
         "duplicate-storage",
         str(entry.path),
         f"It shares storage with {original.path}, and pickle writes that again for each "
         f"{original.kind}.",
-        f"Set {entry.path} to None before submitting, and derive it inside the {subject}; "
-        "copy it there if it is meant as a snapshot.",
+        f"{drop} inside the {subject}; copy it there if it is meant as a snapshot.",
         saved,
     )
+
+
+def _holds_only(container: Entry, copies: list[Entry]) -> bool:
+    known, columns = {id(copy.value) for copy in copies}, columns_of(container.value)
+    return bool(columns) and known.issuperset(map(id, columns[-1]))

@@ -1,16 +1,23 @@
-"""Data that is already in Ray's object store, and which captured objects repeat it."""
+"""Find the captured objects whose data is already in Ray's object store.
+
+A stored object is never unpickled. Its buffers are compared with the captured ones where they lie.
+"""
 
 from __future__ import annotations
 
 import bisect
 import collections
 import contextlib
+import functools
 import pickle
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from closure_probe.advice.contents import are_equal, contents_of, found_among
 from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.objects.members import ATOMS, View, columns_of, members
+from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.capture.sizing.batches import BatchWeigher
 from closure_probe.capture.sizing.graph import subtree_sums
 from closure_probe.capture.sizing.reducer import Reducer
@@ -19,55 +26,32 @@ from closure_probe.compat import ray_core, ray_store, torch_tensors
 _SMALLEST_BUFFER = 1024
 # The magic number that `torch.save` starts with. In a pickle, an opcode and a length precede it.
 _SAVED_STORAGE = re.compile(re.escape(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"))
+_LENGTH_WIDTHS = ((pickle.BINBYTES, 4), (pickle.BINBYTES8, 8), (pickle.SHORT_BINBYTES, 1))
+_SCALARS = ATOMS | {str, bytes}
 
 
-class Repeats:
-    """Finds the captured objects that repeat a stored one. Each search is linear in that one."""
+class CapturedData:
+    """The buffers and plain data of a capture, listed once for all stored objects."""
 
     def __init__(self, capture: Capture, heavy_bytes: int) -> None:
-        self._graph = graph = capture.graph
+        self.capture, graph = capture, capture.graph
         self.weights = subtree_sums(graph.sizes, graph.parents)
         """The bytes of each vertex with all that is below it."""
+        memories = enumerate(map(_memory_of, graph.objects))
+        self.buffers = {v: each for v, each in memories if each and len(each) >= _SMALLEST_BUFFER}
         self._remainders: dict[int, list[int]] = collections.defaultdict(list)
         for remainder in graph.remainders:
             self._remainders[graph.parents[remainder]].append(remainder)
-        self._buffers: dict[Hashable, list[tuple[int, memoryview]]] = collections.defaultdict(list)
-        for vertex, obj in enumerate(graph.objects):
-            if (memory := _memory_of(obj)) is not None and len(memory) >= _SMALLEST_BUFFER:
-                self._buffers[_fingerprint(memory)].append((vertex, memory))
-        self._lengths = sorted({len(each[0][1]) for each in self._buffers.values()})
-        plain = capture.of_kind("container", "frame", "text", "bytes")
         self._plain = [
             entry
-            for entry in plain
+            for entry in capture.of_kind("container", "frame", "text", "bytes")
             if entry.bytes >= heavy_bytes and (entry.folded_bytes or entry.kind != "container")
         ]
         self._stored_forms: dict[Entry, bytes] = {}
 
-    def vertices_in(self, stored: Any) -> set[int]:
-        """The vertices whose data is also in `stored`, a ref or a value that is yet to be put."""
-        if not ray_store.is_ref(stored):
-            weigher = BatchWeigher(Reducer(), self._graph.objects, stops_at_notables=False)
-            with ray_core.dry_run(), contextlib.suppress(RecursionError):
-                return set(weigher.referred_to([weigher.weigh([stored])]))
-        elif (data := ray_store.local_bytes(stored)) is not None:
-            buffers = set(self._equal_buffers(data))
-            return {*buffers, *self._remainders_like(buffers), *self._equal_wholes(data)}
-        return set()
-
-    def _equal_buffers(self, data: memoryview) -> Iterator[int]:
-        stream, buffers = ray_store.pickled_parts(data)
-        for blob in _saved_storages(stream):
-            # A saved storage ends with its data, after a header of a few hundred bytes.
-            first, last = (bisect.bisect(self._lengths, len(blob) - n) for n in (512, 1))
-            buffers += (blob[-length:] for length in self._lengths[first:last])
-        for buffer in buffers:
-            alike = self._buffers.get(_fingerprint(buffer), ())
-            yield from (vertex for vertex, memory in alike if _equal(memory, buffer))
-
-    def _remainders_like(self, buffers: set[int]) -> Iterator[int]:
-        """The tails of the containers whose opened items consist of `buffers`, as a sample does."""
-        graph = self._graph
+    def remainders_like(self, buffers: set[int]) -> Iterator[int]:
+        """The unsampled items of each container whose sampled items are mostly `buffers`."""
+        graph = self.capture.graph
         matched: collections.Counter[int] = collections.Counter()
         for vertex in buffers:
             holder = vertex
@@ -76,20 +60,96 @@ class Repeats:
                 matched[holder] += graph.sizes[vertex]
         for holder, size in matched.items():
             remainders = self._remainders.get(holder, [])
-            opened = self.weights[holder] - sum(graph.sizes[remainder] for remainder in remainders)
-            if size >= opened * 0.8:
+            sampled = self.weights[holder] - sum(graph.sizes[each] for each in remainders)
+            if size >= sampled * 0.8:
                 yield from remainders
 
-    def _equal_wholes(self, data: memoryview) -> Iterator[int]:
-        """The vertices whose whole pickle is `data`. Data without buffers shows only so."""
+    def stored_as(self, data: memoryview) -> Iterator[int]:
+        """The vertices whose whole pickle is `data`. That finds data which has no buffers."""
         for entry in self._plain:
             if len(data) / 2 <= entry.bytes <= len(data) * 4:
                 if entry not in self._stored_forms:
                     self._stored_forms[entry] = b""
                     with contextlib.suppress(pickle.PicklingError, TypeError):
                         self._stored_forms[entry] = ray_store.as_stored(entry.value)
-                if _equal(memoryview(self._stored_forms[entry]), data):
+                if are_equal(memoryview(self._stored_forms[entry]), data):
                     yield entry.vertex
+
+
+class StoredObject:
+    """What is behind a reference, or a value that `with_parameters` has yet to put."""
+
+    def __init__(self, stored: Any, captured: CapturedData) -> None:
+        self._stored, self._capture = stored, captured.capture
+        self._data = ray_store.local_bytes(stored) if ray_store.is_ref(stored) else None
+        self.wholes: set[int] = set()
+        """The vertices that it is known to have with all that they hold."""
+        self.suspects: set[int] = set()
+        """Those, and the vertices that it seems to have. `has_all_of` decides."""
+        if self._data is not None:
+            vertices = list(captured.buffers)
+            equal = {vertices[n] for n in self._has(list(captured.buffers.values()))}
+            self.wholes.update(captured.stored_as(self._data))
+            self.suspects.update(equal, captured.remainders_like(equal))
+        elif not ray_store.is_ref(stored):
+            weigher = BatchWeigher(Reducer(), self._capture.graph.objects, stops_at_notables=False)
+            with ray_core.dry_run(), contextlib.suppress(RecursionError):
+                self.wholes.update(weigher.referred_to([weigher.weigh([stored])]))
+        self.suspects |= self.wholes
+
+    def has_all_of(self, entry: Entry) -> bool:
+        """Whether no data is lost if `entry` is dropped. This reads all of it, sampled or not."""
+        if entry.vertex in self.wholes:
+            return True
+        if self._has_python_data(entry.value) or not (contents := contents_of(entry.value)):
+            return False
+        return len(self._has(contents.buffers)) == len(contents.buffers)
+
+    def _has(self, wanted: Sequence[memoryview]) -> set[int]:
+        """The positions of the `wanted` buffers that it has."""
+        buffers, saved = self._parts
+        lengths = sorted(set(map(len, wanted)) - {0})
+        ends = (
+            blob[-length:]  # a saved storage ends with its data, after a few hundred bytes
+            for blob in saved
+            for length in lengths[slice(*(bisect.bisect(lengths, len(blob) - n) for n in (512, 1)))]
+        )
+        return found_among(wanted, [*buffers, *ends])
+
+    @functools.cached_property
+    def _parts(self) -> tuple[list[memoryview], list[memoryview]]:
+        """Its buffers, and its storages in the form that `torch.save` gives them."""
+        if self._data is None:
+            return (contents.buffers if (contents := contents_of(self._stored)) else []), []
+        stream, buffers = ray_store.pickled_parts(self._data)
+        return buffers, list(_saved_storages(stream))
+
+    def _has_python_data(self, obj: object) -> bool:
+        """Whether a container in `obj` has numbers or texts, such as labels, that may be its alone.
+
+        A module's lists and dicts are its settings, and not data.
+        """
+        pending, seen = [obj], {id(obj)}
+        for each in pending:
+            if self._capture.graph.vertices.get(id(each)) in self.wholes:
+                continue
+            description = self._capture.describers.describe(each)
+            if description.kind in ("module", "tensor") or is_code(each) or is_class(each):
+                continue
+            columns = columns_of(each)
+            if description.cells or (columns and not _SCALARS.isdisjoint(map(type, columns[-1]))):
+                return True
+            held = {
+                id(member.value): member.value for member in members(each, _Data(), description)
+            }
+            pending += (held[key] for key in held.keys() - seen)
+            seen.update(held)
+        return False
+
+
+class _Data(View):
+    def sees_into(self, code: Any) -> bool:
+        return False
 
 
 def _memory_of(obj: Any) -> memoryview | None:
@@ -100,24 +160,13 @@ def _memory_of(obj: Any) -> memoryview | None:
     return None
 
 
-def _fingerprint(memory: memoryview) -> Hashable:
-    return len(memory), bytes(memory[:64]), bytes(memory[-64:])
-
-
 def _saved_storages(stream: memoryview) -> Iterator[memoryview]:
     position = 0
     while match := _SAVED_STORAGE.search(stream, position):
         start, position = match.span()
-        for opcode, width in ((pickle.BINBYTES, 4), (pickle.BINBYTES8, 8)):
+        for opcode, width in _LENGTH_WIDTHS:
             if stream[start - width - 1] == opcode[0]:
                 length = int.from_bytes(stream[start - width : start], "little")
                 yield stream[start : start + length]
                 position = max(position, start + length)
                 break
-
-
-def _equal(first: memoryview, second: memoryview) -> bool:
-    if len(first) != len(second):
-        return False
-    words = len(first) // 8 * 8  # eight times faster than byte by byte
-    return first[:words].cast("Q") == second[:words].cast("Q") and first[words:] == second[words:]

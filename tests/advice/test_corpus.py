@@ -26,7 +26,7 @@ def test_the_corpus_is_large_enough():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", map(as_parameter, CASES))
+@pytest.mark.parametrize("case", [*map(as_parameter, CASES)])
 def test_the_report_and_its_fixes(case, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "experiment", None)
