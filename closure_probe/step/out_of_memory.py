@@ -1,4 +1,4 @@
-"""Recognise an out-of-memory error, and have it carry a report."""
+"""Recognise an out-of-memory error, read its message, and attach a report to it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether `error` says that memory ran out.
 
-    Torch has a class for it on most GPUs, and only words elsewhere.
+    Torch has an error class for that on most GPUs. Elsewhere only the message tells.
     """
     has_the_words = isinstance(error, RuntimeError) and _WORDS.search(str(error))
     return isinstance(error, MemoryError) or _has_the_type(error) or bool(has_the_words)
@@ -36,7 +36,10 @@ def _has_the_type(error: object) -> bool:
 
 
 def is_caused_by(error: BaseException, failure: FailedAllocation) -> bool:
-    """Whether `error` is that of this failed allocation, and not a later one after recovery."""
+    """Whether this failed allocation raised `error`.
+
+    The program may have recovered from the failure, and met `error` later on another statement.
+    """
     if not (_has_the_type(error) or (isinstance(error, RuntimeError) and asked_bytes(error))):
         return False
     statements = {(file, statement_at(file, line)) for file, line in _lines(error)}
@@ -45,7 +48,10 @@ def is_caused_by(error: BaseException, failure: FailedAllocation) -> bool:
 
 
 def asked_bytes(error: BaseException) -> int:
-    """What the message says. On a GPU that is a whole segment, which can be far more."""
+    """The bytes asked for, according to the error's message, or 0 if it does not say.
+
+    On a GPU the message gives a whole allocator segment, which can be far more than the tensor.
+    """
     return _size_in(error, _ASKED)
 
 
@@ -55,7 +61,10 @@ def _size_in(error: BaseException, pattern: re.Pattern[str]) -> int:
 
 
 def device_of(error: BaseException, used: Sequence[str]) -> str:
-    """The device of an error that has no failed allocation. `used` has the latest device first."""
+    """Guess which device ran out, for an error whose failed allocation was not recorded.
+
+    `used` lists the devices that the trace saw, the most recently used first.
+    """
     words = (kind for word, kind in _DEVICE_WORDS.items() if re.search(rf"\b{word}\b", str(error)))
     kind = next(words, "")
     if not kind and not _has_the_type(error):
@@ -67,7 +76,7 @@ def device_of(error: BaseException, used: Sequence[str]) -> str:
 
 
 def is_fragmentation(error: BaseException, failure: MemoryRecord) -> bool:
-    """Whether there was room, had the allocator been able to join its pieces."""
+    """Whether a CUDA allocation failed only because the free memory was in small pieces."""
     is_tried = any("expandable_segments:True" in os.getenv(n, "") for n in _ALLOCATOR_SETTINGS)
     room = failure.reserved - failure.total + _size_in(error, _FREE)
     return failure.device.startswith("cuda") and not is_tried and 0 < failure.size <= room
@@ -78,12 +87,16 @@ def _lines(error: BaseException) -> list[tuple[str, int]]:
 
 
 def users_line(error: BaseException) -> tuple[str, int]:
+    """The innermost of the user's lines in the traceback, or else its last line."""
     lines = _lines(error)
     return next((line for line in reversed(lines) if is_users_file(line[0])), lines[-1])
 
 
 def attach(error: BaseException, report: object) -> None:
-    """The text goes into the message, so that any log shows it. The type stays."""
+    """Set `error.report`, and add its text to the message, so that any log shows it.
+
+    The error keeps its type. One that builds its own message gets a note, from Python 3.11 on.
+    """
     vars(error)["report"] = report
     if type(error).__str__ is BaseException.__str__ and len(error.args) <= 1:
         error.args = (f"{error}\n\n{report}",)

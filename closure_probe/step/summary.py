@@ -1,4 +1,4 @@
-"""From a ledger to frozen data."""
+"""Turn a finished allocation log into the frozen `Usage` that a trace shows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NEGLIGIBLE_BYTES = 2**20
 
 
 def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
-    """The frozen figures of a ledger.
+    """The peak, tensors, timeline and findings of an allocation log, as frozen data.
 
     `error` is the out-of-memory error that ended the trace, if one did.
     """
@@ -42,7 +42,7 @@ def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
         (dataclasses.replace(first, unused_bytes=unused), *others),
         tuple(sorted([*findings, *log.models.findings.values()], key=lambda f: f.is_choice)),
         failure,
-        tuple(sorted({*log.gaps, *_unheard(log)})),
+        tuple(sorted({*log.gaps, *_unseen_memory(log)})),
     )
 
 
@@ -55,7 +55,11 @@ class _RanOut(NamedTuple):
 
 
 def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
-    """What the failed allocation says, where the profiler saw it, and else what the error does."""
+    """Describe where memory ran out, and what was live then.
+
+    The failed allocation tells the most, if the profiler recorded it. Otherwise the error's message
+    and traceback have to do.
+    """
     asked, devices = out_of_memory.asked_bytes(error), log.devices
     if not (log.failure and out_of_memory.is_caused_by(error, log.failure)):
         latest_first = sorted(devices, key=lambda name: -devices[name].timeline.points[-1].time_ns)
@@ -79,20 +83,22 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
     return _RanOut(failed.device, snapshot, failure, unused, findings)
 
 
-def _unheard(log: AllocationLog) -> Iterator[str]:
+def _unseen_memory(log: AllocationLog) -> Iterator[str]:
+    """A sentence for each GPU that held noticeably more than the profiler reported."""
     for device, device_log in log.devices.items():
-        if device_log.most_unheard > max(_NEGLIGIBLE_BYTES, device_log.peak // 100):
-            size = format_size(device_log.most_unheard)
+        if device_log.most_unseen > max(_NEGLIGIBLE_BYTES, device_log.peak // 100):
+            size = format_size(device_log.most_unseen)
             yield f"{size} on {device} were allocated unseen, most likely by another thread."
 
 
 def main_device(log: AllocationLog) -> str:
+    """The accelerator with the highest peak, or the CPU if none was used."""
     peaks = {name: device_log.peak for name, device_log in log.devices.items() if name != "cpu"}
     return max(peaks, key=peaks.__getitem__) if any(peaks.values()) else "cpu"
 
 
 def use_at(device: str, snapshot: PeakSnapshot) -> DeviceUse:
-    """What is live at `moment`, taken as the peak."""
+    """The allocations that are live in `snapshot`, by line, module, tensor and role."""
     by_line = grouped(snapshot.allocations, lambda allocation: allocation.place.line)
     by_module = grouped(snapshot.allocations, lambda allocation: allocation.place.module)
     by_role = grouped(snapshot.allocations, lambda allocation: allocation.role)
@@ -121,6 +127,7 @@ def _backward(allocations: Sequence[Allocation]) -> int:
 
 
 def _traced_use(device: str, snapshot: PeakSnapshot) -> DeviceUse:
+    """`use_at`, with what only a real trace has: the allocator's own peak, and a timeline."""
     if (device_log := snapshot.log.devices.get(device)) is None:
         return DeviceUse(device)
     start_ns, timeline = snapshot.log.start_ns, device_log.timeline

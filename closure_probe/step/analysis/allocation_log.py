@@ -1,4 +1,8 @@
-"""What is allocated on each device, and what was at its peak."""
+"""The allocation log: what is live on each device, and what was live around its peak.
+
+Order is kept as a *position*, which is the number of events that a device has had so far. An
+allocation is live from the position at which it was `born` until that at which it `died`.
+"""
 
 from __future__ import annotations
 
@@ -27,20 +31,20 @@ Handed = Mapping[int, Sequence[int]]
 
 
 class DeviceLog:
-    """One device's blocks."""
+    """One device's allocations. Its `level` is the bytes in use, above the start of the trace."""
 
     def __init__(self, first: MemoryRecord, keeps_history: bool) -> None:
-        # Only a GPU's allocator reports on blocks from before the trace.
+        # Only a GPU's allocator counts memory from before the trace.
         self.baseline = None if first.device == "cpu" else first.total - first.size
         self.live: dict[int | None, Allocation] = {}
         self.level = self.peak = self.peak_ns = 0
         self.position = self.peak_position = 0
         """How many events there have been, now and at the peak."""
-        self.unheard = self.most_unheard = 0
+        self.unseen = self.most_unseen = 0
         """How far a GPU's own total is above what was reported to us, now and at most."""
         self.timeline = Timeline()
         self.reach = math.inf if keeps_history else _NEAR_EVENTS
-        """Ended blocks are kept if they lived within so many events of the peak, or of now."""
+        """Freed allocations are kept if they lived within so many events of the peak, or of now."""
         self._ended: list[Allocation] = []
 
     @property
@@ -48,7 +52,7 @@ class DeviceLog:
         return sorted([*self._ended, *self.live.values()], key=lambda allocation: allocation.born)
 
     def enter(self, events: Iterable[Event], handed: Handed) -> None:
-        """Book a run of allocations and frees."""
+        """Add a run of allocations and frees to the log."""
         ended, points = [], []
         for event in events:
             self.position += 1
@@ -62,8 +66,8 @@ class DeviceLog:
                 self.level += record.size
             if self.baseline is not None:
                 self.level = record.total - self.baseline
-                self.unheard += self.level - expected
-                self.most_unheard = max(self.most_unheard, self.unheard)
+                self.unseen += self.level - expected
+                self.most_unseen = max(self.most_unseen, self.unseen)
             if self.level > self.peak:
                 self.peak, self.peak_position = self.level, self.position
                 self.peak_ns = event.time_ns
@@ -74,7 +78,7 @@ class DeviceLog:
         self._ended += ended
 
     def forget(self, kept: Iterable[int]) -> None:
-        """Drop the ended blocks that are near neither the peak, nor now, nor a `kept` position."""
+        """Drop the freed allocations that are far from the peak, now, and each `kept` position."""
         near, reach = {self.peak_position, self.position, *kept}, self.reach
         if len(self._ended) > reach:
             spans = [(position - reach, position + reach) for position in near]
@@ -86,6 +90,7 @@ class DeviceLog:
 
 
 def _mark_inputs(allocations: Iterable[Allocation], handed: Handed) -> None:
+    """Mark as "inputs" what was made outside any model and graph, and then passed to a model."""
     for allocation in allocations:
         times, place = handed.get(allocation.event.record.address or 0), allocation.place
         if times and not (allocation.known_role or place.module or place.makes_graph):
@@ -95,13 +100,15 @@ def _mark_inputs(allocations: Iterable[Allocation], handed: Handed) -> None:
 
 
 class FailedAllocation(NamedTuple):
-    """A failed allocation, and each device's position at that moment."""
+    """A failed allocation, and each device's position when it failed."""
 
     event: Event
     positions: dict[str, int]
 
 
 class AllocationLog:
+    """All that one trace has recorded. With `keeps_history`, no freed allocation is forgotten."""
+
     def __init__(self, *, keeps_history: bool = False) -> None:
         self.start_ns = self.end_ns = time.perf_counter_ns()
         self.devices: dict[str, DeviceLog] = {}
@@ -112,9 +119,9 @@ class AllocationLog:
         self.has_unreported = False
         self.models = ModelFacts()
         self.kept_graphs: dict[tuple[str, int], KeptGraph] = {}
-        """By the line that made the tensors which keep them."""
+        """The autograd graphs that variables keep, by the line that made the tensors held."""
         self.awaited: set[Path] = set()
-        """The paths that kept graphs for one backward pass through them all."""
+        """The variables that kept graphs on purpose, for one backward pass through them all."""
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The modules and optimizers that ran."""
         self.backward_passes = self.optimizer_steps = 0
@@ -148,6 +155,6 @@ class AllocationLog:
         )
         for device_log in self.devices.values():
             for allocation in device_log.live.values():
-                # It will outlive the pass that failed, as otherwise only a gradient does.
+                # It outlives the failed backward pass, and would be taken for a gradient.
                 if event.is_backward and allocation.event.is_backward:
                     allocation.known_role = allocation.known_role or "temporaries"

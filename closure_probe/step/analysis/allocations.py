@@ -1,4 +1,4 @@
-"""One allocation from its making to its end, and the role that it played."""
+"""One allocation, from when it is made until it is freed, and the role that it played."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Allocation:
     died: float = math.inf
     end: Event | None = None
     known_role: str = ""
-    """What it was seen to be, which goes before what its life suggests."""
+    """A role that was observed, as by a variable scan. It wins over the one `role` would guess."""
     holder: Path | None = None
     """The user's variable that was last seen to hold it."""
     known_form: Form | None = None
     is_scanned: bool = False
-    """Whether a census has looked for it."""
+    """Whether a variable scan has looked for it."""
 
     @property
     def place(self) -> Place:
@@ -47,7 +47,7 @@ class Allocation:
 
     @property
     def operator(self) -> str:
-        """The one that Python called, or the node of the backward pass."""
+        """The outermost operator: the one that Python called, or the node of the backward pass."""
         return self.operators[0].rpartition(": ")[2] if self.operators else ""
 
     @property
@@ -60,7 +60,7 @@ class Allocation:
 
     @property
     def maker(self) -> Hashable:
-        """Equal for the blocks that one operator in the code makes, in any layer and any pass."""
+        """A key shared by all that one operator in the code allocates, in any layer or pass."""
         place = self.place
         where = place.line, place.inner, any_layer(place.module)
         return where, self.operator, self.event.is_backward
@@ -82,6 +82,7 @@ class Allocation:
 
     @property
     def role(self) -> str:
+        """One of `ROLES`. Unless it is known, it is guessed from when this was made and freed."""
         end, place = self.end, self.place
         if self.known_role:
             return self.known_role

@@ -18,23 +18,28 @@ _MOST_NODES = 3000
 
 
 class KeptGraph(NamedTuple):
+    """A variable that keeps the autograd graphs of several passes of a loop."""
+
     holder: Path
     line: tuple[str, int]
-    """The one that made the tensors which are held."""
+    """The line that made the tensors which are held."""
     is_running: bool
-    """Whether one value takes in a term on each pass, as in `total += loss`."""
+    """Whether the variable is a running sum, as in `total += loss`, and not a container."""
     sequences: tuple[int, ...]
-    """Of one node for each pass that was looked at."""
+    """The sequence number of one autograd node from each pass that was looked at."""
     places: frozenset[tuple[tuple[str, int], Path | None]]
     """The lines and modules that made its nodes."""
     leaf_makers: frozenset[Hashable]
-    """The makers of its leaves and their gradients, which it keeps even after a backward pass."""
+    """The `maker` of each leaf tensor and its gradient. Those stay even after a backward pass."""
 
 
 def kept_graphs(
     tensors: Iterable[tuple[Any, Path]], origins: Origins, live: Mapping[int | None, Allocation]
 ) -> Iterator[KeptGraph]:
-    """The graphs of several passes, among those of `tensors`. A backward pass may yet need them."""
+    """Find the variables that keep graphs from several passes, given each tensor and its path.
+
+    That is not always a mistake: a later backward pass may need them.
+    """
 
     def contents(roots: list[Any]) -> tuple[frozenset[Any], frozenset[Hashable]]:
         nodes = list(_nodes(roots, origins, bool))
@@ -64,7 +69,7 @@ def _origin(node: Any, origins: Origins) -> Place | None:
 
 
 def _terms(root: Any, start: Place, origins: Origins) -> tuple[int, ...]:
-    """A node for each execution of the statement that made `root` from its own earlier result."""
+    """For a running sum such as `total += loss`, the number of one node from each addition."""
 
     def is_own(place: Place) -> bool:
         return place.line == start.line and not (place.call and place.call.is_module)
@@ -76,7 +81,11 @@ def _terms(root: Any, start: Place, origins: Origins) -> tuple[int, ...]:
 def _nodes(
     roots: list[Any], origins: Origins, is_wanted: Callable[[Place], bool]
 ) -> Iterator[tuple[Any, Place]]:
-    """Depth first and by the last argument, so that a long sum leads into one of its terms."""
+    """Walk an autograd graph from `roots`, through the nodes whose place `is_wanted`.
+
+    The walk is depth first and takes the last argument first, so that in a long sum it enters one
+    of the terms before it reaches `_MOST_NODES`.
+    """
     pending, seen = list(roots), set(roots)
     while pending and len(seen) < _MOST_NODES:
         node = pending.pop()

@@ -59,7 +59,7 @@ def walk(
 
 
 def common_holder(held: Sequence[Path]) -> Path | None:
-    """The longest path that leads to more than half of `held`, if there is one."""
+    """The longest path that is a prefix of more than half of `held`, if there is one."""
     counts = collections.Counter(path.up_to(n) for path in held for n in range(len(path.steps) + 1))
     common = (path for path, count in counts.items() if count * 2 > len(held))
     return max(common, key=lambda path: len(path.steps), default=None)
@@ -70,7 +70,7 @@ class _LeakView(View):
         self._is_users_file = is_users_file
 
     def pick(self, container: object, columns: Columns) -> Iterable[Row]:
-        """The two ends, which is where a leak adds its items. A set has no ends, and gives any."""
+        """Pick both ends of a long container, where a leak adds its items. Of a set, pick any."""
         length = len(columns[0])
         if length <= _FIRST_ITEMS + LAST_ITEMS:
             return rows_of(columns)
@@ -93,7 +93,7 @@ class _LeakView(View):
 
 
 def _unpickled_members(obj: Any) -> Iterator[Member]:
-    """What keeps a tensor's memory alive, though a pickle does not have it."""
+    """The members that keep tensors alive and that `members` omits, since pickle drops them."""
     if torch_calls.has_storage(obj):
         yield Member(paths.attribute("grad"), torch_calls.gradient_of(obj))
     elif is_a(obj, "numpy.ndarray"):  # the array stands for the tensor that it is a view of

@@ -1,4 +1,4 @@
-"""The peak of a trace, with what came before and after it."""
+"""The peak snapshot: the allocations at and around a peak, and what a change would save."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from closure_probe.step.recording.places import shown_name, statement_at
 
 
 class Life(NamedTuple):
-    """What a block would be after a change to the program."""
+    """The size and lifetime that an allocation would have after a change to the program."""
 
     size: float
     born: float
@@ -24,6 +24,7 @@ class Life(NamedTuple):
 
 
 def shrunk(allocations: Iterable[Allocation], factor: float) -> dict[Allocation, Life]:
+    """The changes, for `PeakSnapshot.saving`, that multiply each allocation's size by `factor`."""
     return {
         allocation: Life(allocation.size * factor, allocation.born, allocation.died)
         for allocation in allocations
@@ -32,11 +33,11 @@ def shrunk(allocations: Iterable[Allocation], factor: float) -> dict[Allocation,
 
 @dataclass(frozen=True)
 class PeakSnapshot:
-    """The peak, or the moment when memory ran out."""
+    """One device's allocations at its peak, or at the point where memory ran out."""
 
     log: AllocationLog
     around: Sequence[Allocation] = ()
-    """All the blocks that lived near `position`, in order of birth."""
+    """All the allocations that lived near `position`, in the order in which they were made."""
     position: float = 0
     time_ns: int = 0
     ran_out: bool = False
@@ -45,7 +46,7 @@ class PeakSnapshot:
     def of(
         cls, log: AllocationLog, device: str, failed_at: tuple[int, int] | None = None
     ) -> PeakSnapshot:
-        """`failed_at` is a position and a time."""
+        """The snapshot at a device's peak, or else at `failed_at`, a position and a time."""
         if (device_log := log.devices.get(device)) is None:
             return cls(log, ran_out=failed_at is not None)
         position, time_ns = failed_at or (device_log.peak_position, device_log.peak_ns)
@@ -62,7 +63,7 @@ class PeakSnapshot:
 
     @classmethod
     def at_peak_of(cls, log: AllocationLog, allocations: Sequence[Allocation]) -> PeakSnapshot:
-        """For blocks that have other sizes than those which `ledger` recorded."""
+        """The snapshot at the peak of `allocations`, whose sizes are predicted and not `log`'s."""
         ends = _ends(allocations)
         levels = [0, *itertools.accumulate(size for _, size in ends)]
         position = ends[peak - 1][0] if (peak := levels.index(max(levels))) else -1
@@ -73,7 +74,7 @@ class PeakSnapshot:
 
     @functools.cached_property
     def allocations(self) -> list[Allocation]:
-        """Those that are live."""
+        """The allocations that are live at `position`."""
         return self.live(self.around)
 
     @functools.cached_property
@@ -82,7 +83,7 @@ class PeakSnapshot:
 
     @functools.cached_property
     def by_role(self) -> dict[str, list[Allocation]]:
-        """The blocks `around`, by role."""
+        """All allocations in `around`, live or not, by role."""
         found = collections.defaultdict(list)
         for allocation in self.around:
             found[allocation.role].append(allocation)
@@ -102,31 +103,31 @@ class PeakSnapshot:
     def saving(self, changes: Mapping[Allocation, Life], added: float = 0) -> int:
         """How much lower the peak would be, with `changes` and with `added` bytes throughout.
 
-        All is replayed, because a smaller peak may come at another time.
+        Every allocation in `around` is replayed, because the new peak may come at another time.
         """
         lives = (changes.get(a) or Life(a.size, a.born, a.died) for a in self.around)
         return max(self.bytes - round(most_of(lives) + added), 0)
 
 
 def most_of(lives: Iterable[Life | Allocation]) -> float:
-    """The most that `lives` hold at once."""
+    """The most bytes that `lives` hold at once."""
     return max(itertools.accumulate(size for _, size in _ends(lives)), default=0)
 
 
 def _ends(lives: Iterable[Life | Allocation]) -> list[tuple[float, float]]:
-    """The position of each birth and death, in order, with the change that it makes."""
+    """The position of each allocation and free, in order, with the change in bytes."""
     return sorted(
         end for each in lives for end in ((each.born, each.size), (each.died, -each.size))
     )
 
 
 def path_of(line: tuple[str, int]) -> str:
-    """What a finding calls the statement that a line is part of."""
+    """A finding's path for a line: `file:number`, with the first line of its statement."""
     return f"{shown_name(line[0])}:{statement_at(*line)}"
 
 
 def main_path(allocations: Iterable[Allocation]) -> str:
-    """The path of the line that made the most of `blocks`."""
+    """The path of the line that allocated the most bytes among `allocations`."""
     sizes: collections.Counter[tuple[str, int]] = collections.Counter()
     for allocation in allocations:
         sizes[allocation.place.line] += allocation.size

@@ -1,4 +1,4 @@
-"""Group the live blocks into like tensors, and say who holds each group."""
+"""Group the live allocations into like tensors, and say which variable holds each group."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_GROUPS = 50
 def grouped(
     allocations: Iterable[Allocation], key: Callable[[Allocation], K]
 ) -> dict[K, list[Allocation]]:
-    """Largest first."""
+    """Group allocations by `key`, the group with the most bytes first."""
     groups = collections.defaultdict(list)
     for allocation in allocations:
         groups[key(allocation)].append(allocation)
@@ -37,15 +37,15 @@ def by_maker(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
 
 
 def rounds(allocations: Iterable[Allocation]) -> int:
-    """How many passes of a loop made `blocks`, going by a typical place among theirs."""
+    """How many passes of a loop made `allocations`: the median over their makers and modules."""
     by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
     return statistics.median_low(len({a.place.round for a in each}) for each in by_place.values())
 
 
 def container_of(allocations: Sequence[Allocation]) -> Path | None:
-    """The path that holds like blocks, or nothing.
+    """The path of the variable that holds these like allocations, or None if too few say so.
 
-    A census sees only some of them: the last of a long list, and those made by then.
+    A variable scan sees only some of them: the two ends of a long list, and those made by then.
     """
     seen = list({allocation.holder for allocation in allocations if allocation.holder})
     is_enough = len(seen) >= max(
@@ -55,7 +55,7 @@ def container_of(allocations: Sequence[Allocation]) -> Path | None:
 
 
 def is_in_graph(allocation: Allocation, graph: KeptGraph) -> bool:
-    """Whether `block` may be one that the nodes of `graph` have saved, or one of its leaves."""
+    """Whether `allocation` may be a tensor that `graph`'s nodes saved, or one of its leaves."""
     if allocation.is_the_models:
         return False
     is_forwards = (allocation.place.line, allocation.place.module) in graph.places

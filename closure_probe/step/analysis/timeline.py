@@ -1,4 +1,4 @@
-"""A device's level over time, split by role, in a bounded number of points."""
+"""A device's memory in use over time, split by role, in a bounded number of points."""
 
 from __future__ import annotations
 
@@ -20,12 +20,16 @@ class Point(NamedTuple):
 
 
 class Timeline:
-    """A block's role is known only at its end, so it is added to the points of its life then."""
+    """The bytes in use at each point, in all and by role.
+
+    An allocation's role is known only once it is freed. So it is added to its role then, for all
+    the points at which it was live.
+    """
 
     def __init__(self) -> None:
         self.points: list[Point] = []
         self._ended: dict[str, dict[int, int]] = {role: {} for role in ROLES}
-        """For each role, the change at each point's position, from the blocks that have ended."""
+        """For each role, the change in bytes at each point's position, from freed allocations."""
 
     def extend(self, points: Iterable[Point], ended: Iterable[Allocation]) -> None:
         self.points += points

@@ -1,4 +1,4 @@
-"""Look through the user's variables, to learn what the live blocks are and who holds them."""
+"""Look through the user's variables, to learn what the live allocations are and who holds them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from closure_probe.step.recording.origins import Origins
 
 
 class VariableScan:
-    """The tensors that can be reached at one moment. It holds them, so it must not be kept."""
+    """The tensors that the user's variables reach now. It keeps them alive, so drop it soon."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class VariableScan:
         self.roles = [pair for each in {id(o): o for o in owners}.values() for pair in _owned(each)]
 
     def enter(self, logs: Iterable[AllocationLog], origins: Origins) -> None:
-        """Note on the ledgers' live blocks what was found. All events must have been entered."""
+        """Write roles, holders and kept graphs into `logs`, whose events must all be flushed."""
         roles = [(torch_calls.address_of(tensor), tensor, role) for tensor, role in self.roles]
         # The longest path goes last: `history[3]` says more than the `output` that is also it.
         held = sorted(self.tensors, key=lambda pair: len(pair[1].steps))
@@ -59,7 +59,10 @@ class VariableScan:
 
 
 def allocation_finder(allocations: Iterable[Allocation]) -> Callable[[int], Allocation | None]:
-    """Find the block that an address lies in. A mapped file is one block for many storages."""
+    """Return a function from an address to the allocation that contains it.
+
+    An address need not be an allocation's first: a mapped file is one allocation for many storages.
+    """
     ordered = sorted(allocations, key=_start)
 
     def allocation_at(address: int) -> Allocation | None:
@@ -75,7 +78,7 @@ def _start(allocation: Allocation) -> int:
 
 
 def _note_form(allocation: Allocation, tensor: Any) -> None:
-    """A tensor that is only a part of `block` still tells its dtype."""
+    """Record an allocation's shape and dtype. A tensor that covers only a part tells the dtype."""
     if not tensor.is_nested:
         form = torch_forms.form_of(tensor.shape, tensor.dtype, allocation.event.record)
         flat = Form((allocation.size // tensor.element_size(),), torch_forms.name_of(tensor.dtype))

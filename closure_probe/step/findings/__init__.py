@@ -1,4 +1,8 @@
-"""Findings, from the blocks at and around the peak. Each kind is one function."""
+"""Advice on a step. A `PeakSnapshot` goes in, and findings come out.
+
+Read `diagnose`, below, first. Each kind of finding is one function in another module. A *fault* is
+a mistake in the program. A *choice*, whose code starts with `consider-`, saves memory at a price.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,11 @@ _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare
 
 
 def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
-    """Faults and then choices, each with the largest saving first.
+    """The findings for a snapshot: faults and then choices, each with the largest saving first.
 
-    A line gets only its first kind of mistake, the most specific. Where there is a mistake that
-    matters, the rest would be figured from a peak that is about to go, and is left out.
+    A line gets only its first kind of mistake, the most specific. If fixing a mistake would save
+    over a fifth of the peak, the general choices are left out: they would be figured from a peak
+    that is about to go.
     """
     if not snapshot.bytes:
         return []
@@ -40,7 +45,7 @@ def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
 def _unless_taken(
     snapshot: PeakSnapshot, finders: Iterable[Finder], known: list[Finding]
 ) -> list[Finding]:
-    """What each of `finders` has to say of lines that have no fault yet."""
+    """Run `finders` in order, and keep their findings on lines that have no fault yet."""
     found: list[Finding] = []
     for find in finders:
         taken = {finding.path for finding in (*known, *found) if not finding.is_choice}

@@ -1,4 +1,4 @@
-"""The usual remedies for a sound step in which one role dominates. Each has its price."""
+"""The usual remedies, such as checkpointing, for a step with no mistake. Each has its price."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ Offer = tuple[str, str, int] | None
 
 
 def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    """Offer remedies for the largest of activations, optimizer state and weights."""
     batch = _of_the_batch(snapshot)
     shares = {"activations": snapshot.live(batch)}
     shares |= {role: snapshot.live(snapshot.by_role[role]) for role in ("optimizer", "weights")}
@@ -50,7 +51,7 @@ def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 
 def _of_the_batch(snapshot: PeakSnapshot) -> list[Allocation]:
-    """The blocks that grow with the batch. A weight's gradient on its way does not."""
+    """The allocations that grow with the batch. Weight-sized temporaries in backward do not."""
     weight_sized = {allocation.size for allocation in snapshot.by_role["gradients"]}
     return [
         allocation
@@ -115,9 +116,10 @@ def _checkpointing(snapshot: PeakSnapshot, layers: dict[Path, list[Allocation]])
 def _recomputed(
     allocations: Sequence[Allocation], segment: Sequence[Path]
 ) -> dict[Allocation, Life]:
-    """A checkpoint's blocks live only from the start of its own backward pass.
+    """The lifetimes that one segment's allocations would have if it were checkpointed.
 
-    Its output lives until then at least, as the next one's input.
+    What it saved for backward would live only from the start of the segment's own backward pass.
+    Its output lives until then at least, as the next segment's input.
     """
     outputs = list(filter(_may_be_an_output, allocations))[-1:]
     saved = (
@@ -134,7 +136,10 @@ def _recomputed(
 
 
 def _may_be_an_output(allocation: Allocation) -> bool:
-    """A norm's statistics and a pooling's indices are made after it."""
+    """Whether this looks like a layer's output.
+
+    A layer's last allocation need not be: a norm's statistics and a pooling's indices come later.
+    """
     is_float = allocation.form is not None and "float" in allocation.form.dtype
     return is_float and len(allocation.shape) > 1 and allocation.shape[-1] > 1
 
@@ -143,7 +148,7 @@ def _accumulation(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
     log, gradients = snapshot.log, snapshot.by_role["gradients"]
     if log.backward_passes >= 2 * max(log.optimizer_steps, 1):
         return None
-    # The sums are there throughout, and each new gradient only until it is added to its sum.
+    # Accumulated gradients live throughout, and each new one only until it is added to them.
     brief = {
         allocation: Life(allocation.size, allocation.born, allocation.born + 1)
         for allocation in gradients
@@ -160,7 +165,7 @@ def _accumulation(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
 def _autocast(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
     if any(allocation.form and allocation.form.dtype in _HALF_PRECISION for allocation in batch):
         return None
-    # Embeddings stay in float32, and so does the stream that layer norms read them from.
+    # Embeddings stay in float32, and so does the residual stream that layer norms read.
     streams = {allocation.size for allocation in batch if allocation.operator == "aten::layer_norm"}
 
     def is_halved(allocation: Allocation) -> bool:

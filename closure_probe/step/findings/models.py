@@ -18,13 +18,14 @@ _PROJECTIONS = ("aten::linear", "aten::matmul", "aten::addmm", "aten::mm", "aten
 
 
 def logits(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    """Find logits over a large vocabulary that, with tensors of their shape, fill the peak."""
     made = _made_by_the_step(snapshot)
     losses = [
         allocation
         for allocation in made
         if LOG_SOFTMAX in allocation.operators and allocation.shape
     ]
-    # The largest only: a table of positions may be as long as a hidden layer is wide.
+    # Take the largest: a position embedding may be as long as a hidden layer is wide.
     sizes = [allocation.shape[-1] for allocation in losses] or snapshot.log.models.vocabularies
     classes = max(sizes, default=0)
     projected = [
@@ -36,7 +37,7 @@ def logits(snapshot: PeakSnapshot) -> Iterator[Finding]:
     if classes < _LARGE_VOCABULARY or not projected or _is_chunked(projected, made):
         return
     shape = max(projected, key=lambda allocation: allocation.size).shape
-    # A shift by one token leaves a little less, and a weight's gradient may have that axis too.
+    # Logits shifted by one token are a little smaller. A weight's gradient may have that axis too.
     alike = [
         allocation
         for allocation in made
@@ -64,7 +65,7 @@ def logits(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 
 def _is_chunked(projected: Sequence[Allocation], made: Sequence[Allocation]) -> bool:
-    """Whether a checkpoint makes them again, or there are several for each call of the model."""
+    """Whether logits are chunked already: recomputed, or made several times in a model's call."""
     calls = {allocation.place.model_call for allocation in made}
     fewest = min(collections.Counter(c.callee for c in calls if c).values(), default=math.inf)
     heads = {allocation.event.record.operator for allocation in projected}
@@ -77,7 +78,7 @@ def _is_weight_shaped(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
 
 
 def attention(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    """A softmax over the result of a batched product, and all else of that form."""
+    """Find attention matrices: a softmax over a batched product, and all tensors of that shape."""
     made = _made_by_the_step(snapshot)
     products = {_matrices(allocation) for allocation in made if _runs(allocation, "bmm")}
     softmaxes = [a for a in made if _runs(a, "softmax") and _matrices(a) in products - {None}]
@@ -111,12 +112,13 @@ def attention(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 
 def _runs(allocation: Allocation, ending: str) -> bool:
+    """Whether a forward operator whose name has that ending made it. `log_softmax` is no match."""
     names = (name for name in allocation.operators if name.endswith(ending) and "log_" not in name)
     return not allocation.event.is_backward and any(names)
 
 
 def _matrices(allocation: Allocation) -> tuple[int, ...] | None:
-    """How many matrices it has, whichever way batch and heads are split, and their two sides."""
+    """A batch of matrices as (count, rows, columns), however batch and heads are split, or None."""
     shape = allocation.shape
     is_batched = len(shape) > 2 and min(shape[-2:]) >= _SHORTEST_SEQUENCE
     return (math.prod(shape[:-2]), *shape[-2:]) if is_batched else None

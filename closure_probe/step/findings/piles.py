@@ -34,6 +34,7 @@ _REDUCE_IN_TRAINER = (
 
 
 def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    """Find containers that gain tensors on each pass of a loop, or from forward hooks."""
     by_holder: dict[Path, list[Allocation]] = collections.defaultdict(list)
     made = (
         allocation
@@ -80,14 +81,18 @@ def _from_passes(
 
 
 def _is_kept_only_by_hook(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
-    """With a graph, a layer's output is most often saved anyway."""
+    """Whether a hooked module made it with no graph. A graph would most often save it anyway."""
     module = allocation.place.module
     hooked = (module and module.is_within(each) for each in snapshot.log.models.hooked)
     return not allocation.place.makes_graph and any(hooked)
 
 
 def gathered_by_library(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    """Predictions that no variable shows: one tensor that is joined ever longer, or a Trainer's."""
+    """Find gathered predictions that no variable shows.
+
+    They are either one tensor that is concatenated ever longer, or kept by Hugging Face's
+    `Trainer`.
+    """
     made = [
         allocation for allocation in snapshot.around if allocation.role in tensors.MADE_BY_THE_STEP
     ]
@@ -104,7 +109,7 @@ def gathered_by_library(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 
 def _lengthened(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
-    """The forms that one tensor took, where a line outside any model joined a batch onto it."""
+    """Each version of a tensor that a line outside any model keeps concatenating batches onto."""
     outside = (a for a in allocations if not (a.place.module or a.place.makes_graph))
     joined = (a for a in outside if a.operator in _JOINING or _is_trainers(a))
     for each in tensors.by_maker(joined):
@@ -117,7 +122,7 @@ def _lengthened(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
 
 
 def _kept_by_trainer(live: Sequence[Allocation]) -> Iterator[Allocation]:
-    """With `eval_do_concat_batches=False` they stay as the model made them."""
+    """The model's outputs that a `Trainer` keeps apart, with `eval_do_concat_batches=False`."""
     outputs = (
         a for a in live if a.place.model_call and _is_trainers_file(a.place.model_call.site.inner)
     )

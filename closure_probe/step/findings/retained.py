@@ -23,7 +23,11 @@ _ADD_LESS = "Add loss.item() or loss.detach(), and not the loss itself."
 
 
 def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    """Those whose holder is known, and then any others that calls have left."""
+    """Find kept graphs that hold much of the peak.
+
+    Graphs that a variable scan traced to a variable come first. The others are named by the call
+    that made them.
+    """
     made = (allocation for allocation in snapshot.allocations if not allocation.is_the_models)
     named = {allocation for each in _repeated(made, in_container=True) for allocation in each}
     inputs = (allocation for allocation in snapshot.allocations if allocation.role == "inputs")
@@ -47,7 +51,10 @@ def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 
 def bare_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    """After a backward pass a graph holds few tensors, but its nodes stay in the host's memory."""
+    """Find kept graphs that hold few tensors, as after a backward pass.
+
+    They hardly raise the peak, but their nodes pile up in the host's memory.
+    """
     for graph in snapshot.kept_graphs if snapshot.log.backward_passes else ():
         held = _of_earlier_passes(snapshot, graph)
         if total(held) < snapshot.bytes / 4:
@@ -64,7 +71,7 @@ def _finding(graph: KeptGraph, message: str, saving: int) -> Finding:
 
 
 def _of_earlier_passes(snapshot: PeakSnapshot, graph: KeptGraph) -> list[Allocation]:
-    """What `graph` alone keeps, apart from the pass that is under way."""
+    """The allocations that only `graph` keeps, apart from those of the pass that is under way."""
     saved = (
         allocation for allocation in snapshot.allocations if tensors.is_in_graph(allocation, graph)
     )
@@ -74,7 +81,10 @@ def _of_earlier_passes(snapshot: PeakSnapshot, graph: KeptGraph) -> list[Allocat
 def _repeated(
     allocations: Iterable[Allocation], *, in_container: bool
 ) -> Iterator[list[Allocation]]:
-    """Like blocks from several passes. Those in a container would stay without any graph."""
+    """Groups of like allocations from several passes, either in a container or not.
+
+    Those in a container would stay even without any graph.
+    """
     for each in tensors.by_maker(allocations):
         is_repeated = len({allocation.place.round for allocation in each}) >= SEVERAL
         if is_repeated and bool(tensors.container_of(each)) == in_container:
@@ -82,6 +92,7 @@ def _repeated(
 
 
 def _earlier(groups: Iterable[list[Allocation]]) -> list[Allocation]:
+    """The allocations in `groups`, without those of each module's latest pass."""
     found: list[Allocation] = []
     for allocations in groups:
         latest = {allocation.place.module: allocation.place.round for allocation in allocations}

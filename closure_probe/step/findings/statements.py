@@ -88,7 +88,7 @@ def copy_finding(path: str, copy: MemoryRecord, size: int, saving: int) -> Findi
 def large_temporaries(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Find statements that hold several like-sized results at once.
 
-    What a module or an optimizer allocates is not the line's.
+    What a module or an optimizer allocates does not count against the line that calls it.
     """
     own = (
         allocation

@@ -1,4 +1,9 @@
-"""`predict_memory`: what a step needs at a size that is never run."""
+"""`predict_memory`: a function that builds a step, and a size, go in. A `Prediction` comes out.
+
+Read `predict_memory`, below, first. That size is never run. `sample_sizes` picks small ones,
+`sample_runs` traces the step at each, `growth` extrapolates every allocation, and `reliability`
+checks the result.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +42,7 @@ class Prediction:
     size: Any
     """A whole number, or a tuple of them, as it was asked for."""
     peak_bytes: int
-    """That of the first call, above the model and the inputs that `make_step` has built."""
+    """The peak of the first call, above the model and the inputs that `make_step` has built."""
     reliable: bool
     doubt: str
     """Why it is not reliable, or empty."""
@@ -83,7 +88,10 @@ class Prediction:
         return self.total_bytes <= parse_size(budget)
 
     def largest_size_within(self, budget: Size) -> int:
-        """The largest size whose total fits, or 0 if none does. Of a tuple, the first number."""
+        """The largest size whose `total_bytes` fits in `budget`, or 0 if none does.
+
+        Where the size is a tuple, this varies its first number and keeps the others.
+        """
         allowed = parse_size(budget) * (1 - self._growth.headroom)
         largest = bisect.bisect(range(1, _LARGEST_SIZE + 1), allowed, key=self._growth.peak_at)
         if largest == _LARGEST_SIZE:
@@ -143,7 +151,7 @@ def predict_memory(
     Args:
         make_step: Builds the model and inputs for a size, and returns the step, to be called twice.
         size: A batch size, a tuple such as batch and length, or whatever else `make_step` takes.
-        sizes: Those to run, where the model accepts only some. Five are needed to check the fit.
+        sizes: The sizes to run, if the model accepts only some. Five are needed to check the fit.
             Of tuples, the numbers are recombined, and five are needed in each position that varies.
             By default they reach an eighth of `size` at most, and less where it is large.
     """
@@ -194,7 +202,7 @@ def _sample_runs(
 
 
 def _is_exact(fit: Fit, runs: Mapping[Point, Run]) -> bool:
-    """Whether the fit gives every run to the byte, with no allocator to round the real size up."""
+    """Whether the fit gives every run's peak to the byte, on a device that does not round sizes."""
     return not fit.run.is_rounded and all(fit.at(p).peak == run.peak for p, run in runs.items())
 
 

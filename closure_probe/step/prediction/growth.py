@@ -1,4 +1,4 @@
-"""How each allocation grows with the size, learned from a few small runs.
+"""How each allocation grows with the size, learned from a few sample runs.
 
 A peak cannot be extrapolated by itself, because it moves: at a small batch it is in the optimizer,
 and at a large one in the activations. Single allocations do grow simply. So each gets a polynomial,
@@ -28,19 +28,22 @@ Curve = tuple[float, ...]
 
 
 class Run:
-    """One device's blocks, from the building of a step and two calls of it."""
+    """One device's allocations, from building a step and calling it twice."""
 
     def __init__(
         self, allocations: Sequence[Allocation], built: int, stepped: int, *, is_rounded: bool
     ):
-        """The positions `built` and `stepped` are those of the start and end of the first call."""
+        """`built` and `stepped` are the log's positions at the start and end of the first call."""
         self.allocations, self.built, self.stepped = allocations, built, stepped
         self.is_rounded = is_rounded
-        """Whether the sizes are those of a GPU's blocks, and so above what was asked for."""
+        """Whether a GPU's allocator has rounded the sizes up from what was asked for."""
 
     @functools.cached_property
     def kinds(self) -> dict[Hashable, list[Allocation]]:
-        """The blocks, by the stage, the place and the operator that made them."""
+        """The allocations, grouped by a key that finds the same group in runs of other sizes.
+
+        The key has the stage (building, first call or second call), the place and the operators.
+        """
         found: dict[Hashable, list[Allocation]] = collections.defaultdict(list)
         for allocation in self.allocations:
             stage = (allocation.born > self.built) + (allocation.born > self.stepped)
@@ -60,7 +63,7 @@ class Run:
 
     @functools.cached_property
     def first_peak(self) -> int:
-        """That of the first call, above what was built."""
+        """The peak of the first call, above what was built."""
         own = (
             allocation
             for allocation in self.allocations
@@ -70,7 +73,7 @@ class Run:
 
     @property
     def rounding(self) -> int:
-        """The most by which rounding small blocks can have raised their sum."""
+        """The most by which rounding small allocations can have raised their sum."""
         return ROUNDING * len(self.allocations) * self.is_rounded
 
 
@@ -87,7 +90,11 @@ class Growth:
 
 
 class Fit:
-    """How each block of the largest run grows along each axis. The axes' effects multiply."""
+    """How each allocation of the largest run grows along each axis. The axes' effects multiply.
+
+    The largest run's size is the `corner`. An allocation's *twins* are the same allocation in the
+    other runs, and its curve is fitted to their sizes.
+    """
 
     def __init__(self, runs: Mapping[Point, Run]) -> None:
         self.corner = max(runs)
@@ -123,7 +130,11 @@ class Fit:
         self._curves.append(curves)
 
     def at(self, size: Point, *, fastest: bool = False) -> Run:
-        """The run at `size`. Of the ways in which a rounded block may grow it takes the slowest."""
+        """The predicted run at `size`.
+
+        Where rounding leaves several curves possible, this takes the slowest growing, or the
+        `fastest`.
+        """
         run = self.run
         sizes = (
             round(_value(self._curve(allocation, size, fastest), size[0]))
@@ -136,6 +147,7 @@ class Fit:
         return Run(allocations, run.built, run.stepped, is_rounded=run.is_rounded)
 
     def with_shapes_at(self, size: Point) -> Run:
+        """The predicted run at `size`, with the tensors' shapes extrapolated too."""
         scaled = self.at(size)
         for allocation, own in zip(scaled.allocations, self.run.allocations, strict=True):
             if allocation.size != own.size and (form := own.form):
@@ -144,7 +156,10 @@ class Fit:
         return scaled
 
     def levels(self, size: Point) -> set[Curve]:
-        """Each level that the run reaches, by its first axis, with the others as in `size`."""
+        """The bytes in use after each allocation, each as a curve in the first axis.
+
+        The other axes stay as in `size`. At any size, the peak is the highest of these curves.
+        """
         curves = (
             (allocation, self._curve(allocation, size, False))
             for allocation in self.run.allocations
@@ -164,6 +179,7 @@ class Fit:
         return tuple(coefficient * factor for coefficient in first)
 
     def _side(self, allocation: Allocation, side: int, size: Point) -> int:
+        """The predicted length of one dimension of an allocation's shape."""
         length = float(allocation.shape[side])
         for twins, wanted, run in zip(self._twins, size, self.corner, strict=True):
             alike = (
@@ -182,7 +198,7 @@ def _is_on_arm(point: Point, corner: Point, axis: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _curves(points: Points, is_rounded: bool) -> list[Curve]:
-    """The ways in which a block may grow, slowest first."""
+    """The curves that could give one allocation's sizes, the slowest growing first."""
     fits = polynomials.fits_of_rounded(points) if is_rounded else [polynomials.fit(points)]
     return [(*map(float, each), *[0.0] * (HIGHEST_DEGREE + 1 - len(each))) for each in fits]
 

@@ -1,4 +1,4 @@
-"""The polynomial behind a few sizes of one block."""
+"""Fit a polynomial to the bytes that one allocation took at a few sample sizes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Points = tuple[tuple[int, int], ...]
 
 
 def fits_of_rounded(points: Points) -> list[Polynomial]:
-    """The ways to grow that a GPU's allocator could have rounded up to `points`, slowest first.
+    """The polynomials that a GPU's allocator could have rounded up to `points`, slowest first.
 
     Most tensors grow as a plain power of the size, so those are tried first.
     """
@@ -37,10 +37,11 @@ def fits_of_rounded(points: Points) -> list[Polynomial]:
 
 
 def fit(points: Points) -> Polynomial:
-    """The lowest degree that fits exactly, since a term that is tiny here may dominate later.
+    """The polynomial of lowest degree that fits `points` exactly, or else an approximation.
 
-    Where none does, the cause is usually data, or a kernel that changes its scratch space at some
-    size. Then only a curve that bends at every point is taken for one.
+    The fit must be exact, since a term that is tiny here may dominate at a large size. Where none
+    is, the cause is usually data, or a kernel that changes its scratch space at some size. The
+    result is then a line with the median slope, unless the slope rises at every point.
     """
     checkable = max(len(points) - 2, min(len(points) - 1, 1))
     for degree in range(min(HIGHEST_DEGREE, checkable) + 1):
@@ -59,7 +60,7 @@ def _value(polynomial: Polynomial, x: int) -> Fraction:
 
 
 def _least_squares(points: Points, degree: int) -> Polynomial:
-    """Solved in fractions, so that an exact fit has an error of exactly zero."""
+    """The least-squares fit, solved in fractions so that an exact fit has no error at all."""
     terms = range(degree + 1)
     rows = [
         [Fraction(sum(x ** (i + j) for x, _ in points)) for j in terms]

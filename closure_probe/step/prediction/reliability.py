@@ -15,7 +15,7 @@ _TOLERANCE = 0.05
 def reasons_to_doubt(
     fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run
 ) -> Iterator[str]:
-    """`scaled` is the run that `fit` gives at `target`."""
+    """Yield each reason why the prediction may be wrong. `scaled` is `fit`'s run at `target`."""
     for arm, size in zip(fit.arms, target, strict=True):
         if list(arm) != [size] and len(arm) < FEWEST_RUNS:
             yield f"checking the fit takes {FEWEST_RUNS} sizes, and {len(arm)} were run"
@@ -38,10 +38,10 @@ def reasons_to_doubt(
 
 
 def _of_one_axis(runs: Mapping[Point, Run], size: int) -> Iterator[str]:
-    """A fit without the largest run must give that run, and agree about `size`."""
+    """Check that a fit without the largest run predicts that run, and agrees about `size`."""
     last = max(runs)
     whole, earlier = Fit(runs), Fit({each: run for each, run in runs.items() if each != last})
-    # On a GPU a run's peak also has what its blocks were rounded up by, which is no growth.
+    # On a GPU a run's peak includes the allocator's rounding, which is no growth.
     at_last = whole.at(last) if runs[last].is_rounded else runs[last]
     for (at,), expected in ((last, at_last), ((size,), whole.at((size,)))):
         found = earlier.at((at,))
@@ -54,7 +54,7 @@ def _of_one_axis(runs: Mapping[Point, Run], size: int) -> Iterator[str]:
 
 
 def _of_axes_together(fit: Fit, point: Point, real: Run) -> Iterator[str]:
-    """A run that is smaller on several axes must have shrunk by the product of their effects."""
+    """Check that a run that is smaller on several axes shrank by the product of their effects."""
     corner, found, expected = (run.most_live.total() for run in (fit.run, fit.at(point), real))
     if abs(found - expected) > abs(corner - expected) * _TOLERANCE + real.rounding:
         yield f"the axes do not simply multiply, as the run at {point} shows"

@@ -1,4 +1,4 @@
-"""One small run for a prediction: the building of a step, and two calls of it."""
+"""One sample run for a prediction: build the step at a small size, and call it twice."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class SampleRun:
     def __init__(self, make_step: Callable[[Any], Callable[[], object]], size: Any) -> None:
         self.log = AllocationLog(keeps_history=True)
         self.second_error = ""
-        """What the step raised, if it can be called only once."""
+        """What the second call raised, for a step that can be called only once."""
         self._standing = self._run(make_step, size)
         if self.log.gaps:
             gaps = " ".join(self.log.gaps)
@@ -87,6 +87,7 @@ class SampleRun:
                 yield _standing_allocation(tensor, tensor.untyped_storage().nbytes(), "inputs")
 
     def on(self, device: str) -> Run:
+        """This run's allocations on one device. What was built and has no role counts as inputs."""
         device_log, built = self.log.devices.get(device), self._built.get(device, 0)
         allocations = [
             allocation for allocation in self._standing if allocation.event.record.device == device
@@ -99,6 +100,7 @@ class SampleRun:
 
 
 def _standing_allocation(tensor: Any, size: int, role: str) -> Allocation:
+    """An allocation for a tensor that was not seen being made. It is live throughout the run."""
     record = MemoryRecord(0, str(tensor.device), tensor.data_ptr(), size, 0, None, ())
     if is_dense(tensor):
         record.form = torch_forms.form_of(tensor.shape, tensor.dtype, record)
@@ -107,7 +109,7 @@ def _standing_allocation(tensor: Any, size: int, role: str) -> Allocation:
 
 @contextlib.contextmanager
 def _without_cudnn_search() -> Iterator[None]:
-    """With `benchmark`, each new shape tries plans in a workspace as large as the GPU allows."""
+    """Turn `cudnn.benchmark` off: it tries plans in a workspace as large as the GPU allows."""
     cudnn = sys.modules["torch"].backends.cudnn
     before, cudnn.benchmark = cudnn.benchmark, False
     try:

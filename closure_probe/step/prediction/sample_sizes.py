@@ -1,7 +1,9 @@
-"""The small sizes that a prediction runs.
+"""Choose the sample sizes: the small sizes at which a prediction runs the step.
 
-A size has one or more axes, such as batch and length. The runs meet in a corner, where each axis is
-at its largest, and from there one axis at a time goes down.
+A size has one or more axes, such as batch and length. One run, the *corner*, has every axis at its
+largest sample value. From there one axis at a time goes down, which makes that axis's *arm*. So
+batches 2, 4, 8 and lengths 16, 32 give the corner (8, 32), and (4, 32), (2, 32) and (8, 16). One
+more run, (2, 16), is smaller on both.
 """
 
 from __future__ import annotations
@@ -52,23 +54,30 @@ def checked_axes(sizes: Iterable[object], size: int | Point) -> Axes:
 
 
 def default_axes(target: Point) -> Axes:
-    """A short axis is run as it is. The first has to vary, for `largest_size_within`."""
+    """The sample values for each axis, where the user has chosen none.
+
+    An axis with a tiny target is run at that target. The first axis always varies, because
+    `largest_size_within` needs its growth.
+    """
     if len(target) == 1 or max(target[1:]) <= FEWEST_RUNS:
         return [_values(_small_unit(target[0]), target[0]), *([each] for each in target[1:])]
     first, *others = target
-    # Beside a small first axis, a later one can afford to stay clear of kernels' padding.
+    # The first axis is small, so later ones can afford values that kernels' padding does not hide.
     units = (max(_small_unit(each), _power_below(min(each // 64, 8))) for each in others)
     axes = [_values(u, n) if n > FEWEST_RUNS else [n] for u, n in zip(units, others, strict=True)]
     return [_values(_small_unit(first), max(first, FEWEST_RUNS + 1)), *axes]
 
 
 def affordable(target: Point, first_peak: int, *, is_rounded: bool) -> Axes:
-    """A single axis, given the peak of its first default run. It is lower where that is heavy."""
+    """The sample values for a size with one axis, given the peak of its smallest default run.
+
+    They are lower than the default where that run was heavy, and may be higher on a GPU.
+    """
     [size] = target
     unit, expected = _small_unit(size), 4 * first_peak
     while expected > _COMFORTABLE_BYTES and unit:
         expected, unit = expected // 2, unit // 2
-    # A GPU rounds small blocks up so far that their growth does not show. It may be quadratic.
+    # A GPU rounds small allocations up so far that it hides their growth, which may be quadratic.
     while is_rounded and 0 < unit <= size // 128 and expected * 16 <= _COMFORTABLE_BYTES:
         expected, unit = expected * 4, unit * 2
     return [_values(unit, size)]
@@ -82,12 +91,12 @@ def points(axes: Axes) -> list[Point]:
 
 
 def inner_point(axes: Axes) -> Point:
-    """Below the corner on every axis that varies. It shows whether the axes multiply."""
+    """A size below the corner on every axis that varies, to check that the axes multiply."""
     return tuple(values[(len(values) - 1) // 3] for values in axes)
 
 
 def _small_unit(size: int) -> int:
-    """A power of two, whose multiples suit most models."""
+    """The step between sample values: a power of two, whose multiples suit most models."""
     return _power_below(min(size // 64, max(size // 512, 2)))
 
 

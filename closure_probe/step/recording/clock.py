@@ -1,4 +1,4 @@
-"""From the profiler's time to ours."""
+"""Convert the profiler's timestamps to those of `time.perf_counter_ns`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 
 class Clock:
-    """Converts a time by the nearest readings of both clocks.
+    """Converts a profiler time, using the offset between the two clocks that was read near it.
 
-    An interruption can only make a reading late, so the least delayed of several is the true one.
+    Both clocks are read `READINGS` times in a row, ours first. An interruption can only make the
+    profiler's reading late, so the smallest offset of each group is the true one.
     """
 
     READINGS = 4

@@ -12,7 +12,7 @@ class Event(NamedTuple):
     time_ns: int
     record: MemoryRecord
     place: Place
-    """For an allocation in backward, the place in forward that caused it."""
+    """The place to charge. In a backward pass, that is where forward made the autograd node."""
     is_backward: bool
     running: Place
     """Where the thread was, which in a backward pass is not `place`."""

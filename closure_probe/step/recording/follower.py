@@ -1,5 +1,11 @@
 """Follow one thread through the user's lines, through modules, and through libraries of models.
 
+A tracer tells the `Follower` of each call, line and return. The follower appends a timestamped
+`Place` to its trail for each, so that an allocation's time later tells which line made it. It also
+calls its `Listener` at two kinds of point. A *pulse* comes every 20 ms or 500 places, and is a
+chance to flush the profiler's events. A *milestone* is pass 1, 4, 16 and so on through a loop,
+model or optimizer, and is a chance to scan the user's variables.
+
 A torch function mode could label operators too, but torch takes other code paths under one: a
 `TransformerEncoder` leaves its fast path, and gives other results.
 """
@@ -32,11 +38,16 @@ _TORCH_NAMES = frozenset({"torch", "nn", "Tensor"})
 
 
 class Listener(Protocol):
+    """What a follower calls as the thread runs. `open_traces` implements it."""
+
     def on_pulse(self, frame: FrameType) -> None:
         """Called now and then, and before each call of a whole model."""
 
     def on_milestone(self, frame: FrameType, *, is_last_chance: bool) -> None:
-        """Called ever more rarely at loops, models and returns, where variables tell the most."""
+        """Called ever more rarely at loops, models and returns, where variables tell the most.
+
+        `is_last_chance` says that a function with a loop is returning, and its locals will go.
+        """
 
     def on_other_profiler(self) -> None: ...
 
@@ -48,7 +59,7 @@ class Listener(Protocol):
 
 @dataclass(slots=True)
 class Trail:
-    """What the thread did during one segment."""
+    """What the thread did during one segment, which is the time between two flushes."""
 
     places: list[Place] = field(default_factory=list)
     handed: dict[int, list[int]] = field(default_factory=dict)
@@ -64,7 +75,7 @@ class Follower:
         self.place = Place("<unknown>", 0)
         self.modules, self.plain = ModuleNames(), PlainCode()
         self.own_files: set[str] = set()
-        """The user's, wherever they are installed."""
+        """Files that count as the user's even if they are installed, such as the traced one."""
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.is_dismissed = False
         self._passes: collections.Counter[Hashable] = collections.Counter()
@@ -84,11 +95,14 @@ class Follower:
         return [*self.modules.alive, *self._optimizers.values()]
 
     def dismiss(self) -> None:
-        """From another thread: pulse at the next chance, so that the listener can end it all."""
+        """Ask, from another thread, to stop following.
+
+        Only the followed thread can stop its profiler, so this makes it pulse at its next chance.
+        """
         self.is_dismissed, self._next_pulse_ns = True, 0
 
     def meet(self, frame: FrameType) -> Kind:
-        """The kind of a function that the followed thread calls for the first time."""
+        """Classify a function that the followed thread calls for the first time."""
         if self.is_dismissed:
             self._pulse(frame)
         return Kind.UNFOLLOWED if self.is_dismissed else self.kind_of(frame)
@@ -107,7 +121,7 @@ class Follower:
         return authors.is_users_file(filename) or filename in self.own_files
 
     def _is_users_frame(self, frame: FrameType) -> bool:
-        if (filename := frame.f_code.co_filename) == "<string>":  # as are a dataclass's methods
+        if (filename := frame.f_code.co_filename) == "<string>":  # `-c`, or generated methods
             return frame.f_globals.get("__name__") in (None, "__main__")
         return self.is_users(filename)
 
@@ -115,7 +129,10 @@ class Follower:
         return filter(self._is_users_frame, frames)
 
     def take_trail(self) -> Trail:
-        """The trail so far. Its last place has no duration, and the next trail begins there."""
+        """Return the trail so far, and start a new one at the current place.
+
+        The last place of the returned trail has no duration. It only marks the end.
+        """
         self._move(self.place.again())
         trail, self.trail = self.trail, Trail()
         self._move(self.place.again())
@@ -123,7 +140,7 @@ class Follower:
         return trail
 
     def catch_up(self, frame: FrameType | None) -> None:
-        """Move to the user's line below `frame`, after a stretch that was not followed."""
+        """Move to the user's innermost line on `frame`'s stack, after unfollowed code."""
         running = set(map(identity, stack(frame)))
         scope = self.place.scope
         while scope and (scope.frame_id, id(scope.code)) not in running:
@@ -143,7 +160,8 @@ class Follower:
 
         site, scope = self.place, self._scope()
         if site.scope is not scope or (self.plain.has_lines and not site.inner):
-            site = Place(*self._users_line(frame.f_back), scope, site.inner)  # it may be plain
+            # The calling line may be plain code, which was not followed, so look it up.
+            site = Place(*self._users_line(frame.f_back), scope, site.inner)
         call, inner, code = site.call, site.inner, frame.f_code
         if kind is Kind.MODULE:
             module = frame.f_locals["self"]
@@ -155,6 +173,7 @@ class Follower:
         self._move(Place(site.filename, site.lineno, scope, inner))
 
     def _on_model_call(self, frame: FrameType) -> None:
+        """Handle the call of an outermost module, and note which tensors are its inputs."""
         variables = frame.f_locals
         self.modules.name_of(variables["self"], None)
         self._count_pass(frame, (self.place.line, Kind.MODULE), first=1)
@@ -198,13 +217,13 @@ class Follower:
     def _count_pass(
         self, frame: FrameType, key: Hashable, *, first: int, is_last_chance: bool = False
     ) -> None:
-        """Passes 1, 4, 16 and so on are milestones."""
+        """Count one pass through `key`. Passes 1, 4, 16 and so on, from `first`, are milestones."""
         count = self._passes[key] = self._passes[key] + 1
         if count >= first and count.bit_count() == 1 and count.bit_length() % 2:
             self._listener.on_milestone(frame, is_last_chance=is_last_chance)
 
     def _scope(self) -> Scope | None:
-        """The innermost scope whose return will be heard of."""
+        """The innermost scope whose return will be reported. That of a plain function is not."""
         scope = self.place.scope
         while scope and self.plain.is_function(scope.code):
             scope = scope.site.scope
@@ -232,7 +251,7 @@ class Follower:
 
 
 def identity(frame: FrameType) -> tuple[int, int]:
-    """Stands for a frame. Holding the frame itself would keep its tensors after it has returned."""
+    """A key for a frame. Holding the frame itself would keep its tensors after it has returned."""
     return id(frame), id(frame.f_code)
 
 

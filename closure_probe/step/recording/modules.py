@@ -1,4 +1,4 @@
-"""Name the modules that run, and look each model over once."""
+"""Give each torch module that runs a path, and inspect each model once for mistakes."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from closure_probe.tree import Finding
 
 @dataclass
 class ModelFacts:
-    """What looking over the models that ran has shown."""
+    """What inspecting the models that ran has shown."""
 
     findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
     vocabularies: set[int] = field(default_factory=set)
-    """The sizes of their embeddings."""
+    """The `num_embeddings` of each embedding layer."""
     hooked: set[Path] = field(default_factory=set)
     """The modules that have a forward hook."""
 
@@ -59,6 +59,7 @@ class ModuleNames:
         return self._names[id(module)][1]
 
     def _learn(self, model: Any, name: Path) -> None:
+        """Name `model` and all modules below it, registered or not, and collect their facts."""
         known = {id(module) for module in torch_tensors.submodules(model)}
         pending = [(model, name)]
         for module, path in pending:

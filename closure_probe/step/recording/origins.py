@@ -1,4 +1,9 @@
-"""Where autograd's nodes were made."""
+"""Find the place in the forward pass that made an autograd node.
+
+Torch gives each new node the next sequence number of its thread. Each `Place` notes the counter as
+it begins, so a node's number tells its place. That is how memory that a backward pass allocates is
+charged to a line of the forward pass.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +21,8 @@ _REMEMBERED_NODES, _REMEMBERED_PASSES = 20_000, 256
 class Origins:
     """Where recent autograd nodes were made.
 
-    Each thread numbers its own. A GPU's thread makes some in a backward pass with `create_graph`,
-    and those go to the line that asked for that pass, as they do on the CPU.
+    Each thread numbers its own nodes. With `create_graph`, a GPU's autograd thread makes nodes
+    during a backward pass. Those go to the line that started that pass, as they do on the CPU.
     """
 
     def __init__(self) -> None:
@@ -25,25 +30,31 @@ class Origins:
         self._by_thread: dict[int | None, list[tuple[int, Place]]] = {}
         self.backward_passes = self._last_consumed = 0
         self._consumed: dict[tuple[str, int], dict[int, int]] = {}
-        """For each line, the latest of its nodes that each backward pass ran, by that pass."""
+        """By line and then by backward pass, the latest of the line's nodes that the pass ran."""
 
     @property
     def has_other_threads(self) -> bool:
         return bool(self._by_thread)
 
     def add_maker(self, maker: Operator, place: Place) -> None:
+        """Note that another thread made nodes, from `maker`'s number on, during `place`."""
         starts = self._by_thread.setdefault(maker.thread, [])
         if not starts or starts[-1][1] is not place:
             starts.append((maker.sequence or 0, place))
 
     def extend(self, trail: Sequence[Place]) -> None:
+        """Note which sequence numbers were given out at each place of a trail."""
         for place, following in itertools.pairwise(trail):
             if place.sequence != following.sequence:
                 place.makes_graph = True
                 self._spans.append((place.sequence, following.sequence, place))
 
     def add_consumed(self, sequence: int, origin: Place) -> None:
-        """Note that a backward pass ran a node. One pass goes from later nodes to earlier ones."""
+        """Note that a backward pass ran a node.
+
+        A pass goes from later nodes to earlier ones, so a number that does not fall starts a new
+        pass.
+        """
         self.backward_passes += sequence >= self._last_consumed
         self._last_consumed = sequence
         passes = self._consumed.setdefault(origin.line, {})
@@ -52,7 +63,10 @@ class Origins:
             del passes[next(iter(passes))]
 
     def are_awaited(self, line: tuple[str, int], sequences: Sequence[int]) -> bool:
-        """Whether one line's nodes were kept for a backward pass through most of them together."""
+        """Whether a single backward pass ran most of these nodes, which `line` made.
+
+        If so, the program kept their graphs on purpose, as when it sums losses before `backward()`.
+        """
         latest = sorted(self._consumed.get(line, {}).values())
         passes = collections.Counter(bisect.bisect_left(latest, each) for each in sequences)
         del passes[len(latest)]  # no pass has run these
@@ -64,6 +78,7 @@ class Origins:
             del starts[:-_REMEMBERED_NODES]
 
     def of(self, sequence: int, thread: int | None) -> Place | None:
+        """The place that made a node, if it is remembered. `thread` is None for the traced one."""
         if thread is not None:
             starts = self._by_thread.get(thread, [])
             position = bisect.bisect(starts, sequence, key=lambda start: start[0]) - 1

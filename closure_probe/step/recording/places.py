@@ -1,4 +1,9 @@
-"""Where in the user's program something happened."""
+"""Where in the user's program something happened.
+
+A `Place` is a line at a time. It lies in a `Scope`, which is a running frame, and that belongs to a
+`Call` of a module or of the user's function. Scopes and calls point to the place that called them,
+their `site`, so a place leads to its whole call stack without holding a frame.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +27,17 @@ _MOST_OUTPUTS = 8
 
 
 class Kind(enum.Enum):
-    """What a function is to a trace."""
+    """The kind of a function, which decides how a trace follows it."""
 
     USERS = enum.auto()
     LIBRARY = enum.auto()
-    """Of an installed package, in a file that imports torch."""
+    """A function of an installed package, in a file that imports torch."""
     MODULE = enum.auto()
     OPTIMIZER = enum.auto()
     SWAP = enum.auto()
+    """`torch.utils.swap_tensors`, which refuses a tensor that the profiler has seen."""
     PROFILER = enum.auto()
+    """The start of another profiler, to which ours gives way."""
     UNFOLLOWED = enum.auto()
 
     @property
@@ -44,7 +51,7 @@ class Kind(enum.Enum):
 
 @dataclass(slots=True, eq=False)
 class Place:
-    """One stay of the thread on one of the user's lines."""
+    """One stretch of time that the thread spent on one of the user's lines."""
 
     filename: str
     lineno: int
@@ -53,9 +60,9 @@ class Place:
     """The line of a library that was running meanwhile."""
     time_ns: int = 0
     sequence: int = 0
-    """The number of the first autograd node that was made here, if any was."""
+    """The sequence number of the first autograd node that was made here, if any was."""
     visit: int = -1
-    """Equal for the places of one execution of one statement."""
+    """Identifies one execution of one statement, which may span several places."""
     makes_graph: bool = False
 
     @property
@@ -77,15 +84,16 @@ class Place:
 
     @property
     def model_call(self) -> Call | None:
-        """The outermost call of a module that it is in."""
+        """The outermost module call that this place is in: the call of the whole model."""
         return call.root if (call := self.call) and call.module else None
 
     @property
     def round(self) -> object:
-        """Equal for what one pass of a loop does on one line."""
+        """A key that tells a loop's passes apart: the model's call, or else the visit."""
         return self.model_call or self.visit
 
     def again(self) -> Place:
+        """A new place on the same line, for when the thread comes back to it."""
         return Place(self.filename, self.lineno, self.scope, self.inner)
 
 
@@ -99,7 +107,7 @@ class Scope:
     site: Place
     call: Call | None
     is_in_optimizer: bool
-    """Whether it is an optimizer's own work, and not that of a closure which one has called."""
+    """Whether the frame does an optimizer's own work. A closure that one calls does not."""
     has_looped: bool = False
 
 
@@ -128,7 +136,7 @@ class Call:
         return self.outermost or self
 
     def returned(self, result: object) -> None:
-        """Leave a token on each result's autograd node, to learn when that node goes."""
+        """Leave a token on each result's autograd node, to learn when that node is freed."""
         for tensor in tensors_in(result):
             if (node := torch_calls.node_of(tensor)) is not None:
                 self.outputs += (torch_calls.address_of(tensor),)
@@ -148,6 +156,8 @@ def tensors_in(*arguments: object) -> list[Any]:
 
 
 class _Token:
+    """Writes the time at which it is freed into `ends`. Until then, its entry is infinity."""
+
     def __init__(self, ends: list[float]) -> None:
         self._ends, self._position = ends, len(ends)
         ends.append(float("inf"))

@@ -1,8 +1,11 @@
-"""Learn which code is plain Python, so that a trace can stop following it.
+"""Learn which code is plain Python, which runs no torch operator, so that a trace can skip it.
 
 Following a line takes a hundred times as long as running a simple one. A line or a function that
-has run many times without an operator is unlikely to begin now. If it does, its memory still
+has run many times without an operator is unlikely to run one later. If it does, its memory still
 counts, and goes to the last line that was followed.
+
+`sys.monitoring` can switch a plain line off. Under `sys.settrace`, as before Python 3.12, calls and
+many lines still cost a callback, so plain code stays several times slower than untraced.
 """
 
 from __future__ import annotations
@@ -27,9 +30,9 @@ def is_comprehension(code: CodeType) -> bool:
 class PlainCode:
     def __init__(self) -> None:
         self.lines: dict[str, set[int]] = collections.defaultdict(set)
-        """By file. Tracers keep these sets, so they are only ever changed in place."""
+        """The plain lines of each file. Tracers hold these sets, so change them only in place."""
         self.loops: dict[str, set[int]] = collections.defaultdict(set)
-        """Lines that went round without an operator, as `torch.tensor([... for ...])` does."""
+        """Lines that looped without an operator, as `torch.tensor([... for ...])` does."""
         self.has_lines = False
         self._functions: dict[int, CodeType] = {}
         self._runs: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -38,15 +41,16 @@ class PlainCode:
         self._busy_code: set[CodeType] = set()
 
     def is_function(self, code: CodeType) -> bool:
+        """Whether `code` is a plain function."""
         return id(code) in self._functions
 
     def has_only_plain_lines(self, code: CodeType) -> bool:
-        """Whether all of a plain function has run. A rare branch may be the one that allocates."""
+        """Whether every line of a plain function has run. A branch that has not may allocate."""
         _, *starts = (line for _, line in dis.findlinestarts(code) if line)  # the first is `def`
         return all(self._runs[code.co_filename, line] for line in starts)
 
     def learn(self, trail: Sequence[Place], busy: Iterable[Place]) -> None:
-        """Take in a trail, and those of its places where an operator ran."""
+        """Update what is plain from a trail. `busy` are its places at which an operator ran."""
         busy_lines = self._note_busy(busy)
         runs = collections.Counter(place.inner or place.line for place in trail)
         self._runs.update(runs)
@@ -67,7 +71,7 @@ class PlainCode:
                 self._functions[id(code)] = code
 
     def _note_busy(self, busy: Iterable[Place]) -> set[tuple[str, int]]:
-        """Mark these places, and all the lines and functions that led to them."""
+        """Mark these places and all their callers as never plain. Return the lines among them."""
         lines: set[tuple[str, int]] = set()
         scopes: set[Scope] = set()
         for place in busy:

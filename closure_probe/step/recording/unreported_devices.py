@@ -21,16 +21,16 @@ class Counters:
     def __init__(self) -> None:
         self._start = _read()
 
-    def gaps(self, heard: Container[str], *, is_suspicious: bool) -> Iterator[str]:
-        """A sentence for each device that may have been used, and is not among those `heard` of.
+    def gaps(self, reported: Container[str], *, is_suspicious: bool) -> Iterator[str]:
+        """A sentence for each device that may have been used, and is not among the `reported`.
 
         `is_suspicious` says that an operator made a tensor, and no allocation was reported for it.
-        The tensor may only have been empty, so a device in use is then tried with one byte.
+        The tensor may only have been empty, so a device in use is then tested with one byte.
         """
         if backend := _unreporting_backend():
             yield f"CUDA's allocator is {backend}, which reports nothing. Use backend:native."
         for device, (allocated, peak) in _read().items():
-            if device in heard:
+            if device in reported:
                 continue
             has_moved = (allocated, peak) != self._start.get(device, (0, 0))
             if has_moved or (peak and is_suspicious and not _reports(device)):
@@ -55,6 +55,7 @@ def _unreporting_backend() -> str:
 
 
 def _reports(device: str) -> bool:
+    """Whether the profiler reports a one-byte test allocation on `device`."""
     if torch_profiler.is_profiling():
         return True  # the trace has a gap for that already
     torch, segment = sys.modules["torch"], torch_profiler.start()

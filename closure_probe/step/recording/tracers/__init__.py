@@ -1,4 +1,8 @@
-"""The two ways in which Python can tell a `Follower` what its thread does."""
+"""The two ways in which Python can tell a `Follower` of its thread's calls, lines and returns.
+
+`best_for`, below, chooses between `monitor` (`sys.monitoring`) and `trace_function`
+(`sys.settrace`).
+"""
 
 from __future__ import annotations
 
@@ -13,17 +17,17 @@ class Tracer(Protocol):
     def start(self) -> None: ...
 
     def stop(self) -> bool:
-        """Put back what was there. False if the thread was not followed to the end."""
+        """Restore any earlier tracer. Return False if the thread was not followed to the end."""
 
     def review(self) -> None:
-        """Take note of what the follower has newly found to be plain."""
+        """Stop following the code that the follower has newly found to be plain."""
 
     def wake(self) -> None:
-        """From another thread: have the followed one report whatever it does next."""
+        """From another thread: make the followed thread report its next call or line."""
 
 
 def best_for(follower: Follower) -> Tracer:
-    """Monitoring where there is any: it is quicker, and debuggers and coverage go on beside it."""
+    """Prefer `sys.monitoring`: it is quicker, and debuggers and coverage go on beside it."""
     if sys.version_info >= (3, 12):
         from closure_probe.step.recording.tracers import monitor
 

@@ -1,6 +1,6 @@
 """Follow a thread with `sys.monitoring`, which can switch off a single line for good.
 
-Its events come from every thread, so each callback first asks whose they are.
+Its events come from every thread, so each callback checks which thread it is on.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Monitor:
         return True
 
     def review(self) -> None:
-        """Nothing is kept: each callback asks the follower."""
+        """Do nothing: each callback looks up what is plain as it runs."""
 
     def wake(self) -> None:
         for lines in list(self._plain.lines.values()):
@@ -94,7 +94,7 @@ class Monitor:
         return None
 
     def _on_throw(self, code: CodeType, _offset: int, _error: BaseException) -> None:
-        if self._is_heard(code):
+        if self._is_followed_here(code):
             self._follower.on_call(sys._getframe(1), self._followed[id(code)][1])
 
     def _on_line(self, code: CodeType, lineno: int) -> Any:
@@ -105,7 +105,7 @@ class Monitor:
         return None
 
     def _on_jump(self, code: CodeType, source: int, target: int) -> Any:
-        """A loop within one line gives no other event, and its operators need folding too."""
+        """Report each pass of a one-line loop, which gives no line event but needs flushes too."""
         if (key := (id(code), source)) not in self._loops:
             ends = (source, target)
             lines = {line for a, b, line in code.co_lines() if any(a <= end < b for end in ends)}
@@ -119,14 +119,14 @@ class Monitor:
         return None
 
     def _on_return(self, code: CodeType, _offset: int, result: object) -> Any:
-        if self._is_heard(code):
+        if self._is_followed_here(code):
             self._follower.on_return(sys._getframe(1), result)
         return _DISABLE if self._plain.is_function(code) else None
 
     def _on_unwind(self, code: CodeType, _offset: int, _error: BaseException) -> None:
-        if self._is_heard(code):
+        if self._is_followed_here(code):
             self._follower.on_return(sys._getframe(1), None)
 
-    def _is_heard(self, code: CodeType) -> bool:
+    def _is_followed_here(self, code: CodeType) -> bool:
         is_followed = id(code) in self._followed and not self._plain.is_function(code)
         return is_followed and get_ident() == self._thread

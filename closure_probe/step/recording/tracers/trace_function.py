@@ -1,4 +1,7 @@
-"""Follow a thread with `sys.settrace`. A thread has only one, so a debugger's pauses meanwhile."""
+"""Follow a thread with `sys.settrace`.
+
+A thread has only one trace function, so that of a debugger or of coverage is paused meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,11 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 class TraceFunction:
-    """Python drops a trace function that raises, as any does at the recursion limit.
+    """A tracer that uses `sys.settrace`.
 
-    So this one withdraws half-way to that limit, and comes back when the deep frame is gone.
+    Python drops a trace function that raises, as any does at the recursion limit. So this tracer
+    removes itself half-way to that limit, and a `_Bookmark` brings it back when the deep frame
+    ends.
     """
 
     def __init__(self, follower: Follower) -> None:
@@ -68,7 +73,7 @@ class TraceFunction:
             lines.clear()
 
     def _call_callback(self) -> Callback:
-        """Every call in the thread runs this. It is a closure, since a method would be slower."""
+        """Make the callback for every call in the thread: a closure, as a method is slower."""
         skipped, countdown = self._skipped, 0
 
         def on_call(frame: FrameType, _event: str, _arg: None) -> Any:
@@ -134,7 +139,7 @@ class TraceFunction:
 
 
 class _Bookmark:
-    """A frame's callback that does nothing, but tells when that frame is gone."""
+    """A frame's trace callback that does nothing, and calls `on_gone` when the frame is freed."""
 
     def __init__(self, on_gone: Callable[[], None]) -> None:
         self._on_gone = on_gone
