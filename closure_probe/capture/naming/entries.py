@@ -46,7 +46,7 @@ class Entry:
         description: Description,
         path: Path | None,
     ) -> None:
-        """Only a variable needs to be given its `path`."""
+        """`path` is given for a variable. Any other entry builds its path from its parent's."""
         self.vertex = vertex
         self.value = member.value
         self.member = member
@@ -54,7 +54,7 @@ class Entry:
         self.description = description
         self.children: list[Entry] = []
         self.aliases: list[tuple[Entry, Member]] = []
-        """Its other holders, each with the member that it is there."""
+        """Its other holders, each with the member through which it holds this object."""
         self.bytes = self.own_bytes = self.folded_bytes = self.folded_shared_bytes = 0
         self._path = path
 
@@ -80,7 +80,10 @@ class Entry:
 
     @property
     def scope(self) -> str:
-        """What a function is called in its variables' paths. A lambda goes by its own variable."""
+        """A function's name in its variables' paths, as `load` in `load:rows`.
+
+        A lambda goes by the variable that holds it.
+        """
         name = name_of(layers(self.value)[-1])
         is_held_lambda = name == "lambda" and self.member.path.root
         return str(self.path._replace(scope="")) if is_held_lambda else name
@@ -103,13 +106,13 @@ class Capture:
         workers: Workers | None = None,
         is_cut: Callable[[object, Member], bool] | None = None,
     ) -> None:
-        """`is_cut` tells the members that a live holder has, and its pickle lacks."""
+        """`is_cut(holder, member)` says whether a live member was left out of the pickle."""
         self.graph = graph
         self.workers = workers or Workers()
         self.describers = Describers()
         self.entries: list[Entry] = []
         self.variables: list[tuple[Entry, Member]] = []
-        """Every variable that an entry has, with that entry, whether or not it is in the graph."""
+        """Every variable as (its entry, its member), even if its value is not in the graph."""
         self._is_cut = is_cut
         self._by_vertex: dict[int, Entry] = {}
         self._view = SampledView(graph)
@@ -148,7 +151,7 @@ class Capture:
         return entry.path if entry.member is member else member.path
 
     def retained_bytes(self, entry: Entry) -> int:
-        """What would go with the reference at `entry.path`."""
+        """The bytes that the pickle would lose if the reference at `entry.path` went."""
         references = self._global_readers.get(entry.member.binding, 1)
         return self._dominators.retained_bytes(entry.vertex, references)
 
@@ -156,7 +159,8 @@ class Capture:
     def _global_readers(self) -> dict[Binding | None, int]:
         """How many functions read each global.
 
-        Each function is pickled with its own reference to a global, but they go together.
+        Each function is pickled with its own reference to a global, but deleting the global
+        removes them all.
         """
         return collections.Counter(
             binding
@@ -170,7 +174,7 @@ class Capture:
         """Make an entry for everything that has a name.
 
         The search is breadth first, which finds the shortest paths. An object that only borrows its
-        members, as an optimizer does, waits for everyone else.
+        members, as an optimizer does, is searched last, so that weights go by their model's paths.
         """
         waiting = collections.deque([self.root])
         borrowers: collections.deque[Entry] = collections.deque()
@@ -193,6 +197,7 @@ class Capture:
                     entry.aliases.append((holder, member))
 
     def _is_repeat(self, vertex: int, member: Member) -> bool:
+        """Whether this variable was met before, as when two functions read one global."""
         if member.binding is None:
             return False
         known = len(self._bindings)
@@ -224,6 +229,7 @@ class Capture:
         yield from variables.class_member(type(obj), view.sees_into)
 
     def _charge(self) -> list[Entry]:
+        """Add each vertex's bytes to its nearest entry, and return that entry for each vertex."""
         graph = self.graph
         owners: list[Entry] = []
         for vertex, size in enumerate(graph.sizes):

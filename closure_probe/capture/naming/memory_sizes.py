@@ -33,7 +33,7 @@ class _Meter:
         self._storages: set[int] = set()
 
     def take(self, start: object) -> int:
-        """`start`, and all below it that has no entry of its own and is not yet counted."""
+        """The bytes of `start`, and of all below it that has no entry and is not yet counted."""
         total, pending = 0, [start]
         while pending:
             obj = pending.pop()
@@ -81,7 +81,7 @@ def _held(obj: Any) -> list[Any]:
 
 
 def _is_program(obj: object) -> bool:
-    """Whether `obj` is code, a module or a frame.
+    """Whether `obj` is a function, a class, a module or a frame.
 
     Those lead to everything in the process, and what code captures has entries of its own.
     """

@@ -1,4 +1,4 @@
-"""Turn a capture's live entries into frozen nodes, folding long tails."""
+"""Turn a capture's live entries into frozen nodes. A long container's small items fold into one."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def freeze(
 
 
 def _listed(entry: Entry) -> list[Entry]:
-    """The small items of a long container say nothing, and their keys are likely to be data."""
+    """The children that get nodes of their own.
+
+    The small items of a long container do not: they say nothing, and their keys are likely data.
+    """
     first = entry.children[:MOST_CHILDREN]
     if entry.folded_bytes or len(entry.children) > MOST_CHILDREN:
         return [child for child in first if child.bytes >= _SMALLEST_OF_MANY]
@@ -83,7 +86,7 @@ def _parts(entry: Entry, *, with_small: bool) -> list[Node]:
 
 
 def _with_sharing(parts: list[Node], shared: int) -> list[Node]:
-    """Divide what is shared of a frame among the columns that are no Python objects."""
+    """Divide a frame's shared bytes among its columns, other than those of Python objects."""
     plain = [part for part in parts if not part.summary.startswith("object")]
     share = min(1.0, shared / max(sum(part.bytes for part in plain), 1))
     amounts = {part.path: int(part.bytes * share) for part in plain}
@@ -91,6 +94,7 @@ def _with_sharing(parts: list[Node], shared: int) -> list[Node]:
 
 
 def _folded(capture: Capture, entry: Entry, memory: Mapping[Entry, int] | None) -> list[Node]:
+    """The one node that stands for an entry's unlisted and unsampled items, if it has any."""
     hidden = entry.children[len(_listed(entry)) :]
     size = entry.folded_bytes + sum(child.bytes for child in hidden)
     if not size:

@@ -22,8 +22,10 @@ _BAGS = (types.SimpleNamespace, argparse.Namespace)
 class Ownership:
     """Finds the object that the user holds, from a part of it.
 
-    A writer is one thing, whatever threads and locks it has. But a library's trainer holds the
-    user's model and data. It is looked into, down to what it has from elsewhere, such as a writer.
+    Advice on a lock deep inside a `SummaryWriter` should name the writer, since the user treats
+    that as one thing. A library's trainer is different, because it holds the user's model and data.
+    So the answer is not the trainer, but the first object inside it from another package, such as a
+    writer.
     """
 
     def __init__(self, capture: Capture) -> None:
@@ -35,7 +37,7 @@ class Ownership:
                     self._add_with_holders(start)
 
     def held_by_user(self, part: Entry) -> Entry:
-        """The outermost library object around `part` that is one thing, or else `part` itself."""
+        """The outermost library object around `part` that counts as one thing, or else `part`."""
         around, below = [part], part
         for holder in list(part.lineage())[1:]:
             package = _package_of(holder)
@@ -76,7 +78,10 @@ def _module_of(entry: Entry) -> str:
 
 
 def is_typed(entry: Entry) -> bool:
-    """Whether a user would type the last step of its path. None goes into a library's insides."""
+    """Whether a user would type the last step of an entry's path.
+
+    Nobody would type a library's private attribute or variable, or a piece of a reduction.
+    """
     member, holder = entry.member, entry.parent
     if holder is None or member.path.root:
         return not member.is_foreign
@@ -98,13 +103,16 @@ def _is_inherited(cls: type, attribute: str) -> bool:
 
 
 def last_typed(entry: Entry) -> Entry:
-    """`entry`, or the holder at which its path leaves what a user would type."""
+    """`entry`, or its holder just before the first step of its path that no user would type."""
     untyped = [each for each in entry.lineage() if not is_typed(each)]
     return (untyped[-1].parent or entry) if untyped else entry
 
 
 def to_act_on(part: Entry) -> Entry:
-    """What a fix may have the user replace: no part of a library's object, except a module's."""
+    """The object around `part` that a fix may tell the user to replace.
+
+    That is never a part of a library's object, except of a torch module that is not scripted.
+    """
     held = last_typed(part)
     for holder in list(held.lineage())[1:]:
         if holder.kind in _HOLDERS and not _is_users(holder):

@@ -22,7 +22,7 @@ class SampledView(View):
         self._weights = subtree_sums(weights, graph.parents)
 
     def pick(self, container: object, columns: Columns) -> Iterable[Row]:
-        """The rows that have a vertex. No Python code runs for the others."""
+        """The container's items that are vertices. No Python code runs for the others."""
         if (long := self._graph.long_rows.get(id(container))) is not None:
             picked = ((position, *long.picks[position]) for position in sorted(long.picks))
             return (row for row in picked if len(row) == 1 + len(columns))

@@ -27,7 +27,10 @@ _KEEP_THEIR_BUFFERS = (
 
 
 def shared_bytes(capture: Capture) -> collections.Counter[Entry]:
-    """For each entry, with its children. A tail is taken to be like the items that were opened."""
+    """The bytes that trials will share of each entry, with its children.
+
+    Unsampled items are taken to be shared in the same proportion as the sampled ones.
+    """
     graph, shared = capture.graph, collections.Counter[Entry]()
     if sys.platform != "linux":
         return shared
@@ -61,7 +64,7 @@ def _mapped_bytes(obj: Any) -> int:
 
 
 def _is_copied_in(graph: Graph, vertex: int) -> bool:
-    """Whether a compiled class loads the buffer. That copies it, as scikit-learn's trees do."""
+    """Whether a compiled `__setstate__` loads the buffer, and so copies it, as in sklearn."""
     while vertex:
         vertex = graph.parents[vertex]
         cls = type(graph.objects[vertex])

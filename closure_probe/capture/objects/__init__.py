@@ -1,4 +1,4 @@
-"""What one live object is: its members, its description, and whose code it is.
+"""One live object goes in. Its members, its description, or whose code it is comes out.
 
-Nothing here looks at more than one object, so `repair` and `step` use it too.
+Read `members.py` first. Nothing here walks a whole graph, so `repair` and `step` use it too.
 """

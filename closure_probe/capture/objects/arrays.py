@@ -15,7 +15,7 @@ def extent(array: Any) -> tuple[int, int]:
 
 
 def is_expanded(array: Any) -> bool:
-    """Whether it shows at least twice its memory, as sliding windows and broadcasts do."""
+    """Whether an array's `nbytes` is at least twice its memory, as in windows and broadcasts."""
     if not array.size or array.flags.forc:
         return False
     start, end = extent(array)
@@ -23,7 +23,7 @@ def is_expanded(array: Any) -> bool:
 
 
 def memory_behind(array: Any) -> tuple[memoryview, int]:
-    """The bytes of `extent`, in place, and where the array's first element is among them."""
+    """A view of the bytes in an array's `extent`, and the offset of its first element in them."""
     start, end = extent(array)
     memory: Any = (ctypes.c_ubyte * (end - start)).from_address(start)
     memory.owner = array

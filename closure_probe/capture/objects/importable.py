@@ -1,7 +1,8 @@
 """Whether a worker would find a module.
 
-The driver's own `sys.path` does not say, since workers lack what it added at run time. What is
-installed, or lies where Ray points its workers, is found. For anything else we ask.
+The driver's own `sys.path` does not say, since workers lack what the driver added at run time. A
+module that is installed, or lies in a folder that Ray gives its workers, is surely found. For any
+other, we ask a worker or a new process.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class Workers:
     """The processes that are to load one submission."""
 
     runtime_env: Any = None
-    """The submission's own, if it has one. The job's applies anyway."""
+    """The submission's own runtime environment, if it has one. The job's applies anyway."""
     are_real: bool = False
     """Whether anything is being submitted, and not only measured."""
     subject: str = "trainable"
@@ -38,9 +39,9 @@ class Workers:
     import_script: bool = False
     """Whether they get the script and the import path of this process, as spawned ones do."""
     get_it_in_config: bool = False
-    """Whether it is Tune's search space, which a `Tuner` copies before it could be repaired."""
+    """Whether they load Tune's search space, which a `Tuner` copies before it can be repaired."""
     sent: set[str] = field(default_factory=set)
-    """The packages that travel along."""
+    """The packages that `repair` sends along as source."""
 
     def find(self, module: str) -> bool | None:
         """Whether they can import `module`, or None if there is no telling."""
@@ -48,7 +49,7 @@ class Workers:
         return package in self.sent or is_surely_found(package) or self.ask(module)
 
     def ask(self, module: str) -> bool | None:
-        """The same, from a worker or from a process like one. That can take a second."""
+        """Ask a worker, or a process like one, if it finds `module`. That can take a second."""
         package = package_of(module)
         if _is_test_module(module) and not (self.are_real and ray_core.is_connected()):
             return True
@@ -82,7 +83,7 @@ def is_surely_found(module: str) -> bool:
 
 
 def goes_by_name(obj: Any) -> bool:
-    """Whether a function or the like is what its name leads to, in a module other than a script."""
+    """Whether `obj` can be imported by its module and name, from a module that is no script."""
     try:
         is_loaded = obj.__module__ != "__main__" and obj.__module__ in sys.modules
         return is_loaded and pkgutil.resolve_name(f"{obj.__module__}:{obj.__qualname__}") is obj
@@ -103,6 +104,6 @@ def _worker_finds(package: str, runtime_env: str, _job: object) -> bool | None:
 
 @functools.lru_cache(maxsize=256)
 def _new_process_finds(package: str) -> bool | None:
-    """A new interpreter sees `PYTHONPATH` and editable installs, as a local Ray's workers will."""
+    """Ask a new interpreter, which sees `PYTHONPATH` and editable installs as local workers do."""
     done = subprocess.run([sys.executable, "-c", _FIND, package], capture_output=True, text=True)
     return None if done.returncode else done.stdout.endswith("True\n")

@@ -23,7 +23,7 @@ from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.paths import Path
 
 ATOMS: frozenset[type] = frozenset({int, float, bool, type(None)})
-"""Pickle gives these no identity, so they are nobody's members."""
+"""Pickle gives values of these types no identity, so they are never listed as members."""
 
 CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 """Pickle writes these itself, and asks no reducer."""
@@ -50,7 +50,7 @@ class View:
         return True
 
     def reduction_of(self, obj: object) -> tuple[Any, ...] | None:
-        """What `obj` hands to pickle, to list only that. None lists its live attributes."""
+        """`obj`'s reduction, to list only what is pickled, or None to list its live attributes."""
         return None
 
     def is_notable(self, value: object) -> bool:
@@ -98,7 +98,7 @@ def members(
 def columns_of(obj: Any) -> Columns:
     """The contents of a container, or no columns for anything else.
 
-    A subclass is read through its built-in base class, which no user can change.
+    A subclass is read through its built-in base class, so that none of its overrides run.
     """
     cls = type(obj)
     base: Any = next((base for base in _BASES if issubclass(cls, base)), None)
@@ -185,9 +185,10 @@ def _cells(cells: Cells, view: View) -> Iterator[Member]:
 
 
 def _handed_over(obj: Any, reduction: tuple[Any, ...], view: View) -> Iterator[Member]:
-    """What `obj` hands to pickle: as an attribute where it is one, and else by its place there.
+    """The members in `obj`'s reduction, each named as an attribute if it is one.
 
-    So an attribute that `__getstate__` drops is no member.
+    The others are named by their place in the reduction. An attribute that `__getstate__` drops is
+    not listed.
     """
     live = attributes(obj)
     names = {id(value): name for name, value in reversed(live.items()) if type(name) is str}

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     place: Path
     """The way to it from the object, or to the dict that it is in."""
     key: tuple[int, str] | None
-    """Its position and its name in that dict."""
+    """Its position and its name in that dict, or None if it is in no dict."""
     value: Any
 
 

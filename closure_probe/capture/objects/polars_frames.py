@@ -33,8 +33,9 @@ def as_arrow(obj: Any) -> list[tuple[str, list[Any], dict[str, bool]]] | None:
 
 
 def rebuilder() -> Callable[[Any], Any]:
+    """The inverse of `as_arrow`, as a local function, so that it travels to workers by value."""
+
     def rebuild(columns: Any) -> Any:
-        """This travels by value."""
         import polars
         import pyarrow
 

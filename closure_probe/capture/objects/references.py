@@ -13,7 +13,7 @@ class Binding(NamedTuple):
     """Where a variable is stored. Two functions that read one global have equal bindings."""
 
     kind: Literal["cell", "global", "argument", "attribute", "class"]
-    """The last is no real variable, but a class as its instances and subclasses refer to it."""
+    """A "class" binding is no variable, but the link from an instance or subclass to its class."""
     owner: int
     """The `id` of the cell, the module's globals, the function, the `partial` or the class."""
     name: str | None = None
@@ -36,5 +36,5 @@ class Member(NamedTuple):
         return function is not None and not is_users_module(function.__globals__.get("__name__"))
 
     def reference_in(self, holder: object) -> Hashable:
-        """Equal for one reference, under whichever name its holder was reached."""
+        """A key for this reference that is the same by whichever path `holder` was reached."""
         return self.binding or (id(holder), self.path)

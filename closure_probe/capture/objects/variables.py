@@ -84,7 +84,7 @@ def of_function(obj: Any, sees_into: SeesInto, scope: str | None = None) -> Iter
 
 
 def _decorated(function: types.FunctionType) -> Any:
-    """The function inside a decorator's wrapper that does without `functools.wraps`, or None."""
+    """The function inside a decorator's wrapper that does not use `functools.wraps`, or None."""
     if not _WRAPPER_NAME.fullmatch(function.__name__):
         return None
     cells = (value for _, value, binding in bindings(function) if binding.kind == "cell")
@@ -139,7 +139,7 @@ def of_class(cls: type, sees_into: SeesInto) -> Iterator[Member]:
 
 
 def class_member(cls: type, sees_into: SeesInto) -> Iterator[Member]:
-    """A class as a member of its instances and subclasses, where it travels with them."""
+    """Yield `cls` as a member of an instance or subclass, if `sees_into` accepts it."""
     if sees_into(cls):
         yield Member(paths.variable(name_of(cls)), cls, Binding("class", id(cls)))
 

@@ -54,9 +54,9 @@ def is_forwarder(obj: object) -> bool:
 
 
 def carrier(path: str, value: object) -> functools.partial[dict[str, Any]]:
-    """Something to measure and pack in place of `value`, so that it goes by `path` in reports.
+    """Wrap `value` in a `partial`, so that reports call it `path` when it is measured or packed.
 
-    Calling it gives `{path: value}`.
+    Calling the result gives `{path: value}`.
     """
     return functools.partial(lambda **given: given, **{path: value})
 
@@ -68,7 +68,7 @@ def call_method(obj: object) -> types.FunctionType | None:
 
 
 def parameter_names(function: Any) -> tuple[str, ...]:
-    """The positional parameters of a Python function or class. We know of no others'."""
+    """The names of a Python function's or class's positional parameters. Built-ins give none."""
     if is_class(function):
         return parameter_names(inspect.getattr_static(function, "__init__"))[1:]
     if type(function) is not types.FunctionType:

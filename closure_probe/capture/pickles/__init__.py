@@ -1,5 +1,6 @@
-"""Break down a pickle file without running any of it.
+"""From a pickle file to a `Graph` like that of a live object, without running any of the file.
 
-`opcodes` reads the file, `machine` plays the opcodes on inert shadows of the objects, and `shapes`
-recognises what each shadow would have been. The result is a graph like that of a live object.
+Read `reading.py` first. `containers` unpacks the file and `opcodes` reads it. `machine` plays the
+opcodes on *shadows*, which are inert stand-ins for the objects, and `shapes` recognises what each
+shadow would have been.
 """

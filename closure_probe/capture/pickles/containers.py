@@ -37,7 +37,10 @@ class Contents(NamedTuple):
 
 @contextlib.contextmanager
 def opened(file: BinaryIO) -> Iterator[Contents]:
-    """What is compressed goes into a temporary file. An archive's storages are never read."""
+    """Yield the pickle in `file`, unpacked into a temporary file if it is compressed or archived.
+
+    Of an archive's storages, only the sizes are read.
+    """
     with contextlib.ExitStack() as temporaries:
         try:
             if (chunks := _unpacking(file)) is not None:

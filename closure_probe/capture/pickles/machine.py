@@ -44,7 +44,7 @@ class Global(NamedTuple):
 
 
 class Shadow:
-    """An object with an identity. Short texts, numbers and globals are plain values instead."""
+    """Stands for an object in the file. Short texts, numbers and globals are plain values."""
 
     __slots__ = (
         "args",
@@ -63,12 +63,12 @@ class Shadow:
         self.type = type_name
         """A built-in type's name, or "" for the result of a call."""
         self.size = self.total = size
-        """Its own bytes, and those with all that it owns."""
+        """Its own bytes, and its bytes together with all that it owns."""
         self.call: Any = None
         self.args: Any = None
         self.state: Any = None
         self.items: list[tuple[Any, Any]] = []
-        """By key or position, without the small ones of a long container."""
+        """Its items as (key or position, value), without the small ones of a long container."""
         self.count = self.folded = 0
         self.owner: Shadow | None = None
 
@@ -78,11 +78,11 @@ class Shadow:
 
 
 Item = tuple[Any, int]
-"""A value on the stack, and the bytes that whoever takes it is charged."""
+"""A value on the stack, and the bytes to charge to the object that takes it."""
 
 
 def play(reader: Reader, storages: Mapping[str, int], *, is_nested: bool = False) -> Any:
-    """The shadow of the next pickle. `storages` has the sizes of an archive's other files."""
+    """Play the next pickle, and return its shadow. `storages` sizes an archive's other files."""
     machine, widths = _Machine(dict(storages)), dict[Shadow, int | None]()
     try:
         for name, argument, size in reader.opcodes():
@@ -116,7 +116,7 @@ def _pass_array(array: Shadow, reader: Reader, widths: dict[Shadow, int | None])
 
 
 def _item_size(dtype: Shadow) -> int | None:
-    """From `dtype("f8", ...)` and its state. It is None for a type that holds objects."""
+    """A dtype's item size, read from its shadow, or None for a dtype that holds objects."""
     code, state = dtype.args.items[0][1], [value for _, value in dtype.state.items]
     size, flags = state[5], state[7]
     if flags & 1:
@@ -227,6 +227,7 @@ def _is_new(value: Any) -> bool:
 
 
 def _adopt(holder: Shadow, item: Item) -> Any:
+    """Charge `holder` for an item, and make it the owner if nothing owns the value yet."""
     value, cost = item
     holder.size += cost
     holder.total += cost
@@ -237,6 +238,7 @@ def _adopt(holder: Shadow, item: Item) -> Any:
 
 
 def _fill(container: Shadow, items: list[Item], *, in_pairs: bool) -> None:
+    """Add items to a container. Past the first `_HEAD`, small ones only add to `folded`."""
     keys = items[::2] if in_pairs else [(container.count + n, 0) for n in range(len(items))]
     for key, item in zip(keys, items[1::2] if in_pairs else items, strict=True):
         size, total = container.size, container.total
@@ -252,7 +254,7 @@ def _fill(container: Shadow, items: list[Item], *, in_pairs: bool) -> None:
 
 
 def _empty(folded: list[Shadow]) -> None:
-    """The memo keeps these, and a later reference to one must not count its bytes again."""
+    """Clear folded shadows, which the memo keeps, so that a later reference adds no bytes."""
     for shadow in folded:
         owned = [part for part in shadow.held() if part.owner is shadow]
         shadow.size = shadow.total = shadow.folded = 0

@@ -23,11 +23,11 @@ _TWO_LINES = ("GLOBAL", "INST")
 
 
 class Malformed(Exception):
-    """The message completes a sentence that starts with the file's name."""
+    """An unreadable file. The message completes a sentence that starts with the file's name."""
 
 
 class Reader:
-    """Goes through a file that is one pickle, with whatever joblib has written into its gaps."""
+    """Reads a file that is one pickle, with any array data that joblib wrote between opcodes."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._end = file, _checked_length(file)

@@ -1,4 +1,4 @@
-"""What a shadow would have been, told from the call that makes it."""
+"""Describe the object that a shadow stands for, from the call that would have made it."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ def _named(shadow: Any) -> dict[str, Any]:
 
 
 def _shape(holder: list[Any]) -> str:
+    """The text of the shape that is `holder`'s only item, or "" if that is no tuple of integers."""
     sizes: list[Any] = _values(holder[0]) if holder else [None]
     return dimensions(sizes) if all(type(size) is int for size in sizes) else ""
 

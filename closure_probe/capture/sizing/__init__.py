@@ -1,6 +1,6 @@
-"""From an object to the graph of its pickle, with exact bytes and no names.
+"""From a live object to the `Graph` of its pickle, with an exact total and no names.
 
-`totals` does it in four steps. `sampling` chooses the objects to look at in Python, and `walker`
-numbers those in pickle's order. `unsampled` has the C pickler weigh all the others, and `counter`
-gives the exact total.
+Read `totals.py` first, which does it in four steps. `sampling` chooses the objects to *open*, which
+is to look at in Python, and `walker` numbers those in pickle's order. `unsampled` has the C pickler
+weigh all the others, and `counter` gives the exact total.
 """

@@ -1,9 +1,9 @@
-"""Weigh objects at the C pickler's speed, and learn which opened objects they refer to.
+"""Weigh unsampled objects at the C pickler's speed, and learn which opened ones they refer to.
 
 The pickler's memo is filled with the opened objects beforehand, so each costs only a reference and
 is not followed. Pickle has no hook for such a reference. But it writes the number of the memo slot,
 and we choose those numbers: each ends in a byte pattern that a regular expression finds in the
-output. Chance puts such a reference to a given object in one of 10^12 bytes of random data.
+output. Random data imitates a reference to a given object about once in 10^12 bytes.
 """
 
 from __future__ import annotations
@@ -34,14 +34,16 @@ _SHORT_TEXT, _MANY_USES_OF_A_TEXT, _MANY_USES = 64, 32, 2000
 
 @dataclass
 class Weight:
+    """What pickling one batch of objects has shown."""
+
     bytes: int = 0
     is_notable: bool = False
-    """Whether something in it deserves a name, however little it weighs."""
+    """Whether the batch has something that must be opened, however little it weighs."""
     slots: set[Any] = field(default_factory=set)
 
 
 class BatchWeigher:
-    """Weighs one batch after another. What they share is charged to the first."""
+    """Weighs one batch of objects after another. An object in several is charged to the first."""
 
     def __init__(
         self,
@@ -83,14 +85,14 @@ class BatchWeigher:
         return weight
 
     def referred_to(self, weights: Iterable[Weight]) -> list[int]:
-        """The positions in `opened` of what those batches hold, other than common things."""
+        """The positions in `opened` of the objects that those batches refer to, if not common."""
         slots = set().union(*(weight.slots for weight in weights))
         positions = (int.from_bytes(slot, "little") for slot in slots)
         return sorted(position for position in positions if position < self._opened_count)
 
 
 class _Reading:
-    """The pickler's callbacks. They are apart from the scale, so that no cycle holds its memo."""
+    """The pickler's callbacks, kept apart from `BatchWeigher` so that no cycle holds its memo."""
 
     def __init__(self, reducer: Reducer, omit: Omit | None) -> None:
         self.weight = Weight()

@@ -1,4 +1,4 @@
-"""The seam through which a pickle can differ from the plain one, in measuring and in packing."""
+"""The hook through which `repair` and `leave` alter a pickle, in measuring and in packing."""
 
 from __future__ import annotations
 
@@ -10,24 +10,28 @@ Reduce = Callable[[Any], Any]
 
 
 class Changes:
-    """This base changes nothing. No subclass may touch the objects that it is asked about."""
+    """How a pickle differs from the plain one. This base class changes nothing.
+
+    No subclass may modify the objects that it is asked about.
+    """
 
     def __init__(self) -> None:
         self.twins: dict[int, Any] = {}
-        """By `id`, what to write in place of a built-in container. Pickle asks no reducer there."""
+        """By `id`, what to write in place of a built-in container. Reducers never see those."""
 
     def concerns(self, cls: type) -> bool:
-        """Whether `reduce` may have something to say about an instance of `cls`."""
+        """Whether `reduce` may change how an instance of `cls` is pickled."""
         return False
 
     def reduce(self, obj: Any, plainly: Reduce) -> tuple[Any, ...] | None:
-        """The reduction to use for `obj`, or None for its own, which `plainly` would give."""
+        """The reduction to use for `obj`, or None to keep its own, which is `plainly(obj)`."""
         return None
 
     def swapping(self, pickler_class: Any) -> Any:
-        """`pickler_class`, or a subclass that writes twins as their originals' persistent ids.
+        """`pickler_class`, or a subclass that writes each of `twins` in place of its original.
 
-        That runs Python for every object, so it is left out where there are no twins.
+        The subclass gives the twin as the original's persistent id. That runs Python for every
+        object, so it is used only where there are twins.
         """
         if not (twins := self.twins):
             return pickler_class
@@ -36,7 +40,7 @@ class Changes:
 
 
 def plain_reduction(obj: Any, override: Reduce, dispatch_table: Any, protocol: int) -> Any:
-    """What a pickler with that `reducer_override` and table makes of `obj`: a tuple or a name."""
+    """Reduce `obj` as a pickler with that `reducer_override` and table would: a tuple or a name."""
     cls = type(obj)
     if (reduced := override(obj)) is not NotImplemented:
         return reduced

@@ -1,7 +1,7 @@
 """Pause the garbage collector while measuring.
 
-Our many short-lived objects would set off passes over all of the user's, and one of those can take
-longer than the whole measurement.
+Our many short-lived objects would set off collections that visit all of the user's objects, and one
+of those can take longer than the whole measurement.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _is_paused_by_us = threading.Event()
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Turn the collector off for the block, if it is on."""
+    """Turn the collector off inside a `with` statement, if it is on."""
     if not gc.isenabled():
         yield
         return
@@ -31,7 +31,10 @@ def paused() -> Iterator[None]:
 
 
 def _resume_in_child() -> None:
-    """Undo the pause in a process that another thread has forked, where no block will end."""
+    """Turn the collector on in a child that another thread forked during a pause.
+
+    The thread that paused it does not exist in the child, so nothing else would.
+    """
     if _is_paused_by_us.is_set():
         gc.enable()
 

@@ -47,7 +47,7 @@ class DryPickler:
             written.clear()
 
         def override(obj: Any) -> Any:
-            """This runs for every object other than built-in data, so most leave it at once."""
+            """Runs for every object other than built-in data, so common cases return early."""
             if written:
                 drain()
             cls = type(obj)
@@ -83,7 +83,7 @@ class DryPickler:
 
 
 class _Pickler(pickle.Pickler):
-    """The C pickler, with room for a `reducer_override` of the instance's own."""
+    """The C pickler, subclassed so that each instance can be given its own `reducer_override`."""
 
 
 def length_of(piece: Any) -> int:
@@ -98,7 +98,7 @@ def count(obj: object, reducer: Reducer, omit: Omit | None = None) -> int:
 
 
 def pickled_size(obj: object) -> int | None:
-    """The length of Ray's pickle of `obj`, or None if there is none."""
+    """The length of Ray's pickle of `obj`, or None if it cannot be pickled."""
     try:
         with ray_core.dry_run():
             return count(obj, Reducer())
@@ -107,7 +107,7 @@ def pickled_size(obj: object) -> int | None:
 
 
 def plain_size(obj: object, most_bytes: float = math.inf) -> int | None:
-    """The same from Ray's own pickler alone, which copies data. It stops once past `most_bytes`."""
+    """`pickled_size` from Ray's own pickler, which copies data. It stops once past `most_bytes`."""
     length = 0
 
     def write(piece: Any) -> None:

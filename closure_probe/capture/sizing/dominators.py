@@ -1,4 +1,7 @@
-"""What would go with a reference: the objects that are reached only through it."""
+"""Retained sizes: the bytes that would leave the pickle if one reference were dropped.
+
+A vertex *dominates* the objects that can be reached only through it. They go when it goes.
+"""
 
 from __future__ import annotations
 

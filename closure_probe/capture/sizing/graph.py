@@ -13,11 +13,11 @@ from closure_probe.capture.sizing.reducer import Reduction
 
 @dataclass
 class Remainder:
-    """The object of a vertex that stands for all of a container's unopened items."""
+    """The unsampled items of one container or object, which the graph has as a single vertex."""
 
     rows: Sequence[Row] = ()
     loose: Sequence[Any] = ()
-    """The unopened among the items that were looked at."""
+    """The members outside `rows`, and the rows' picks, that sampling did not open."""
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Graph:
     objects: list[Any] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    """Who reached each vertex first. The root is its own parent."""
+    """The holder through which pickle reaches each vertex first. The root is its own parent."""
     other_holders: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
-    """Who reached a vertex again, once for each reference."""
+    """The holders that reach a vertex again, once for each reference."""
     vertices: dict[int, int] = field(default_factory=dict)
-    """By `id` of the object."""
+    """The vertex of each object, by the object's `id`."""
     reductions: dict[int, Reduction] = field(default_factory=dict)
     """By `id` of the object. Built-in data and what is pickled by name have none."""
     imported: dict[int, str] = field(default_factory=dict)
@@ -43,9 +43,9 @@ class Graph:
     failures: dict[int, str] = field(default_factory=dict)
     """What cannot be pickled, with the reason."""
     remainders: list[int] = field(default_factory=list)
-    """Two for each folded container: the bytes that only it holds, then those that it shares."""
+    """The remainders' vertices. A live container has two: its own bytes, then its shared ones."""
     long_rows: dict[int, Row] = field(default_factory=dict)
-    """By `id` of a long container, where only the row's picks need be searched for names."""
+    """By `id` of a long container, its row, if only the row's picks need be searched for names."""
     short_slots: set[int] = field(default_factory=set)
     """The vertices to which a reference takes two bytes."""
     too_deep: int | None = None

@@ -38,9 +38,10 @@ class Row:
         self.picks[position] = [x for each in self.columns for x in each[position : position + 1]]
 
     def pick_sample(self) -> None:
-        """Pick in steps of the golden ratio, so that any first few picks are spread evenly.
+        """Pick a sample in strides of the golden ratio, so that any first few are spread evenly.
 
-        The stride has no small factor, or a slice such as `[::2]` would keep in step with it.
+        The stride has no small factor. With one, the sample could lie wholly inside or outside a
+        slice such as `[::2]`, and misjudge how much the two share.
         """
         stride = int(self.length * _GOLDEN_RATIO)
         while math.gcd(stride, 30 * self.length) != 1:
@@ -50,7 +51,7 @@ class Row:
 
 
 class Layout:
-    """One object in a pickle."""
+    """How pickle writes one object: the bytes of its opcodes, and its parts in order."""
 
     __slots__ = ("after", "before", "failure", "module", "obj", "reduction", "rows", "size")
 
@@ -70,13 +71,13 @@ class Layout:
         """Why it cannot be pickled."""
 
     def later_parts(self) -> list[Any]:
-        """What is looked at after `before`."""
+        """The parts that are written after the object has its memo slot: picks, then `after`."""
         picked = (pick for row in self.rows for pick in row.picks.values())
         return [*itertools.chain.from_iterable(picked), *self.after] if self.rows else self.after
 
 
 def lay_out(obj: Any, reducer: Reducer, omit: Omit | None, longest: float = LONG) -> Layout:
-    """The layout of anything other than an atom or a leaf. Rows above `longest` are sampled."""
+    """The layout of anything but an atom or a leaf. Containers above `longest` are sampled."""
     layout, cls = Layout(obj), type(obj)
     obj = reducer.changes.twins.get(id(obj), obj)
     if cls in (tuple, frozenset):

@@ -1,4 +1,4 @@
-"""What pickles well, and then fails to load in a worker."""
+"""Find objects that pickle without an error, and then fail to load in a worker."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Unloadable(NamedTuple):
 
 
 def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
-    """All in `graph` that `workers` are certain to fail on."""
+    """The vertices of `graph` that `workers` are certain to fail to load, each with the cause."""
     found = {}
     by_name = {} if workers.import_script else imports(graph)
     for vertex, module in by_name.items():
@@ -61,9 +61,10 @@ def has_plain_state(reduction: tuple[Any, ...]) -> bool:
 
 
 def trips_over_getattr(cls: type) -> bool:
-    """Whether pickle fails as it asks a blank instance for `__setstate__`.
+    """Whether unpickling fails as it looks up `__setstate__` on a blank instance of `cls`.
 
-    A wrapper whose `__getattr__` passes everything on to an attribute does, for lack of that.
+    That happens to a wrapper whose `__getattr__` forwards to `self.inner`: the blank instance has
+    no `inner` yet, so the lookup recurses.
     """
     defined = {name for base in cls.__mro__ for name in vars(base)}
     if "__getattr__" not in defined or not defined.isdisjoint({"__setstate__", "__del__"}):

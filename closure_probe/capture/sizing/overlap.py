@@ -1,8 +1,8 @@
-"""What tails share with the rest of the graph, as a list does with its slices.
+"""Estimate what remainders share with the rest of the graph, as a list does with its slices.
 
-A tail's references to opened objects are known exactly. Whether something else holds the tail's own
-items is not, since nobody has looked at them. But a sample of their container's items is opened,
-and the tail is taken to be shared in the same proportion as that is.
+A remainder is a container's unsampled items. Its references to opened objects are known exactly.
+Whether something else holds its own items is not, since nobody has looked at them. So the remainder
+is taken to be shared in the same proportion as the container's sampled items are.
 """
 
 from __future__ import annotations
@@ -22,14 +22,19 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 
 
 def link(graph: Graph, references: Mapping[int, Sequence[int]]) -> None:
-    """Add the tails' references, and move each one's shared bytes to the vertex that follows it."""
+    """Add the remainders' references to `graph`, and split off each remainder's shared bytes.
+
+    `references` has the vertices that each remainder refers to. The shared bytes move to the vertex
+    that follows the remainder.
+    """
     if not references:
         return
     weights = subtree_sums(graph.sizes, graph.parents)
     taken = set()
     for remainder, vertices in references.items():
         for vertex in vertices:
-            # In a depth-first numbering no edge leads to a later branch, so it starts at the fork.
+            # Dominators need a depth-first numbering, in which no edge leads to a later branch.
+            # So such an edge starts at the common ancestor of its two ends.
             holder = vertex if vertex > remainder else remainder
             while holder > remainder:
                 holder = graph.parents[holder]
@@ -57,7 +62,7 @@ class _Sharing(NamedTuple):
 
 class _Samples:
     def __init__(self, graph: Graph, taken: set[int]) -> None:
-        """The `taken` vertices are also in an earlier tail, which is charged for their like."""
+        """`taken` vertices are also in an earlier remainder, which pays for items like them."""
         self._graph, self._taken = graph, taken
         self._dominators = immediate_dominators(graph)
         self._counts = subtree_sums([1] * len(graph.sizes), graph.parents)
@@ -65,7 +70,10 @@ class _Samples:
         self._known: dict[int, _Sharing | None] = {}
 
     def sharing_of(self, container: int) -> _Sharing:
-        """How much of a container is held from outside it too, by its sample or its holder's."""
+        """How much of a container is also held from outside it.
+
+        The container's own sample tells, or else the sample of the container that holds it.
+        """
         for each in (container, self._graph.parents[container]):
             if each not in self._known:
                 self._known[each] = self._estimate(each)
@@ -79,7 +87,7 @@ class _Samples:
         items = [self._weigh(item, container) for item in self._items(container)]
         if len(items) < _ENOUGH_ITEMS:
             return None
-        # A few heavy items were opened for being heavy, and are not typical of the tail.
+        # A few heavy items were opened for being heavy, and are not typical of the remainder.
         typical = statistics.quantiles([size for size, _, _ in items], n=10)[-1]
         counted = [(min(size, typical), shared / size) for size, shared, _ in items if size]
         # The container's own bytes are the sample's numbers and references, which nobody shares.
@@ -103,7 +111,7 @@ class _Samples:
         while vertex < item + self._counts[item]:
             recurs = any(other in inside for other in graph.other_holders.get(vertex, ()))
             if recurs or vertex in self._taken or vertex in self._remainders:
-                vertex += self._counts[vertex]  # the tail pays only for references to these
+                vertex += self._counts[vertex]  # the remainder pays only for references to these
                 continue
             if self._dominators[vertex] < container:
                 holder = self._dominators[vertex]

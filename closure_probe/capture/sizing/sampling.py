@@ -1,9 +1,10 @@
-"""Choose the objects that are worth looking at in Python.
+"""Choose the objects that are worth *opening*, which is to look at their parts in Python.
 
-Looking at one costs about a hundred times what pickling it does. So a survey opens objects breadth
-first, for as long as a fixed allowance lasts: the top of a capture, whatever its shape. Code,
-tensors and modules are opened wherever they are met, because findings are about them. All else is
-left to the C pickler, which calls for more where it meets something that stands out.
+Opening an object costs about a hundred times what pickling it does. So sampling opens objects
+breadth first, for as long as a fixed allowance lasts. That covers the top of a capture, whatever
+its shape. Code and *notable* objects, such as tensors and modules, are opened wherever they are
+met, because findings are about them. All else is left to the C pickler. Where that meets something
+heavy, notable or unpicklable, `unsampled` has it opened too.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _TORCH = ("Tensor", "nn.Module", "TypedStorage", "UntypedStorage", "device")
 _INNER_LEVELS, _INNER_LEVELS_OF_NOTABLES, _MOST_INNER_ITEMS = 2, 3, 64
 
 _Turn = tuple[int, int, int, Any]
-"""Depth, position, a tie-breaker and the object. So the containers of one level take turns."""
+"""Depth, position, a tie-breaker and the object. In this order, a level's containers take turns."""
 
 
 def notable_classes() -> tuple[type, ...]:
@@ -47,7 +48,7 @@ class Sample:
     """The objects that are opened so far."""
 
     def __init__(self, reducer: Reducer, omit: Omit | None, deepest: int | None) -> None:
-        """Nesting below `deepest` raises `RecursionError`. None opens everything, on demand."""
+        """Nesting below `deepest` raises `RecursionError`. With None, every object is opened."""
         self.reducer, self.omit = reducer, omit
         self.layouts: dict[int, Layout] = {}
         """By `id` of the object."""
@@ -73,9 +74,13 @@ class Sample:
             allowance -= self._open_one(obj, depth, waiting)
 
     def _open_one(self, start: object, depth: int, waiting: list[_Turn]) -> float:
-        """Open `start` with its glue and all that is notable there. Return what that cost.
+        """Open `start` and the parts that go with it, and queue its other parts in `waiting`.
 
-        What a notable object holds directly counts as its glue. That is free, as is its holder.
+        The parts that go with an object are the tuples and dicts that wrap its members, and any
+        code or notable object. With a notable object goes all that it holds, a few levels down.
+
+        Returns how much of the allowance was used. A notable object is free, and so are its holder
+        and the parts that go with it.
         """
         layouts, always, cost = self.layouts, self._always, 0.0
         pending = [(start, depth, 0, False)]
@@ -119,6 +124,6 @@ class Sample:
 
 
 def is_openable(obj: Any) -> bool:
-    """Whether `obj` has a layout, as all has except atoms, leaves and the empty tuple."""
+    """Whether `obj` has a layout. Atoms, leaves and the empty tuple have none."""
     cls = type(obj)
     return not (cls in ATOM_SIZES or cls in LEAF_SIZES or (cls is tuple and not obj))

@@ -28,10 +28,11 @@ def weigh(
     *,
     is_pickled_next: bool = False,
 ) -> Graph:
-    """The graph of `root`'s pickle, in which what `omit` picks weighs nothing.
+    """The graph of `root`'s pickle, in which the objects that `omit` picks weigh nothing.
 
-    Before Python 3.12, only the recursion limit keeps the C pickler within its stack. Where that is
-    raised, everything is walked first, unless `root` `is_pickled_next` by Ray, at the same risk.
+    Before Python 3.12, only the recursion limit keeps the C pickler from overflowing its stack. So
+    if the program has raised that limit far, every object is first walked in Python, which finds
+    too deep a nesting safely. `is_pickled_next` skips that: Ray is about to take the same risk.
     """
     is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
     reducer, graph = reducer or Reducer(), None
@@ -50,7 +51,11 @@ def weigh(
 
 
 def _sampled(root: object, sample: Sample) -> Graph:
-    """The graph of what is worth naming. Where its tails hide more of that, it is built again."""
+    """The graph of the sampled objects, with the unsampled ones as remainders.
+
+    If a remainder turns out to hide something worth naming, that is opened and the graph is
+    rebuilt.
+    """
     sample.open([root], ALLOWANCE)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         graph = walk(root, sample)
@@ -64,7 +69,7 @@ def _sampled(root: object, sample: Sample) -> Graph:
 
 
 def _length(graph: Graph, reducer: Reducer, omit: Omit | None) -> int:
-    """The real length or, where there is no such pickle, the walk's own sum."""
+    """The real pickle's length or, if pickling fails, the sum of the graph's sizes."""
     if graph.too_deep is None and not graph.failures:
         try:
             return retried(lambda: count(graph.objects[0], reducer, omit))
@@ -83,15 +88,19 @@ def _deepest(graph: Graph) -> int:
 
 
 def settle(graph: Graph, total: int) -> None:
-    """Give the framing to the root, and take any excess from the tails or the largest vertices."""
+    """Adjust the graph's sizes so that they add up to `total`.
+
+    Missing bytes, such as pickle's framing, go to the root. An excess is taken from the remainders,
+    and then from the largest vertices.
+    """
     sizes = graph.sizes
     excess = sum(sizes) - total
     if excess <= 0:
         sizes[0] -= excess
         return
-    folded = sum(sizes[remainder] for remainder in graph.remainders)
-    for remainder in graph.remainders if folded else ():
-        sizes[remainder] -= min(sizes[remainder] * excess // folded, sizes[remainder])
+    in_remainders = sum(sizes[remainder] for remainder in graph.remainders)
+    for remainder in graph.remainders if in_remainders else ():
+        sizes[remainder] -= min(sizes[remainder] * excess // in_remainders, sizes[remainder])
     excess = sum(sizes) - total
     for vertex in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         taken = min(excess, sizes[vertex])

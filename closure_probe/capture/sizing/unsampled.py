@@ -1,4 +1,9 @@
-"""Weigh the tails of a graph, and find what in them should have been opened."""
+"""Weigh the unsampled items of a graph, and find those that should have been opened.
+
+The C pickler weighs each remainder in chunks. A chunk that is heavy, notable or unpicklable is a
+*suspect*. Suspects are split and weighed again until single items are left, and those are opened.
+So one huge item among a million small ones is named, though sampling missed it.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +43,7 @@ class Chunk(NamedTuple):
 
 
 class Pass:
-    """One pass of the C pickler, with a scale of its own."""
+    """One pass of the C pickler over chunks. Each pass has its own `BatchWeigher`, and so memo."""
 
     def __init__(self, weigher: BatchWeigher, known_bytes: int) -> None:
         self.weigher = weigher
@@ -47,7 +52,7 @@ class Pass:
         self._picks: dict[Row, list[int]] = {}
 
     def weigh_row(self, row: Row) -> Iterator[Weight]:
-        """Weigh a row in chunks, each about as long as the one before says that it should be."""
+        """Weigh a row in chunks. Each chunk's weight sets the length of the next."""
         for column in range(len(row.columns)):
             start, length = 0, _FIRST_CHUNK
             while start < row.length:
@@ -77,16 +82,16 @@ class Pass:
 
 
 class Outcome(NamedTuple):
-    """What weighing the tails has shown."""
+    """What weighing the remainders has shown."""
 
     references: dict[int, list[int]]
-    """For each tail, the vertices that its items refer to."""
+    """For each remainder, the vertices that its items refer to."""
     suspects: list[Chunk]
     heavy_bytes: float
 
 
 def weigh_remainders(graph: Graph, sample: Sample) -> Outcome:
-    """Give each tail its size. An object in several is charged to the first, as pickle does it."""
+    """Give each remainder its size. An object in several is charged to the first, as in pickle."""
     if not graph.remainders:
         return Outcome({}, [], 0)
     weigher = BatchWeigher(sample.reducer, graph.objects, graph.short_slots, sample.omit)
@@ -101,7 +106,7 @@ def weigh_remainders(graph: Graph, sample: Sample) -> Outcome:
 
 
 def open_if_small(graph: Graph, sample: Sample) -> bool:
-    """Open what a graph leaves out, if that is little. Return whether it was.
+    """Open the objects that sampling left out, if they weigh little. Return True if so.
 
     That gives a small capture its full tree. Long rows stay sampled, since no report lists them.
     """

@@ -1,8 +1,8 @@
 """Build the graph by going where the C pickler goes, adding up opcodes instead of writing them.
 
 The walk keeps its own stack, so no nesting can crash it, and it goes on past what cannot be
-pickled. It enters only what the survey has opened. The rest of each container becomes a `Tail`,
-which weighs nothing until `tails` has weighed it.
+pickled. It enters only what sampling has opened. The rest of each container becomes a `Remainder`,
+which weighs nothing until `unsampled` has weighed it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _SHORT_SLOTS = 256  # a reference to one of the first memo slots takes 2 bytes, 
 
 
 def walk(root: object, sample: Sample) -> Graph:
-    """The graph of what `survey` has opened. Its sizes leave out the tails and pickle's framing."""
+    """The graph of what `sample` has opened. Its sizes omit remainders and pickle's framing."""
     walker = _Walker(sample)
     if type(root) in ATOM_SIZES or (type(root) is tuple and not root):
         walker.graph.add(root, 0)
@@ -85,7 +85,7 @@ class _Walker:
         loose = self._unopened.pop(vertex, ())
         if layout.rows or loose:
             if loose or len(graph.sizes) > vertex + 1:
-                self._free_slots = 0  # the tail's own objects take them
+                self._free_slots = 0  # the unsampled items use up the short memo slots
             graph.remainders += (
                 graph.add(Remainder(layout.rows, loose), vertex),
                 graph.add(Remainder(), vertex),

@@ -11,7 +11,7 @@ from closure_probe.paths import Path
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """A part of an object that is not an object in its pickle, such as a frame's column."""
+    """A part of an object that is no separate object in its pickle, such as a frame's column."""
 
     path: Path
     """Relative to the object."""
@@ -28,7 +28,7 @@ class Cells:
 
     values: Any
     path: Callable[[int], Path]
-    """From a position to the way there from the holder."""
+    """Gives the path from the holder to the cell at a position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Description:
     attributes and items, and an empty mapping makes it a leaf.
     """
     shares: Iterable[Share] | None = None
-    """Heaviest first."""
+    """The parts among which to divide the object's own bytes, heaviest first."""
     borrows: bool = False
     """Whether what it holds should be listed under any other holder first."""
     type_name: str | None = None

@@ -25,7 +25,7 @@ def describe_native_tokenizer(tokenizer: Any) -> Description:
 
 
 def describe_batch(batch: Any) -> Description:
-    """A fast tokenizer keeps each text's offsets and tokens too, which outweigh its ids."""
+    """Count the full encodings too: their offsets and tokens outweigh the ids of a batch."""
     details = counted(len(batch.encodings or ()), "full encoding")
     return Description("tokenizer", f"{counted(len(batch.data), 'field')}, {details}")
 

@@ -10,7 +10,10 @@ from closure_probe.display import counted
 
 
 def describe_estimator(estimator: Any) -> Description:
-    """One thing, unless the class is the user's own. What was learned ends in an underscore."""
+    """Describe a scikit-learn estimator as a "model", unless its class is the user's own.
+
+    Advice treats a model as one thing. Attributes that fitting has set end in an underscore.
+    """
     own = vars(estimator)
     words = [counted(len(own[name]), noun) for name, noun in _PARTS.items() if name in own]
     if "n_features_in_" in own:

@@ -30,7 +30,7 @@ def _column(series: Any, position: int) -> Path:
 
 
 def _weight(series: Any) -> int:
-    """The estimate leaves out the 16 bytes by which a column of texts finds each."""
+    """A column's bytes: polars' estimate, plus the 16 for each string that it leaves out."""
     return int(series.estimated_size() + 16 * len(series) * (str(series.dtype) == "String"))
 
 
