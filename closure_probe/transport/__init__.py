@@ -1,5 +1,9 @@
-"""Pack an object into a small pickle and the memory that it refers to, and unpack it.
+"""Pack an object into a `Parcel`, a small pickle and the memory it refers to, and unpack it.
 
-The oracle is a plain cloudpickle round trip. Nothing here knows Ray: `pack` is given its pickler.
-The code that unpacks is in `worker`.
+Read `packer.py` first, and then `worker/parcel.py`, which unpacks. The unpacked object must be what
+a plain cloudpickle round trip would give.
+
+This package does not talk to a cluster: `cluster` gives `pack` its pickler, and stores the parcel.
+It is not independent of Ray, though. It shares code with `capture.sizing`, which uses the Ray
+helpers in `compat`.
 """

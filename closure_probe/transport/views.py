@@ -1,4 +1,4 @@
-"""Which views of one storage may share a copy of it.
+"""Decide which views of one storage may share a copy of it, and store overlapping arrays once.
 
 Pickle gives each tensor a storage of its own, and so do we: a view can be made to reach beyond its
 elements, and would then see its neighbours' writes. The one exception is an RNN's weights, which
@@ -22,11 +22,14 @@ class View(NamedTuple):
     end: int
     """In bytes, from the start of the storage."""
     rnn: int | None = None
-    """Equal among the weights of one RNN."""
+    """The `id` of the RNN, if the view is one of its weights."""
 
 
 def number_copies(views: Sequence[View]) -> list[int]:
-    """Give each view the number of its copy. Only an RNN's weights that do not overlap share."""
+    """Say which copy of the storage each view gets, by number.
+
+    Each view has its own, except that weights of one RNN share a copy where they do not overlap.
+    """
     copies = [0] * len(views)
     unused = itertools.count()
     open_ends: dict[int | None, list[tuple[int, int]]] = collections.defaultdict(list)
@@ -40,7 +43,7 @@ def number_copies(views: Sequence[View]) -> list[int]:
 
 
 def without_repeats(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], list[Any]]:
-    """Drop each array's blob that lies inside another's, and have its slots take a part of that."""
+    """Drop each array's blob that lies inside another blob, and point its slots at that part."""
     arrays = {slot.blob for slot in slots} - {slot.blob for slot in slots if slot.dtype is not None}
     spans = sorted((address_of(blobs[n]), -blobs[n].raw().nbytes, n) for n in arrays)
     inside: dict[int, tuple[int, slice]] = {}

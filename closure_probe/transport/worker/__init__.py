@@ -1,7 +1,8 @@
-"""The code that opens a parcel. It travels to workers by value, since they may lack this package.
+"""The code that turns a parcel back into its object. Read `parcel.py` first.
 
-So these modules import this package's functions, and never its modules, which would travel whole.
-The module of each such function must be in `BY_VALUE`.
+It travels to workers by value, since they may lack this package. So these modules import this
+package's functions, and never its modules, which would travel whole. The module of each such
+function must be in `BY_VALUE`.
 """
 
 from closure_probe.compat import torch_tensors

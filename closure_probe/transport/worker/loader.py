@@ -1,4 +1,4 @@
-"""Load a skeleton, and say where that failed in the user's own terms."""
+"""Unpickle a parcel's skeleton. If that fails, name the path of the object that was loading."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LINE = re.compile(b"[^\n]*\n?")
 
 
 def load(skeleton: Any, buffers: Iterable[Any], landmarks: Landmarks) -> Any:
-    """What `pickle.loads` would return. A persistent id is the object itself."""
+    """Unpickle as `pickle.loads` would, except that a persistent id loads as itself."""
     unpickler = _Unpickler(_Reader(skeleton), buffers=buffers)
     try:
         return unpickler.load()
@@ -28,10 +28,10 @@ def load(skeleton: Any, buffers: Iterable[Any], landmarks: Landmarks) -> Any:
 
 
 def _place(error: Exception, memo: dict[int, Any], landmarks: Landmarks) -> str:
-    """The path of what was being loaded.
+    """The path of the object that was being loaded when `error` was raised.
 
-    An object that was being filled in is in the memo, and is the first argument of the code that
-    pickle called. One that was being imported or made would have taken the next slot.
+    An object that was being filled in is in the memo, and is the first argument of the method that
+    failed. An object that was being imported or made would have taken the memo's next slot.
     """
     slot = len(memo)
     if (subject := _subject(error)) is not None:

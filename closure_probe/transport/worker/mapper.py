@@ -29,7 +29,7 @@ class _SharedRange(NamedTuple):
 
 
 class PrivateMapper:
-    """Makes mappings, each of which lasts as long as something refers to it."""
+    """Makes copy-on-write mappings, each of which lasts as long as something refers to it."""
 
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
@@ -47,7 +47,7 @@ class PrivateMapper:
                 os.close(descriptor)
 
     def map(self, shared: memoryview, alignment: int = _ALIGNMENT) -> memoryview | None:
-        """A writable view of the same pages whose writes stay private, or None if there is none."""
+        """A writable view of `shared` whose writes stay private, or None if it cannot be mapped."""
         if self._libc is None or not self._left:
             return None
         address, size = address_of(shared), shared.nbytes

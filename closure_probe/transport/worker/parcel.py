@@ -1,4 +1,8 @@
-"""A packed object, and how it is opened."""
+"""A packed object, and how to unpack it.
+
+A parcel has a *skeleton*, which is a pickle with a hole for the data of each tensor and large
+array, and the *blobs* of memory that fill the holes. Each hole has a `Slot` that says which blob.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +20,13 @@ BUFFER_ALIGNMENT = 8
 
 
 class Slot(NamedTuple):
-    """A gap in the skeleton, to be filled with a private copy of a blob."""
+    """A hole in the skeleton, to be filled with a private copy of a blob."""
 
     blob: int
     copy: int = 0
     """Slots with the same blob and the same number here are views of one storage."""
     dtype: Any = None
-    """That of a torch storage. None asks for a plain buffer."""
+    """The dtype of the torch storage to make. None asks for a plain buffer."""
     gpu: int | None = None
     part: slice | None = None
     """The bytes of the blob to take, if not all."""
@@ -54,7 +58,7 @@ class Parcel(NamedTuple):
         return {slot.gpu for slot in self.slots if slot.gpu is not None}
 
     def gpu_bytes(self) -> tuple[int, int]:
-        """What came from GPUs, and what that takes there once each view has its own copy."""
+        """The bytes that came from GPUs, and what they take once each view has its own copy."""
         on_gpus = [slot for slot in self.slots if slot.gpu is not None]
         blobs = {slot.blob: memoryview(self.blobs[slot.blob]).nbytes for slot in on_gpus}
         copies = {
@@ -95,7 +99,7 @@ class Parcel(NamedTuple):
 
 
 def place(gpus: Collection[int], available: int) -> dict[int, int]:
-    """Where each of the packer's GPUs is here: in its own place if all of them fit."""
+    """Map the packer's GPU numbers to this process's. They stay the same if all exist here."""
     if max(gpus) < available:
         return {gpu: gpu for gpu in gpus}
     return {gpu: rank % available for rank, gpu in enumerate(sorted(gpus))}
