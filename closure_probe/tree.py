@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 FOLDED = "folded"
-"""The kind of the one child that stands for a container's long tail."""
+"""The kind of the one child that stands for all the small items of a long container."""
 
 STORED = "stored"
 """The kind of data given to `tune.with_parameters`, which is shown and never counted."""
@@ -32,15 +32,15 @@ class Node:
     memory_bytes: int | None = None
     """Its size in memory, children included, where `measure` was asked for it."""
     children: tuple[Node, ...] = field(default=(), repr=False)
-    """Largest first, with the folded tail last."""
+    """Largest first, with the folded small items last."""
     shared_bytes: int = 0
-    """The part of `bytes` that offloaded trials on a node share. Each has a copy of the rest."""
+    """The part of `bytes` that offloaded trials on one machine share. Each copies the rest."""
     cycles_at: tuple[str, ...] = ()
-    """Those of `also_at` that lead back to it through its own parts."""
+    """The paths in `also_at` that lead back to this object through its own parts."""
 
     @property
     def other_holders(self) -> list[str]:
-        """Those of `also_at` that would still hold it if the reference at `path` went."""
+        """The paths in `also_at` that would still hold this object if the one at `path` went."""
         return [path for path in self.also_at if path not in self.cycles_at]
 
     def walk(self) -> Iterator[Node]:
@@ -92,13 +92,13 @@ class Finding:
 
     @property
     def is_choice(self) -> bool:
-        """Whether nothing is wrong, and this is a remedy with a price."""
+        """Whether this is an optional remedy with a price, and not the fix for a mistake."""
         return self.code.startswith("consider-")
 
 
 @dataclass(frozen=True, slots=True)
 class Wording:
-    """What a report says about the way by which its code goes to a cluster."""
+    """The sentences of a report that depend on how its code goes to a cluster."""
 
     context: str
     """One sentence under the headline. `{limit}` in it stands for Ray's limit."""
@@ -124,7 +124,7 @@ class Measurement:
     subject: str = "trainable"
     """What was measured: trainable, task, actor, training loop, map function, file..."""
     wording: Wording | None = None
-    """That of the route by which the code was submitted, if it was."""
+    """The wording of the route by which the code was submitted, if it was."""
     rebuilt: tuple[str, ...] = ()
     """The paths of what `repair` makes anew in the worker, and the modules that it sends along."""
     left_behind: tuple[str, ...] = ()
@@ -132,7 +132,7 @@ class Measurement:
     notes: tuple[str, ...] = ()
     """Why advice that might be expected is missing."""
     renamed: tuple[tuple[str, str], ...] = ()
-    """How an earlier release began some paths, each with how they begin now."""
+    """Pairs of path prefixes: as an earlier release spelled one, and as this release does."""
 
     @property
     def total_bytes(self) -> int:
@@ -140,5 +140,5 @@ class Measurement:
         return self.root.bytes
 
     def paths_with(self, code: str) -> list[str]:
-        """Where the findings with that code are."""
+        """The paths of the findings that have that code."""
         return [finding.path for finding in self.findings if finding.code == code]

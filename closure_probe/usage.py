@@ -29,7 +29,7 @@ class TensorUse:
     """Tensors that are alike in all but their layer and their pass."""
 
     bytes: int
-    """Of all of them together."""
+    """The size of all of them together."""
     count: int
     shape: tuple[int, ...] | None
     """None, with an empty `dtype`, for memory that no operator treated as one whole tensor."""
@@ -57,7 +57,7 @@ class ModuleUse:
 class DeviceUse:
     device: str
     peak_bytes: int = 0
-    """Above the start of the trace."""
+    """The most bytes in use at once, above those at the start of the trace."""
     lines: tuple[Line, ...] = ()
     """What was live at the peak, or when memory ran out. Largest first, as are `modules`."""
     modules: tuple[ModuleUse, ...] = ()
@@ -77,9 +77,9 @@ class DeviceUse:
 @dataclass(frozen=True, slots=True)
 class Usage:
     devices: tuple[DeviceUse, ...]
-    """The main one first: where memory ran out, or else the GPU with the highest peak."""
+    """The main device first: where memory ran out, or else the GPU with the highest peak."""
     findings: tuple[Finding, ...] = ()
     failure: Line | None = None
     """Where memory ran out. Its `bytes` are what was asked for, or 0 if that is not known."""
     gaps: tuple[str, ...] = ()
-    """Why part of the block went unseen."""
+    """One sentence for each reason why part of the traced code was not recorded."""

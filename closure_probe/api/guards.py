@@ -41,7 +41,7 @@ def guard(
     repair: bool = False,
     leave: Iterable[str] = (),
 ) -> Guard:
-    """Measure all code that is submitted to Ray inside a `with` block, and act on large ones.
+    """Measure all code that is submitted to Ray inside a `with` block, and act if it is large.
 
     Args:
         budget: The largest trainable that goes to Ray as it is. Ray's own limit caps it. The

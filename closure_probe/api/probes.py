@@ -84,12 +84,12 @@ def _probed(settings: Settings, trainable: Any) -> Any:
     marked = trainable if is_class or is_remote else _named_like(trainable, forwarder(trainable))
     marks.mark(marked, settings)
     if not is_off():
-        hooks.acquire(probe)  # for good: there is no telling when it will be submitted
+        hooks.acquire(probe)  # never released: it may be submitted at any time
     return marked
 
 
 def _named_like(trainable: Any, front: Any) -> Any:
-    """Return `front` with `trainable`'s name, which also keeps it pickled by that name."""
+    """Give `front` the name of `trainable`, so that pickling by that name still works."""
     unnamed = trainable.func if isinstance(trainable, functools.partial) else None
     front.__name__ = getattr(unnamed, "__name__", "DEFAULT")  # what Tune calls the nameless
     is_function = isinstance(trainable, types.FunctionType)

@@ -1,4 +1,7 @@
-"""The `closure-probe` command."""
+"""The `closure-probe` command: arguments go in, and a report and an exit code come out.
+
+`arguments` parses the command line. Read `commands.py` first, which does the work.
+"""
 
 from __future__ import annotations
 

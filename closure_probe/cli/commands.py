@@ -32,7 +32,7 @@ def complain(message: str) -> int:
 
 
 def inspect(options: argparse.Namespace) -> int:
-    """Get one report, write it, and judge it: `measure`, `explain`, `show` and `diff`."""
+    """Run `measure`, `explain`, `show` or `diff`: write one report, and return the exit code."""
     output = _checked_output(options.output, *_inputs(options))
     report = _report(options)
     if options.budget is not None:
@@ -99,7 +99,7 @@ def _dry_run(start: Callable[[], object], options: argparse.Namespace, output: P
 
 
 def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) -> None:
-    """A second report goes to `name-2.json`, and so on."""
+    """Write every report at exit, unless in a forked child. The second goes to `name-2.json`."""
     if pid != os.getpid():
         return
     if not reports:

@@ -50,7 +50,8 @@ def load(target: str) -> object:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the standard output is the report's
             if script:
-                # Its `__main__` block is skipped, but its functions travel by value as a script's.
+                # This name skips `if __name__ == "__main__"`. With the module out of
+                # `sys.modules`, its functions are still pickled by value, as a script's are.
                 module = _execute(script, "__script__")
                 del sys.modules["__script__"]
             else:

@@ -1,6 +1,7 @@
-"""Make a `Report`, by joining `capture`, `advice` and `repair`.
+"""A live object or a pickle file goes in, and a `Report` comes out.
 
-`examination` does that for a live object. `objects` and `files` are the public ways in.
+Read `examination.py` first, which joins `capture`, `advice` and `repair` for a live object.
+`objects` and `files` have the public functions, `measure` and `explain`.
 """
 
 from closure_probe.measuring.files import explain

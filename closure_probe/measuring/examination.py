@@ -31,7 +31,7 @@ from closure_probe.tree import STORED, Finding, Node
 
 
 class Examination(NamedTuple):
-    """Unlike a report, this holds live objects."""
+    """A report, with what packing the object will need. Unlike a report, it holds live objects."""
 
     report: Report
     plan: Plan
@@ -58,7 +58,11 @@ def examine(
     is_standard: bool = False,
     is_pickled_next: bool = False,
 ) -> Examination:
-    """`measure`, and more. `weigh` says why it matters whether `obj` `is_pickled_next`."""
+    """Measure `obj` as `measure` does, with `repair` and `leave` applied.
+
+    `is_standard` follows the standard pickler in place of Ray's. `is_pickled_next` says that `obj`
+    is really being submitted, so Ray will pickle it next. See `weigh` for why that matters.
+    """
     on_ray = not is_standard and (is_pickled_next or bool(param_space) or is_ray_in_use())
     workers = Workers(
         runtime_env, is_pickled_next, subject if on_ray else "worker", on_ray, is_standard

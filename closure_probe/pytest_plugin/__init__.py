@@ -1,4 +1,8 @@
-"""The pytest plugin: its options, fixtures and marker. Pytest imports this in every run."""
+"""The pytest plugin: budgets and a baseline file go in, and failures and a summary come out.
+
+This file has the hooks, fixtures and marker, and pytest imports it in every run. Read `checker.py`
+next, which checks one test.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "closure_budget(budget, parts=None): check all that the test submits to Ray against these.",
     )
     config.stash[_SETTINGS] = settings.Settings.read(config)
-    if not hasattr(config, "workerinput"):  # under xdist, only the controller keeps the books
+    if not hasattr(config, "workerinput"):  # under xdist, only the controller collects results
         config.pluginmanager.register(Results(config.stash[_SETTINGS]))
 
 
@@ -40,7 +44,7 @@ def closure_budget(request: pytest.FixtureRequest) -> Checker:
 
 @pytest.fixture
 def memory_budget(request: pytest.FixtureRequest) -> Callable[[Size], MemoryBudget]:
-    """`with memory_budget("100MiB"): step()` fails the test, with the trace, on a higher peak."""
+    """`with memory_budget("100MiB"): step()` fails the test if the peak is higher than that."""
     return functools.partial(MemoryBudget, request.node)
 
 

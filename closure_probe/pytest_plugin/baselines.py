@@ -29,9 +29,9 @@ _PATH_SLACK = 2048  # a pickled function holds its file's path, which differs be
 
 
 def outline(node: Node, depth: int = _DEEPEST) -> Outline:
-    """What a baseline records of `node`.
+    """What a baseline records of `node`: its bytes, and the outlines of its large children.
 
-    Each node keeps its few large children, unless it is made of many alike.
+    A node with many large children, such as a list of batches, is recorded as its bytes alone.
     """
     large = [c for c in node.children if c.bytes >= max(node.bytes // 100, _SMALLEST_PART)]
     is_namespace = depth == _DEEPEST or node.path == "self"
@@ -43,6 +43,7 @@ def outline(node: Node, depth: int = _DEEPEST) -> Outline:
 
 
 def as_report(name: str, recorded: Outline) -> Report:
+    """A report made from a recorded outline, to diff a new report against."""
     return Report(name, _as_node(name, recorded))
 
 

@@ -35,7 +35,7 @@ class Budget:
             found.append(_over(report.name, report.total_bytes, self.total_bytes))
         for pattern, allowed in self.parts.items():
             matches = list(_outermost_matches(report, pattern))
-            if not matches and allowed:  # a budget of 0 asks for just that
+            if not matches and allowed:  # with a budget of 0, no match is the goal
                 found.append(f"The pattern {pattern} matches nothing in {report.name}.")
             found += (_over(path, n.bytes, allowed) for path, n in matches if n.bytes > allowed)
         if len(found) > _MOST_NAMED:

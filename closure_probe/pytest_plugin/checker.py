@@ -28,7 +28,7 @@ class Checker:
 
     def __init__(self, item: pytest.Item, settings: Settings) -> None:
         self.results: dict[str, dict[str, Any]] = {}
-        """By name, as plain values."""
+        """Each measured trainable's size and outline, by name, as values that xdist can send."""
         self._item, self._settings = item, settings
         self._default = Budget(settings.budget_bytes, {})
         if marker := item.get_closest_marker("closure_budget"):
@@ -46,10 +46,10 @@ class Checker:
 
     @contextlib.contextmanager
     def checking_submissions(self) -> Iterator[None]:
-        """Check all that is submitted to Ray during the block.
+        """Check everything that is submitted to Ray inside the `with` statement.
 
-        A large one fails the test before Ray sees it, and again at the end in case that was
-        swallowed.
+        A submission over its budget fails the test before Ray sees it. The test fails again at the
+        end, in case the code under test swallowed the first failure.
         """
         failures, reports = [], []
 

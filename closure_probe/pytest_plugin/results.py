@@ -1,4 +1,4 @@
-"""All tests' results in one process: the summary, and the only writer of the baseline."""
+"""Collect all tests' results in one process, which prints the summary and writes the baseline."""
 
 from __future__ import annotations
 

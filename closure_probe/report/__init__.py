@@ -1,4 +1,8 @@
-"""The report that `measure` returns and that errors carry, and the difference between two."""
+"""`Report`, which `measure` returns and errors carry, and `Diff`, the difference between two.
+
+Frozen data from `tree` and `usage` goes in, and text, HTML or JSON comes out. Nothing is measured
+here. Read `Report`, below, first, and then `text.py`. The `trace_` modules render memory traces.
+"""
 
 from __future__ import annotations
 

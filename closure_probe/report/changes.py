@@ -52,7 +52,7 @@ def changes_between(older: Measurement, newer: Measurement) -> tuple[Change, ...
 def _changes(
     older_root: Node | None, newer_root: Node | None, respell: Callable[[str], str]
 ) -> list[Change]:
-    """The changes between two trees, of which `respell` brings the older's paths up to date.
+    """The changes between two trees. `respell` turns an older release's path into the current one.
 
     Children are compared before their parents, so that a parent can take the place of too many
     small changes.
@@ -74,6 +74,7 @@ def _changes(
 def _explanation(
     older: Node | None, newer: Node | None, below: list[Change], *, is_root: bool
 ) -> list[Change]:
+    """The changes `below` a node if they explain its change well, or else the node's own change."""
     if (node := newer or older) is None:
         return []
     whole = Change(node.path, older.bytes if older else None, newer.bytes if newer else None)

@@ -52,7 +52,7 @@ def page(title: str, lead: str, body: str, scripts: Sequence[str] = ()) -> str:
 
 
 def embedded(document: str) -> str:
-    """A frame of its own keeps a page apart from a notebook, and from other pages in it."""
+    """Wrap a page in an iframe, which keeps it apart from a notebook and from other pages in it."""
     return (
         '<iframe title="closure_probe" sandbox="allow-scripts" allow="clipboard-write" '
         f'style="width:100%;height:720px;border:0" srcdoc="{html.escape(document)}"></iframe>'
@@ -80,7 +80,7 @@ def findings_section(
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The cells are HTML."""
+    """A titled table, or "" if there are no rows. The cells are HTML, and are not escaped here."""
     if not rows:
         return ""
     head = "".join(f"<th>{name}</th>" for name in header)

@@ -60,7 +60,7 @@ def _rows(root: Node) -> list[dict[str, Any]]:
 
 
 def fields_from(data: Any, source: str) -> dict[str, Any]:
-    """The fields of the `Measurement` that `data` describes. Errors call it `source`."""
+    """The fields of the `Measurement` that `data` describes. `source` names the data in errors."""
     files.check_header(data, KIND, VERSION, source)
     try:
         return _fields(data)

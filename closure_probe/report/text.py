@@ -131,7 +131,7 @@ def enumerated(found: Sequence[str], most: int) -> str:
 
 
 def sharing(nodes: Sequence[Node]) -> str:
-    """What is shared of each node, as the end of a sentence."""
+    """Say how much of each node offloaded workers share, as in "share all of x; none of y"."""
     groups: dict[str, list[str]] = {}
     for node in nodes:
         share = node.shared_bytes / max(node.bytes, 1)
@@ -165,9 +165,9 @@ def _sharing(node: Node) -> list[str]:
 
 
 def advice_lines(findings: Sequence[Finding], room: int | None, general: str = "") -> list[str]:
-    """The lines that tell the findings, at most `room` of them.
+    """The findings as at most `room` lines of text, followed by the `general` advice.
 
-    A finding is told with its fix or not at all. Those that do not fit are counted.
+    A finding is shown with its fix or not at all. Those that do not fit are counted.
     """
     closing = _wrap(general, "  - ")
     if room is None:

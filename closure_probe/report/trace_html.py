@@ -14,7 +14,7 @@ _TENSOR_COLUMNS = ["Tensors", "Size", "Role", "Operator", "Where", "Held by"]
 
 
 def page(usage: Usage, sentences: Sequence[str] = ()) -> str:
-    """`sentences` take the place of a trace's own title and lead."""
+    """The page for a trace. A prediction gives `sentences`, to replace the title and lead."""
     title, *lead = sentences or (*trace_text.headline(usage), trace_text.UNSEEN)
     sections = [_device(use, usage) for use in usage.devices]
     findings = trace_text.findings(usage)

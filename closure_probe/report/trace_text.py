@@ -31,7 +31,7 @@ def render(usage: Usage) -> str:
 
 
 def details(usage: Usage) -> list[str]:
-    """All that is between the first sentences and the last."""
+    """The lines between the headline and the closing note: roles, tables and advice."""
     main = usage.devices[0]
     live = sum(line.bytes for line in main.lines)
 
@@ -145,5 +145,5 @@ def findings(usage: Usage) -> list[Finding]:
 
 
 def _short(path: str) -> str:
-    """The file and its folder."""
+    """The last two parts of a path: the file and its folder."""
     return os.sep.join(path.split(os.sep)[-2:])
