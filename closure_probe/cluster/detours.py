@@ -13,6 +13,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from closure_probe.compat.names import ORIGINAL_CODE
+
 Handler = Callable[..., Any]
 """Takes the original function, then the arguments of the call."""
 
@@ -30,10 +32,6 @@ def is_interceptable(target: Any) -> bool:
     return type(function) is types.FunctionType and not function.__closure__
 
 
-def is_intercepted(target: Any) -> bool:
-    return getattr(inspect.unwrap(target), "__code__", None) is _detour.__code__
-
-
 @contextlib.contextmanager
 def intercepted(target: Any, handler: Handler) -> Iterator[None]:
     """Send each call of `target` to `handler` during the block."""
@@ -42,7 +40,7 @@ def intercepted(target: Any, handler: Handler) -> Iterator[None]:
     original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = defaults
 
-    vars(function)["__signature__"] = inspect.signature(function)
+    vars(function).update({"__signature__": inspect.signature(function), ORIGINAL_CODE: code})
     bound = functools.partial(handler, original)
     function.__kwdefaults__ = {**(defaults or {}), "_closure_probe_handler": bound}
     function.__code__ = _detour.__code__
@@ -51,4 +49,4 @@ def intercepted(target: Any, handler: Handler) -> Iterator[None]:
     finally:
         function.__code__ = code
         function.__kwdefaults__ = defaults
-        del vars(function)["__signature__"]
+        del vars(function)["__signature__"], vars(function)[ORIGINAL_CODE]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from closure_probe.cluster.detours import Handler
-from closure_probe.compat import ray_core
+from closure_probe.compat import ray_archive, ray_core
+from closure_probe.compat.names import Feature
 from closure_probe.submission.route import Limit, Route
 from closure_probe.tree import Wording
 
@@ -25,7 +26,9 @@ class EntryPoint:
     module: str
     """It is hooked once the program has imported this."""
     needs: Sequence[str] = ()
-    """The private names that its handlers rely on."""
+    """The private names without which none of its handlers can work."""
+    features: Sequence[Feature] = ()
+    """What its handlers can do without. A guard checks these on entry too."""
     handlers: dict[str, Handler] = field(default_factory=dict)
     """By the name of the function that each intercepts."""
 
@@ -40,12 +43,23 @@ class EntryPoint:
 
 
 def exported_route(
-    subject: str, wording: Wording, copies: int = 1, obstacle: str = "", runtime_env: Any = None
+    subject: str,
+    wording: Wording,
+    packing: Feature,
+    copies: int = 1,
+    obstacle: str = "",
+    runtime_env: Any = None,
 ) -> Route:
-    """A route through Ray's table of functions, which sets `copies` of the code against a limit."""
+    """The route of code that Ray exports to its table of functions, where its size limit applies.
+
+    Args:
+        packing: What it takes to hand Ray a pickle of ours there.
+        copies: How many times Ray counts the code against that limit.
+    """
     refused = min(ray_core.function_size_limit(), GRPC_LIMIT)
     safe = min((ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies, LARGEST_MESSAGE)
     limit = Limit(max(safe, 0), refused)
-    if ray_core.is_client():
-        return Route(subject, wording, limit, _UNDER_CLIENT, can_enclose=False)
+    if reason := _UNDER_CLIENT if ray_core.is_client() else packing.why_lost():
+        return Route(subject, wording, limit, reason, can_enclose=False)
+    obstacle = obstacle or ray_archive.OFFLOADING.why_lost()
     return Route(subject, wording, limit, obstacle, runtime_env=runtime_env)

@@ -35,7 +35,9 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
     subject, what = ("actor", "an actor's class") if is_actor else ("task", "a task's function")
     wording = Wording(f"Ray's limit for {what} is {{limit}}.", remedy(subject, can_offload=True))
     obstacle, runtime_env = _DETACHED * _restarts_detached(options), options.get("runtime_env")
-    return exported_route(subject, wording, obstacle=obstacle, runtime_env=runtime_env)
+    return exported_route(
+        subject, wording, ray_remote.PACKING, obstacle=obstacle, runtime_env=runtime_env
+    )
 
 
 def enclose(remote: Any, decision: Enclose) -> None:

@@ -8,10 +8,9 @@ import warnings
 from collections.abc import Iterator
 
 from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks
-from closure_probe.cluster.detours import intercepted, is_interceptable, is_intercepted
-from closure_probe.cluster.entry_point import EntryPoint
+from closure_probe.cluster.detours import intercepted, is_interceptable
 from closure_probe.cluster.imports import on_import
-from closure_probe.compat import names, ray_core, ray_store
+from closure_probe.compat import names, ray_core
 from closure_probe.submission.session import SESSION, Watch
 
 ENTRY_POINTS = {
@@ -45,36 +44,36 @@ def acquire(user: object) -> None:
 
 
 def _hook(module: str) -> None:
+    """Intercept what can be intercepted in one part of Ray, and warn of all that cannot."""
     entry_point = ENTRY_POINTS[module]
-    if moved := _moved(entry_point):
-        _warn_unguarded(entry_point, moved)
+    if moved := names.missing(entry_point.needs):
+        _warn(entry_point.title, moved, "")
         return
-    if entry_point is remote_hooks.CORE:
-        ray_store.check()
     for name, handler in entry_point.handlers.items():
-        SESSION.hooks.enter_context(intercepted(names.resolve(name), handler))
+        if _can_intercept(name):
+            SESSION.hooks.enter_context(intercepted(names.resolve(name), handler))
+        else:
+            _warn(f"{entry_point.title} fully", [name], "It does not see the calls of that. ")
+    for feature in entry_point.features:
+        if moved := names.missing(feature.names):
+            _warn(f"{entry_point.title} fully", moved, f"It cannot {feature.task}. ")
 
 
-def _moved(entry_point: EntryPoint) -> list[str]:
-    """The names that `entry_point` needs, and that this Ray lacks or has changed."""
-    hooked = entry_point.handlers
-    return names.missing(dict.fromkeys([*entry_point.needs, *hooked])) or [
-        name for name in hooked if not is_interceptable(names.resolve(name))
-    ]
+def _can_intercept(name: str) -> bool:
+    return not names.missing([name]) and is_interceptable(names.resolve(name))
 
 
-def _is_hooked(entry_point: EntryPoint) -> bool:
-    hooked = entry_point.handlers
-    return not names.missing(hooked) and all(is_intercepted(names.resolve(n)) for n in hooked)
-
-
-def _warn_unguarded(entry_point: EntryPoint, moved: list[str]) -> None:
+def _warn(unguarded: str, moved: list[str], loss: str) -> None:
     loaded = (each for module, each in ENTRY_POINTS.items() if module in sys.modules)
-    working = [each.title for each in loaded if _is_hooked(each) or not _moved(each)]
+    working = [
+        each.title
+        for each in loaded
+        if not names.missing(each.needs) and any(map(_can_intercept, each.handlers))
+    ]
+    guards = f"""{", ".join(working)} with on_oversize="raise" or "warn"; """ if working else ""
     warnings.warn(
-        f"closure_probe is not guarding {entry_point.title}, because this Ray has moved or "
-        f"replaced {', '.join(moved)}. What still works: "
-        f"{', '.join([*working, 'measure()', 'the closure_budget fixture'])}. "
+        f"closure_probe is not guarding {unguarded}, because {names.have_moved(moved)}. {loss}"
+        f"What still works: {guards}measure(); and the closure_budget fixture. "
         "A later closure_probe may support this Ray.",
         RuntimeWarning,
         stacklevel=1,

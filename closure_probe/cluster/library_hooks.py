@@ -17,7 +17,12 @@ from closure_probe.submission.route import Route
 from closure_probe.tree import Wording
 
 TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
-TRAIN_V1 = EntryPoint("Train V1", "ray.train.data_parallel_trainer", ray_libraries.TRAIN_V1_NAMES)
+TRAIN_V1 = EntryPoint(
+    "Train V1",
+    "ray.train.data_parallel_trainer",
+    ray_libraries.TRAIN_V1_NAMES,
+    [ray_libraries.TRAIN_V1_PACKING],
+)
 DATA = EntryPoint("Data", "ray.data")
 SERVE = EntryPoint("Serve", "ray.serve", ray_libraries.SERVE_NAMES)
 LIBRARIES = TRAIN_V1, TRAIN, DATA, SERVE
@@ -39,12 +44,17 @@ _DEPLOYMENT = _route(
 _MAP_ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
 
 
-@TRAIN.intercepts(ray_libraries.TRAIN_FIT)
 @TRAIN_V1.intercepts(ray_libraries.TRAIN_V1_FIT)
-def _fit(fit: Any, trainer: Any, /) -> Any:
+def _fit_v1(fit: Any, trainer: Any, /) -> Any:
+    can_enclose = not ray_libraries.TRAIN_V1_PACKING.why_lost()
+    return _fit(fit, trainer, dataclasses.replace(_TRAINING_LOOP, can_enclose=can_enclose))
+
+
+@TRAIN.intercepts(ray_libraries.TRAIN_FIT)
+def _fit(fit: Any, trainer: Any, /, route: Route = _TRAINING_LOOP) -> Any:
     loop, config = ray_libraries.training_loop(trainer)
     beside = {"train_loop_config": config} if config else {}
-    if pickled := _enclosed(loop, beside, _TRAINING_LOOP):
+    if pickled := _enclosed(loop, beside, route):
         # Train's own records and callbacks keep the settings, and the loop brings all of it.
         shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
         proxy = proxies.training_loop(loop, pickled, [*beside])

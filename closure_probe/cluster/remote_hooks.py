@@ -6,7 +6,7 @@ from typing import Any
 
 from closure_probe.cluster import exports, gpus
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.compat import ray_actors, ray_archive, ray_core, ray_remote, ray_workers
+from closure_probe.compat import ray_archive, ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
 from closure_probe.submission import arguments, failures, notices
 from closure_probe.submission.decision import Enclose, Offload, Submit, decide, in_place
@@ -15,7 +15,15 @@ from closure_probe.submission.session import SESSION
 CORE = EntryPoint(
     "tasks and actors",
     "ray",
-    (*ray_core.NAMES, *ray_remote.NAMES, *ray_actors.NAMES, *ray_archive.NAMES, *ray_workers.NAMES),
+    ray_remote.NEEDED_TO_MEASURE,
+    features=(
+        ray_remote.PACKING,
+        ray_archive.OFFLOADING,
+        ray_core.UNPINNED_REFS,
+        ray_core.SIZE_LIMIT,
+        ray_store.READING,
+        ray_workers.IMPORT_PATH,
+    ),
 )
 
 _OUTLIVES = "It could be needed after this process has ended, when offloaded data is gone"
@@ -72,7 +80,9 @@ def _is_safer_with_ray(decision: Offload, options: dict[str, Any]) -> bool:
 
 
 def _is_the_users(remote: Any) -> bool:
-    """Whether the user made `remote`. A run's actors were decided on already, as trainables."""
+    """Whether to check `remote`. Not if Ray made it, and not if it is the actor of a Tune trial:
+    that was checked already, as a trainable.
+    """
     code = ray_remote.body(remote)
     trainable = loaded_class("ray.tune.Trainable")
     is_trial = trainable and isinstance(code, type) and issubclass(code, trainable)

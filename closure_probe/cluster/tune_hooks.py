@@ -19,7 +19,7 @@ from closure_probe.cluster.entry_point import (
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.worker import proxies
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
-from closure_probe.compat import ray_archive, ray_core, ray_tune
+from closure_probe.compat import ray_core, ray_tune
 from closure_probe.measuring import measure
 from closure_probe.report import wording
 from closure_probe.submission import notices
@@ -28,7 +28,9 @@ from closure_probe.submission.route import Limit, Route
 from closure_probe.submission.session import SESSION
 from closure_probe.tree import Wording
 
-TUNE = EntryPoint("Tune", "ray.tune", (*ray_core.NAMES, *ray_tune.NAMES, *ray_archive.NAMES))
+TUNE = EntryPoint(
+    "Tune", "ray.tune", [ray_core.CONNECTION], [ray_tune.PACKING, ray_tune.PARAMETERS]
+)
 
 _COPIES = 2  # from its second trial on, an experiment's actor holds the trainable twice
 _ENVIRONMENT = Route(
@@ -46,7 +48,11 @@ def _run(run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any
     with notices.kept_in_notebook(), contextlib.ExitStack() as until_done:
         experiments = run_or_experiment if is_list else [run_or_experiment]
         # Tune knows a trainable by its name, so two experiments could not each have their own.
-        moved = MovedValues(until_done) if len(experiments) == 1 else None
+        moved = (
+            MovedValues(until_done)
+            if len(experiments) == 1 and not ray_tune.PACKING.why_lost()
+            else None
+        )
         prepared = [_prepare(each, options, moved, until_done) for each in experiments]
         analysis = run(prepared if is_list else prepared[0], *args, **options)
     if moved:
@@ -78,6 +84,8 @@ def _prepare(
     if is_stand_in(found):  # it was packed when it was registered
         is_rewrapped = configured and owner is not found
         found, decision = (owner, decision) if is_rewrapped else (found, Submit())
+    if ray_tune.PACKING.why_lost():
+        decision = Submit()
     resources, keeps_name = options.get("resources_per_trial"), not isinstance(given, str)
     submitted = until_done.enter_context(
         trainables.prepared(
@@ -123,7 +131,7 @@ def _validate(validate: Any, tuner: Any, /, trainable: Any, *args: Any, **option
     A trainable that pickles, or may yet be made to, is decided on at `fit`, and Tune checks only
     its name now. Any other is decided on here, since Tune would not let it get that far.
     """
-    if _is_watched(trainable):
+    if _is_watched(trainable) and not ray_tune.PACKING.why_lost():
         if not _is_mended(trainable) and pickled_size(trainable) is None:
             _decide(trainable)
         else:
@@ -172,7 +180,7 @@ def _register_env(register: Any, /, name: str, env_creator: Any) -> Any:
 def _decide(trainable: Any, config: Any = None) -> Decision:
     if not _is_trainable(trainable):
         return Submit()  # Tune has its own errors for that
-    route = exported_route("trainable", wording.TRAINABLE, _COPIES)
+    route = exported_route("trainable", wording.TRAINABLE, ray_tune.PACKING, _COPIES)
     return decide(trainable, route, config if isinstance(config, dict) else None)
 
 

@@ -1,8 +1,9 @@
-"""Find what a name such as ``"ray.actor:ActorClass._remote"`` stands for.
+"""Check that the private names which a feature needs are still where we expect them.
 
-Before the colon, ``|`` separates the modules where different releases keep it. A name that ends in
-``@pattern`` is that of a function whose code must use a name or a text that matches. That is how an
-instance attribute is checked without an instance.
+A name is written as ``"ray.actor:ActorClass._remote"``. Before the colon, ``|`` separates the
+modules where different releases keep it. An instance attribute cannot be looked up without an
+instance, so it is written as ``"module:function@pattern"``: the code of that function must use a
+name or a text that matches the pattern.
 """
 
 from __future__ import annotations
@@ -11,8 +12,36 @@ import contextlib
 import importlib
 import inspect
 import re
+import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+
+ORIGINAL_CODE = "closure_probe_code"
+"""The attribute in which a function keeps its own code while we intercept it."""
+
+
+class Feature(NamedTuple):
+    """Something that we do without when one of its private `names` has moved."""
+
+    task: str
+    """What follows "closure_probe cannot" in the warning."""
+    names: tuple[str, ...]
+
+    def why_lost(self) -> str:
+        """The reason that it cannot work, as a sentence without its full stop. Empty if it can."""
+        moved = missing(self.names)
+        return f"closure_probe cannot {self.task}, because {have_moved(moved)}" if moved else ""
+
+    def works(self) -> bool:
+        """Whether all of its names are in place. If not, a warning says what is lost."""
+        if reason := self.why_lost():
+            warnings.warn(f"{reason}. Everything else still works.", RuntimeWarning, stacklevel=1)
+        return not reason
+
+
+def have_moved(moved: list[str]) -> str:
+    library = re.split(r"\W", moved[0])[0].replace("ray", "Ray").replace("threading", "Python")
+    return f"this {library} has moved or replaced {', '.join(moved)}"
 
 
 def resolve(name: str) -> Any:
@@ -46,5 +75,8 @@ def _import_first(modules: list[str]) -> Any:
 
 
 def _words(function: Any) -> list[str]:
-    code = inspect.unwrap(function).__code__
-    return [word for word in (*code.co_names, *code.co_consts) if type(word) is str]
+    function = inspect.unwrap(function)
+    code = getattr(function, ORIGINAL_CODE, function.__code__)
+    return [
+        word for word in (*code.co_names, *code.co_varnames, *code.co_consts) if type(word) is str
+    ]

@@ -10,11 +10,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from closure_probe.compat.names import Feature
+
 NAMES = (
     "pandas:DataFrame.__getstate__@_mgr",
     "pandas:Index._reset_cache@_cache",
     "pandas:Index._values",
 )
+COLUMNS = Feature("list the columns of pandas frames", NAMES)
 
 
 def blocks(frame: Any) -> list[tuple[Any, Any]]:

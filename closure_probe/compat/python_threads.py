@@ -1,25 +1,17 @@
-"""The private state of `threading`'s classes, which have no public way to be read or copied."""
+"""Whether a `BoundedSemaphore` is held. The public way to find out would acquire or release it."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from closure_probe.compat.names import Feature
+
 NAMES = (
-    "threading:Event.is_set@_flag",
-    "threading:Condition.__init__@_lock",
     "threading:BoundedSemaphore.release@_value",
     "threading:BoundedSemaphore.release@_initial_value",
 )
+SEMAPHORES = Feature("rebuild a BoundedSemaphore", NAMES)
 
 
-def event_state(event: Any) -> dict[str, bool]:
-    """What makes a new event as set, or as clear, as this one."""
-    return {"_flag": event.is_set()}
-
-
-def lock_of(condition: Any) -> Any:
-    return condition._lock
-
-
-def is_held(bounded_semaphore: Any) -> bool:
-    return bool(bounded_semaphore._value < bounded_semaphore._initial_value)
+def may_be_held(semaphore: Any) -> bool:
+    return not SEMAPHORES.works() or bool(semaphore._value < semaphore._initial_value)

@@ -7,6 +7,7 @@ as long. `read` travels to workers by value.
 from __future__ import annotations
 
 from closure_probe.compat import ray_core
+from closure_probe.compat.names import Feature
 
 NAMES = (
     "ray._private.function_manager:make_function_table_key",
@@ -14,6 +15,7 @@ NAMES = (
     "ray.experimental.internal_kv:_internal_kv_get",
     "ray.experimental.internal_kv:_internal_kv_put",
 )
+OFFLOADING = Feature("offload anything", NAMES)
 
 Address = tuple[bytes, bytes]
 """A key and its namespace."""

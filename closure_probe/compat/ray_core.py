@@ -11,21 +11,26 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.compat.names import missing
+from closure_probe.compat.names import Feature
 
 _CONTEXT = "ray._private.serialization:SerializationContext"
-_IN_BAND_NAMES = (
-    "ray._private.worker:global_worker.get_serialization_context",
-    f"{_CONTEXT}.is_in_band_serialization",
-    f"{_CONTEXT}.set_in_band_serialization",
-    f"{_CONTEXT}.set_out_of_band_serialization",
-    f"{_CONTEXT}.get_and_clear_contained_object_refs",
+
+CONNECTION = "ray._private.worker:global_worker.connected"
+UNPINNED_REFS = Feature(
+    "free offloaded data, or references that it has measured, before the driver ends",
+    (
+        "ray._private.worker:global_worker.get_serialization_context",
+        f"{_CONTEXT}.is_in_band_serialization",
+        f"{_CONTEXT}.set_in_band_serialization",
+        f"{_CONTEXT}.set_out_of_band_serialization",
+        f"{_CONTEXT}.get_and_clear_contained_object_refs",
+    ),
 )
-NAMES = (
-    *_IN_BAND_NAMES,
-    "ray._private.worker:global_worker.connected",
-    "ray._private.ray_constants:FUNCTION_SIZE_ERROR_THRESHOLD",
+SIZE_LIMIT = Feature(
+    "read Ray's size limit, and takes it to be 95 MiB",
+    ("ray._private.ray_constants:FUNCTION_SIZE_ERROR_THRESHOLD",),
 )
+NAMES = (CONNECTION, *UNPINNED_REFS.names, *SIZE_LIMIT.names)
 
 _DEFAULT_SIZE_LIMIT = 10**8
 
@@ -55,7 +60,7 @@ def unpinned_refs() -> Iterator[list[Any]]:
     A ref that is pickled any other way stays in the store for the life of the driver.
     """
     refs: list[Any] = []
-    if not is_connected() or missing(_IN_BAND_NAMES):
+    if not is_connected() or not UNPINNED_REFS.works():
         yield refs
         return
     context = worker().get_serialization_context()

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 from typing import Any
 
+from closure_probe.compat.names import Feature
+
 TRAIN_FIT = "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit"
 TRAIN_NAMES = (f"{TRAIN_FIT.removesuffix('fit')}__init__@train_loop_per_worker",)
 
@@ -13,7 +15,10 @@ TRAIN_V1_FIT = "ray.train.base_trainer:BaseTrainer.fit"
 TRAIN_V1_NAMES = (
     "ray.train.data_parallel_trainer:DataParallelTrainer.__init__@_train_loop_per_worker",
     "ray.train.data_parallel_trainer:DataParallelTrainer.__init__@_train_loop_config",
-    "ray.train.base_trainer:BaseTrainer.__new__@_param_dict",
+)
+TRAIN_V1_PACKING = Feature(
+    "repair training loops, or apply leave= to them",
+    ("ray.train.base_trainer:BaseTrainer.__new__@_param_dict",),
 )
 
 _LOOP_AND_CONFIG = ("train_loop_per_worker", "train_loop_config")
@@ -25,7 +30,7 @@ SERVE_NAMES = tuple(
     for name in ("deployment_def", "init_args", "init_kwargs")
 )
 
-NAMES = (TRAIN_FIT, *TRAIN_NAMES, TRAIN_V1_FIT, *TRAIN_V1_NAMES, SERVE_DEPLOY, *SERVE_NAMES)
+NAMES = (*TRAIN_NAMES, *TRAIN_V1_NAMES, *TRAIN_V1_PACKING.names, SERVE_DEPLOY, *SERVE_NAMES)
 
 
 def training_loop(trainer: Any) -> tuple[Any, Any]:

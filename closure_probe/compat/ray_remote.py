@@ -21,25 +21,34 @@ from closure_probe.compat import names, ray_actors, ray_core
 SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
 SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
 _EXTRACT_SIGNATURE = "ray._common.signature|ray._private.signature:extract_signature"
-NAMES = (
+NEEDED_TO_MEASURE = (
+    ray_core.CONNECTION,
     f"{SUBMIT_TASK}@_last_export_(cluster|session)_and_job",
-    f"{SUBMIT_TASK}@_pickled_function",
-    f"{SUBMIT_TASK}@_uuid",
     f"{SUBMIT_TASK}@_function",
-    f"{SUBMIT_TASK}@_function_descriptor",
-    f"{SUBMIT_TASK}@_function_signature",
     f"{SUBMIT_TASK}@_is_cross_language",
     f"{SUBMIT_ACTOR}@last_export_(cluster|session)_and_job",
-    f"{SUBMIT_ACTOR}@actor_creation_function_descriptor",
-    "ray._private.function_manager:FunctionActorManager.export_actor_class",
-    "ray._private.function_manager:FunctionActorManager.export",
-    "ray._private.state:actors",
-    _EXTRACT_SIGNATURE,
-    "ray.actor:ActorHandle._serialization_helper@_ray_actor_id",
-    "ray._raylet:PythonFunctionDescriptor.from_class",
-    "ray._raylet:PythonFunctionDescriptor.from_function",
-    "ray.util.tracing.tracing_helper:_inject_tracing_into_function",
+    f"{SUBMIT_ACTOR}@__ray_metadata__",
 )
+PACKING = names.Feature(
+    "offload or repair tasks and actors, or apply leave= to them",
+    (
+        f"{SUBMIT_TASK}@_pickled_function",
+        f"{SUBMIT_TASK}@_uuid",
+        f"{SUBMIT_TASK}@_function_descriptor",
+        f"{SUBMIT_TASK}@_function_signature",
+        f"{SUBMIT_ACTOR}@actor_creation_function_descriptor",
+        "ray._private.function_manager:FunctionActorManager.export_actor_class",
+        "ray._private.function_manager:FunctionActorManager.export",
+        "ray._private.state:actors",
+        _EXTRACT_SIGNATURE,
+        "ray.actor:ActorHandle._serialization_helper@_ray_actor_id",
+        "ray._raylet:PythonFunctionDescriptor.from_class",
+        "ray._raylet:PythonFunctionDescriptor.from_function",
+        "ray.util.tracing.tracing_helper:_inject_tracing_into_function",
+        *ray_actors.NAMES,
+    ),
+)
+NAMES = (SUBMIT_TASK, SUBMIT_ACTOR, *NEEDED_TO_MEASURE, *PACKING.names)
 
 _CLIENT_KEY = "__ray_client_mode_key__"
 

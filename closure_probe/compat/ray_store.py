@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import warnings
 from typing import Any
 
-from closure_probe.compat import names, ray_core
+from closure_probe.compat import ray_core
 from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import Feature
 
 NAMES = (
     "ray._private.worker:global_worker.get_serialization_context",
@@ -19,6 +19,7 @@ NAMES = (
     "ray._raylet:split_buffer",
     "ray._raylet:unpack_pickle5_buffers",
 )
+READING = Feature("tell which captured data is in the object store already", NAMES)
 
 _PATIENCE_MS = 1000
 
@@ -32,22 +33,10 @@ def is_ref(obj: object) -> bool:
     return type(obj) is ref_class()
 
 
-def check() -> bool:
-    """Whether the store can be read. If it cannot, a warning gives the names that have moved."""
-    if moved := names.missing(NAMES):
-        warnings.warn(
-            "closure_probe cannot tell which captured data is in the object store already, because "
-            f"this Ray has moved or replaced {', '.join(moved)}. Everything else still works.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return not moved
-
-
 def local_bytes(ref: Any) -> memoryview | None:
     """An object as it lies in this node's store, or None. This starts no transfer."""
     ray = sys.modules["ray"]
-    if not ray_core.is_connected() or not check():
+    if not ray_core.is_connected() or not READING.works():
         return None
     with contextlib.suppress(ray.exceptions.RayError):
         location = ray.experimental.get_local_object_locations([ref]).get(ref, {})

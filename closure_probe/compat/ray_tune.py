@@ -8,25 +8,34 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import Feature
 from closure_probe.compat.ray_core import is_connected
 
 TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainable"
 """Where a new `Tuner` pickles its trainable, only to see whether it can. No hook runs sooner."""
 
-NAMES = (
-    TUNER_VALIDATION,
-    "ray.tune.tune:_ray_auto_init",
-    "ray.tune.registry:_global_registry.prefix",
-    "ray.tune.registry:_make_key",
-    "ray.tune.registry:_ParameterRegistry.__init__@to_flush",
-    "ray.tune.registry:_ParameterRegistry.__init__@references",
-    "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
-    "ray.tune.trainable.function_trainable:wrap_function@_resources",
-    "ray.tune.experiment:Experiment.get_trainable_name@_name",
-    "ray.tune.progress_reporter:_detect_progress_metrics@_progress_metrics",
-    "ray.experimental.internal_kv:_internal_kv_get",
-    "ray.experimental.internal_kv:_internal_kv_put",
+PARAMETERS = Feature(
+    "list or check the values of an earlier tune.with_parameters",
+    (
+        "ray.tune.registry:_ParameterRegistry.__init__@to_flush",
+        "ray.tune.registry:_ParameterRegistry.__init__@references",
+    ),
 )
+PACKING = Feature(
+    "offload, repair or trace trainables, or apply leave= to them",
+    (
+        "ray.tune.tune:_ray_auto_init",
+        "ray.tune.registry:_global_registry.prefix",
+        "ray.tune.registry:_make_key",
+        "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
+        "ray.tune.trainable.function_trainable:wrap_function@_resources",
+        "ray.tune.experiment:Experiment.get_trainable_name@_name",
+        "ray.tune.progress_reporter:_detect_progress_metrics@_progress_metrics",
+        "ray.experimental.internal_kv:_internal_kv_get",
+        "ray.experimental.internal_kv:_internal_kv_put",
+    ),
+)
+NAMES = (TUNER_VALIDATION, *PARAMETERS.names, *PACKING.names)
 
 _WRAPPER_MODULES = ("ray.tune.trainable.util", "ray.tune.trainable.function_trainable")
 _PICKLED_REF_BYTES = 200
@@ -76,7 +85,7 @@ def _parameter_registry(wrapper: Any) -> tuple[dict[str, Any], dict[str, str]]:
     """The attributes of a wrapper's registry, and the key there for each keyword."""
     function = wrapper if type(wrapper) is types.FunctionType else vars(wrapper).get("setup")
     variables = _free_variables(function) if function else {}
-    if "parameter_registry" not in variables:
+    if "parameter_registry" not in variables or not PARAMETERS.works():
         return {}, {}
     keys = {name: variables.get("prefix", "") + name for name in sorted(variables["keys"])}
     return vars(variables["parameter_registry"]), keys

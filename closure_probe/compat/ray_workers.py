@@ -7,15 +7,17 @@ import sys
 from typing import Any
 
 from closure_probe.compat import ray_core
+from closure_probe.compat.names import Feature
 
 NAMES = ("ray._private.worker:connect@_py_driver_sys_path",)
+IMPORT_PATH = Feature("be sure which of your modules workers can import", NAMES)
 
 _PATIENCE_SECONDS = 20
 
 
 def added_folders() -> list[str]:
     """The folders that Ray adds to a worker's path: the script's, and the one where it started."""
-    if ray_core.is_connected():
+    if ray_core.is_connected() and IMPORT_PATH.works():
         return list(ray_core.worker().core_worker.get_job_config().py_driver_sys_path)
     script = os.path.dirname(os.path.realpath(sys.argv[0] if sys.argv else ""))
     return [os.getcwd(), *([script] if script in sys.path else [])]

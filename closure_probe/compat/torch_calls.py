@@ -6,6 +6,7 @@ takes, and so can change its results.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import types
@@ -17,18 +18,19 @@ NAMES = (
     "torch:_C._autograd._get_sequence_nr",
     "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch:_C._current_graph_task_id",
-    "torch:_C._dynamo.eval_frame",
+    "torch:_C._dynamo.eval_frame._FrameAction.SKIP",
+    "torch:_C._dynamo.eval_frame._FrameExecStrategy",
+    "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
     "torch:_C._has_storage",
     "torch:nn.Module._call_impl",
     "torch.autograd.graph:Node._sequence_nr",
     "torch.autograd.profiler:profile._prepare_trace",
     "torch.optim:Optimizer.profile_hook_step",
-    "torch.utils._contextlib:context_decorator",
 )
 
 _PLAIN_CALLERS = (
     *("amp/", "distributed/elastic/", "distributed/fsdp/", "multiprocessing/", "nn/", "optim/"),
-    *("utils/__init__.py", "utils/_contextlib.py", "utils/data/"),
+    *("utils/__init__.py", "utils/data/"),
 )
 """The parts of torch that call the user's code from Python, as an optimizer does Lightning's."""
 
@@ -58,10 +60,17 @@ def may_be_in_operator(callers: Sequence[types.CodeType]) -> bool:
         return True
     for code in callers:
         file = code.co_filename.removeprefix(own).replace(os.sep, "/")
-        is_opaque = code.co_filename.startswith(own) and not file.startswith(_PLAIN_CALLERS)
+        is_plain = file.startswith(_PLAIN_CALLERS) or code.co_filename == _decorators_file()
+        is_opaque = code.co_filename.startswith(own) and not is_plain
         if is_opaque or code.co_name in _CALLED_BY_OPERATORS:
             return True
     return False
+
+
+@functools.cache
+def _decorators_file() -> str:
+    """The file that calls a function which is decorated with `@torch.no_grad()` or the like."""
+    return str(_torch().no_grad()(lambda: None).__code__.co_filename)
 
 
 def module_call() -> types.CodeType:
@@ -135,8 +144,5 @@ def address_of(tensor: Any) -> int:
 def never_compile(code: types.CodeType) -> None:
     """Keep `torch.compile` off a frame and all that it calls, without importing the compiler."""
     frames = _torch()._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-    else:
-        frames.skip_code(code)
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))

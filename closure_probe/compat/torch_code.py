@@ -12,34 +12,46 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import Feature
 
 _FRAME = "torch._dynamo.eval_frame"
 COMPILED_MODULE = f"{_FRAME}.OptimizedModule"
-OPERATORS = ("torch._ops.OpOverloadPacket", "torch._ops.OpOverload")
 LOADERS_ITERATOR = "_iterator"
 
-NAMES = (
-    f"{_FRAME}:OptimizedModule.__init__@_orig_mod",
-    f"{_FRAME}:OptimizedModule.__init__@dynamo_ctx",
-    f"{_FRAME}:_TorchDynamoContext.__call__@_torchdynamo_orig_callable",
-    f"{_FRAME}:_TorchDynamoContext.__init__@_dynamic",
-    f"{_FRAME}:_TorchDynamoContext.__init__@fullgraph",
-    f"{_FRAME}:get_compiler_fn",
-    "torch._dynamo.convert_frame:CatchErrorsWrapper.__init__@_torchdynamo_orig_backend",
-    "torch._dynamo:optimize",
-    "torch._ops:OpOverloadPacket",
-    "torch._ops:OpOverload",
-    "torch.utils.data:DataLoader.__iter__@_iterator",
+COMPILED = Feature(
+    "rebuild what torch.compile made",
+    (
+        f"{_FRAME}:OptimizedModule.__init__@_orig_mod",
+        f"{_FRAME}:OptimizedModule.__init__@dynamo_ctx",
+        f"{_FRAME}:OptimizeContext",
+        f"{_FRAME}:_TorchDynamoContext.__call__@_torchdynamo_orig_callable",
+        f"{_FRAME}:_TorchDynamoContext.__init__@_dynamic",
+        f"{_FRAME}:_TorchDynamoContext.__init__@fullgraph",
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__init__@_torchdynamo_orig_backend",
+        "torch._dynamo:optimize",
+    ),
 )
+LOADERS = Feature(
+    "rebuild a DataLoader whose workers are running",
+    (f"torch.utils.data:DataLoader.__iter__@{LOADERS_ITERATOR}",),
+)
+NAMES = (*COMPILED.names, *LOADERS.names)
+
 # Options that only some releases have, under the private names that they have there.
 _NEWER_OPTIONS = {"recompile_limit": "_recompile_limit", "shapes_spec": "_shapes_spec"}
 
 
 def compiled_parts(compiled: Any) -> tuple[Callable[[], Any], Any] | None:
-    """What makes a compiler like that of a function or module, and the original. Otherwise None."""
-    if type(compiled) is not types.FunctionType:
+    """Take apart a compiled function or module, or return None if it is something else.
+
+    The parts are a function that makes a compiler with the same options, and the original.
+    """
+    is_function = type(compiled) is types.FunctionType
+    if (is_function and compiled.__globals__.get("__name__") != _FRAME) or not COMPILED.works():
+        return None
+    if not is_function:
         context, original = compiled.dynamo_ctx, compiled._orig_mod
-    elif compiled.__globals__.get("__name__") == _FRAME and "self" in compiled.__code__.co_freevars:
+    elif "self" in compiled.__code__.co_freevars:
         cell = (compiled.__closure__ or ())[compiled.__code__.co_freevars.index("self")]
         context, original = cell.cell_contents, vars(compiled).get("_torchdynamo_orig_callable")
     else:

@@ -18,17 +18,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from closure_probe.compat import torch_calls, torch_forms, torch_tensors
+from closure_probe.compat.names import Feature
 from closure_probe.compat.torch_events import MemoryRecord, Operator
 from closure_probe.compat.torch_forms import Forms
 
 NAMES = (
-    "torch:_C._profiler._EventType",
+    "torch:_C._autograd._ProfilerResult.experimental_event_tree",
+    "torch:_C._profiler.RecordScope",
     "torch:_C._profiler._RecordFunctionFast",
     "torch.autograd:_disable_profiler",
     "torch.autograd:_enable_profiler",
     "torch.autograd:_prepare_profiler",
     "torch.autograd:_profiler_enabled",
     "torch.autograd.profiler:_is_profiler_enabled",
+)
+TRACING = Feature(
+    "trace memory", (*NAMES, *torch_calls.NAMES, *torch_forms.NAMES, *torch_tensors.MODULES.names)
 )
 
 MARKER = "closure_probe"
@@ -76,12 +82,12 @@ def start() -> Any:
     config = autograd.profiler.profile(
         use_kineto=True, profile_memory=True, record_shapes=True
     ).config()
-    activities = {low.ProfilerActivity.CPU}
+    activities = {autograd.ProfilerActivity.CPU}
     scopes = {low.RecordScope.FUNCTION, low.RecordScope.BACKWARD_FUNCTION}
+    whole = low._RecordFunctionFast(_WHOLE)  # first: a profiler left running crashes the exit
     with _kineto_silenced():
         autograd._prepare_profiler(config, activities)
         autograd._enable_profiler(config, activities, scopes)
-    whole = low._RecordFunctionFast(_WHOLE)
     whole.__enter__()
     return whole
 
@@ -165,7 +171,7 @@ class _Reader:
             record.form = record.form or forms.guess(record, maker)
 
     def _read(self, roots: list[Any]) -> None:
-        kinds = _torch()._C._profiler._EventType
+        kinds: Any = roots and type(roots[0].tag)
         pending = [(event, _Around(None, None, (), False)) for event in reversed(roots)]
         while pending:
             event, around = pending.pop()

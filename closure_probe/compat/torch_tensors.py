@@ -7,23 +7,36 @@ deprecated. The private ones used here are those that torch's own pickling calls
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import sys
 from typing import Any, Literal
 
-NAMES = (
-    "torch.storage:_load_from_bytes",
-    "torch._utils:_rebuild_tensor_v2",
-    "torch._utils:_rebuild_tensor_v3",
-    "torch:TypedStorage.__init__@_untyped_storage",
-    "torch:UntypedStorage._cdata",
-    "torch:Tensor._indices",
-    "torch:Tensor._values",
-    "torch:nn.Module.__getattr__@_parameters",
-    "torch:nn.Module.__getattr__@_buffers",
-    "torch:nn.Module.__getattr__@_modules",
-    "torch:nn.Module.register_forward_hook@_forward_hooks",
+from closure_probe.compat.names import Feature
+
+STORAGES = Feature(
+    "measure or offload tensors without copying them",
+    (
+        "torch:TypedStorage.__init__@_untyped_storage",
+        "torch:TypedStorage.__init__@_internal",
+        "torch:UntypedStorage._cdata",
+    ),
 )
+SPARSE = Feature(
+    "see the storages of sparse tensors", ("torch:Tensor._indices", "torch:Tensor._values")
+)
+MODULES = Feature(
+    "name the parameters and layers of modules",
+    (
+        "torch:nn.Module.__getattr__@_parameters",
+        "torch:nn.Module.__getattr__@_buffers",
+        "torch:nn.Module.__getattr__@_modules",
+        "torch:nn.Module.register_forward_hook@_forward_hooks",
+    ),
+)
+NAMES = (*STORAGES.names, *SPARSE.names, *MODULES.names)
+
+_works = functools.cache(Feature.works)  # these are asked about for each tensor and module
 
 _COUNT_BYTES = 8  # torch writes the number of elements between a storage's header and its data
 _header_lengths: dict[tuple[Any, ...], int] = {}
@@ -35,6 +48,7 @@ def is_storage(obj: object) -> bool:
     return (
         torch is not None
         and type(obj) in (torch.TypedStorage, torch.UntypedStorage)
+        and _works(STORAGES)
         and untyped(obj).device.type in ("cpu", "cuda")
     )
 
@@ -50,7 +64,7 @@ def typed(storage: Any, dtype: Any) -> Any:
 
 def identity(storage: Any) -> int:
     """What all wrappers of one storage have in common. Empty storages share a `data_ptr`."""
-    return int(untyped(storage)._cdata)
+    return id(untyped(storage))  # torch keeps that one object for as long as the storage lasts
 
 
 def host_memory(storage: Any) -> memoryview:
@@ -63,22 +77,17 @@ def host_memory(storage: Any) -> memoryview:
     return memoryview(array).cast("B")
 
 
+@functools.cache
 def storage_loader() -> Any:
     """The function that `storage.__reduce__()` names."""
-    return sys.modules["torch"].storage._load_from_bytes
-
-
-def is_dense_rebuild(function: object) -> bool:
-    """Whether `function` rebuilds a tensor from `(storage, offset, shape, strides, ...)`."""
-    helpers = sys.modules["torch"]._utils
-    return function in (helpers._rebuild_tensor_v2, helpers._rebuild_tensor_v3)
+    return sys.modules["torch"].UntypedStorage(0, device="cpu").__reduce__()[0]
 
 
 def dense_parts(tensor: Any) -> list[Any]:
     """The tensors that hold a tensor's data. `indices()` refuses an uncoalesced one."""
     layout = str(tensor.layout).removeprefix("torch.")
     if layout == "sparse_coo":
-        return [tensor._indices(), tensor._values()]
+        return [tensor._indices(), tensor._values()] if _works(SPARSE) else []
     if layout in ("sparse_csr", "sparse_bsr"):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if layout in ("sparse_csc", "sparse_bsc"):
@@ -104,6 +113,8 @@ def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     module from `torch.jit.trace` has nothing registered on itself.
     """
     others = dict(vars(module))
+    if not _works(MODULES):
+        return {}, others
     tables = (others.pop(name, {}) for name in ("_parameters", "_buffers", "_modules"))
     registered = {name: each for table in tables for name, each in table.items()}
     for name in [name for name in others if name.startswith("_")]:

@@ -46,25 +46,32 @@ _thread_state = threading.local()
 
 @contextlib.contextmanager
 def recorded(log: AllocationLog, own_file: str | None = None) -> Iterator[None]:
-    """Enter this thread's allocations in `ledger`, or else note there why that cannot be done."""
+    """Enter this thread's allocations in `log`. Where that cannot be done, `log` gets a gap."""
+    recording = _join_or_start()
+    if isinstance(recording, str):
+        log.gaps.add(recording)
+        yield
+        return
+    recording.follower.own_files.update(filter(None, [own_file]))
+    recording.add(log)
+    try:
+        yield
+    finally:
+        recording.remove(log)
+
+
+def _join_or_start() -> _Recording | str:
+    """This thread's recording, or the reason that it can have none."""
     global _current
+    if lost := torch_profiler.TRACING.why_lost():
+        return f"{lost}."
     with _lock:
         if _current is None and not torch_profiler.is_profiling():
             _current = _Recording()
         recording = _current
     if recording is None or not recording.is_ours:
-        log.gaps.add(_OTHER_PROFILER)
-        yield
-    elif not recording.may_flush(sys._getframe()):
-        log.gaps.add(_INSIDE_OPERATOR)
-        yield
-    else:
-        recording.follower.own_files.update(filter(None, [own_file]))
-        recording.add(log)
-        try:
-            yield
-        finally:
-            recording.remove(log)
+        return _OTHER_PROFILER
+    return recording if recording.may_flush(sys._getframe()) else _INSIDE_OPERATOR
 
 
 class _Recording:

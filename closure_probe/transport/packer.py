@@ -105,7 +105,7 @@ class _Hole(NamedTuple):
 
 
 class _Holes:
-    """Leaves a gap in the pickle for each piece of memory, and collects the pieces once each."""
+    """Leaves a hole in the pickle for each piece of memory, and collects the pieces once each."""
 
     def __init__(self, customised: set[type]) -> None:
         """The pickler has reducers of its own for the `customised` classes."""
@@ -120,7 +120,7 @@ class _Holes:
         self._alive: list[object] = []  # ids and addresses are keys, so none may be reused
 
     def reduce(self, obj: Any) -> tuple[Any, ...] | None:
-        """`obj`'s own reduction with a gap for its data, or None to leave it to pickle."""
+        """`obj`'s own reduction with a hole for its data, or None to leave it to pickle."""
         cls = type(obj)
         if cls in self._customised:
             return None
@@ -140,7 +140,7 @@ class _Holes:
         return None
 
     def is_in_band(self, buffer: PickleBuffer) -> bool:
-        """Whether pickle is to write `buffer` itself, as it does all but our gaps.
+        """Whether pickle is to write `buffer` itself, as it does all but our holes.
 
         Other classes may count on getting `bytes`.
         """
@@ -165,7 +165,7 @@ class _Holes:
 
     def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
         function, args = tensor.__reduce_ex__(PROTOCOL)
-        if not (torch_tensors.is_dense_rebuild(function) and torch_tensors.is_storage(args[0])):
+        if not _is_view_of_storage(tensor, args):
             return function, args
         storage, offset, *others = args
         parameter = self._parameters.get(id(tensor))
@@ -223,6 +223,13 @@ class _Holes:
         self._offered[id(marker)] = hole
         self._alive.append(marker)
         return marker
+
+
+def _is_view_of_storage(tensor: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a tensor's reduction has `args` that begin: storage, offset, shape, strides."""
+    if not (args and torch_tensors.is_storage(args[0])) or tensor.is_quantized:
+        return False
+    return bool(args[1:4] == (tensor.storage_offset(), tuple(tensor.shape), tensor.stride()))
 
 
 def _size(buffer: Any) -> int:

@@ -1,33 +1,25 @@
-"""The private names that the library relies on, and what happens when one moves."""
+"""The private names that the library relies on are listed, and in place."""
 
 import ast
-import importlib
 import re
-import sys
-import warnings
 from pathlib import Path
 
 import pytest
-import ray
-from helpers import culprits, numbers
-from ray import tune
 
 import closure_probe as cp
 from closure_probe.compat import names
 
+from .listed import ALL_NAMES, listed_in
+
 PACKAGE = Path(cp.__file__).parent
-# Python's own, which are documented or part of pickle's format.
-NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_real"}
+# Our own, and those of Python's that are documented or part of pickle's format.
+NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_real", "_usage"}
 # These are read with a default, or are mere endings of names.
-OPTIONAL = {"_connect_or_shutdown_lock", "_FrameAction", "_FrameExecStrategy", "_rebuild"}
+OPTIONAL = {"_connect_or_shutdown_lock", "_rebuild"}
 OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
 OPTIONAL |= {"_log_softmax", "_scaled_dot_product_attention_math"}  # test_findings.py has these
 OPTIONAL |= {"_ZN9libkineto6Logger14severityLevel_E"}
 OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
-
-
-def listed_in(module):
-    return getattr(importlib.import_module(f"closure_probe.compat.{module}"), "NAMES", ())
 
 
 def test_rays_names_are_in_place(script):
@@ -85,33 +77,14 @@ def test_no_private_name_is_used_outside_compat():
 
 
 def test_every_private_name_in_compat_is_listed():
-    files = sorted(PACKAGE.glob("compat/*.py"))
-    listed = set(re.findall(r"\w+", " ".join(n for path in files for n in listed_in(path.stem))))
-    used = set().union(*map(private_words, files))
+    listed = set(re.findall(r"\w+", " ".join(ALL_NAMES)))
+    used = set().union(*map(private_words, PACKAGE.glob("compat/*.py")))
     assert used - listed - OPTIONAL == set()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for module in ("ray_archive", "ray_core", "ray_remote", "ray_store", "ray_tune")
-        for name in listed_in(module)
-        if "@" not in name and "." not in name.partition(":")[2]
-    ],
-)
-def test_when_a_name_has_moved_the_warning_is_true(cluster, monkeypatch, name):
-    data = numbers(1)
-    ref = ray.put(data)
-    train = tune.with_parameters(lambda config, extra: (data, ref), extra=5)
-    modules, _, attribute = name.partition(":")
-    with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for module in filter(None, map(sys.modules.get, modules.split("|"))):
-            patch.delattr(module, attribute, raising=False)
-        with cp.guard():
-            assert any(name in str(warning.message) for warning in caught)
-            assert culprits(cp.measure(train)) == ["data"]
+def test_the_manual_says_how_many_there_are():
+    page = Path(__file__).parents[2] / "docs" / "entry-points.md"
+    assert f"uses {len(ALL_NAMES)} private names" in " ".join(page.read_text().split())
 
 
 def test_a_moved_name_is_announced_at_once_and_the_rest_is_still_guarded(script):

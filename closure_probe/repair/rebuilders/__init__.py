@@ -44,6 +44,7 @@ class Rebuilders:
         self.faults: dict[type, Exception] = {}
         """What went wrong in users' own repairs."""
         self._by_class = by_loaded_class(_BUILT_IN) | python_objects.for_unnamed_classes()
+        self._by_class |= torch_objects.for_unnamed_classes()
         for cls, repair in _registered.items():
             self._by_class[cls] = functools.partial(self._apply_users, repair)
         self._resolved: dict[type, Rebuilder | None] = {}

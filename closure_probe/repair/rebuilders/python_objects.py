@@ -37,21 +37,21 @@ def rebuild_lock(lock: Any) -> tuple[Any, ...] | None:
 
 
 def rebuild_event(event: threading.Event) -> tuple[Any, ...] | None:
-    """Those who wait for it here are no part of it."""
+    """A new event, which is set if this one is. The threads that wait for it stay behind."""
     if type(event) is not threading.Event:
         return None
-    return threading.Event, (), python_threads.event_state(event)
+    return threading.Event, (), event.is_set() or None, None, None, lambda new, _: new.set()
 
 
 def rebuild_condition(condition: threading.Condition) -> tuple[Any, ...] | None:
     if type(condition) is not threading.Condition:
         return None
-    return threading.Condition, (python_threads.lock_of(condition),)
+    return threading.Condition, (vars(condition)["acquire"].__self__,)  # its lock's method
 
 
 def refuse_if_held(semaphore: threading.BoundedSemaphore) -> None:
-    """Any other is its count and a condition. A plain semaphore has no holders to tell."""
-    if python_threads.is_held(semaphore):
+    """Leave a semaphore behind if a thread holds it. Any other pickles once its lock is rebuilt."""
+    if python_threads.may_be_held(semaphore):
         refuse(semaphore)
 
 

@@ -21,7 +21,7 @@ from closure_probe.repair.swaps import Swap, in_reduction
 def rebuild_loader(loader: Any) -> tuple[Any, ...] | None:
     """The loader as it was before its first epoch."""
     iterator = vars(loader).get(torch_code.LOADERS_ITERATOR)
-    if iterator is None:
+    if not torch_code.LOADERS.works() or iterator is None:
         return None
     swap = Swap(Step("attribute", torch_code.LOADERS_ITERATOR), iterator, None)
     return in_reduction(loader.__reduce_ex__(PROTOCOL), [swap])[0]
@@ -88,11 +88,18 @@ def rebuild_operator(operator: object) -> tuple[Any, ...]:
     return pkgutil.resolve_name, (f"torch:ops.{operator}",)
 
 
+def for_unnamed_classes() -> dict[type, Rebuilder]:
+    """The rebuilders for `torch.ops.aten.add` and the like, whose classes have no public name."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    examples = torch.ops.aten.add, torch.ops.aten.add.Tensor
+    return dict.fromkeys(map(type, examples), rebuild_operator)
+
+
 REBUILDERS: dict[str, Rebuilder] = {
     "torch.jit.ScriptFunction": rebuild_script_function,
     "torch.jit.ScriptModule": rebuild_script_module,
     "torch.utils.data.DataLoader": rebuild_loader,
     "types.FunctionType": rebuild_compiled,
     torch_code.COMPILED_MODULE: rebuild_compiled,
-    **dict.fromkeys(torch_code.OPERATORS, rebuild_operator),
 }

@@ -25,6 +25,8 @@ _SAMPLED_CELLS = 2000
 
 Borrow = Callable[[Any], Any]
 
+_can_read_blocks = functools.cache(pandas_blocks.COLUMNS.works)
+
 
 class _Columns(NamedTuple):
     """Columns that each weigh the same."""
@@ -35,6 +37,8 @@ class _Columns(NamedTuple):
 
 
 def describe_frame(frame: Any) -> Description:
+    if not _can_read_blocks():
+        return Description("object")
     with pandas_blocks.scratch_caches() as borrow:
         index, labels = borrow(frame.index), borrow(frame.columns).tolist()
         path_of = functools.partial(_column, labels, len(set(labels)) == len(labels))
@@ -58,6 +62,8 @@ def describe_frame(frame: Any) -> Description:
 
 
 def describe_series(series: Any) -> Description:
+    if not _can_read_blocks():
+        return Description("object")
     [(values, _)] = pandas_blocks.blocks(series)
     with pandas_blocks.scratch_caches() as borrow:
         summary = _summary(borrow(values), len(values), borrow)
