@@ -49,7 +49,7 @@ class Settings:
         return cls(given, on_oversize, copy_on_write, trace_memory, repair, _patterns(leave))
 
     @property
-    def mends(self) -> bool:
+    def changes_pickle(self) -> bool:
         """Whether the pickle may differ from the plain one."""
         return self.repair or bool(self.leave)
 
