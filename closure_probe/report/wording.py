@@ -1,4 +1,8 @@
-"""The wording of a report that no route has given one, such as `measure`'s and `explain`'s."""
+"""A report's second line, and its general advice on code that is too large.
+
+A guard's report takes its wording from the entry point that the code was submitted through. A
+report from `measure` or `explain` has no entry point, and gets the wording for its subject here.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,8 @@ def remedy(subject: str, hand_fix: str = "", *, can_offload: bool = False) -> st
 
 
 TRAINABLE = Wording(
-    "Ray's limit is {limit}, and from two trials on it counts the trainable twice.",
+    "Ray's limit is {limit}, or half of that with two or more trials, "
+    "as Ray sends the trainable twice.",
     remedy("trainable", "tune.with_parameters", can_offload=True),
 )
 NEUTRAL = Wording(
@@ -32,7 +37,7 @@ _FILE = Wording("Nothing in it was run. Its paths start at obj.", "")
 
 
 def of(report: Measurement) -> Wording:
-    """The report's own wording, or else that for its subject."""
+    """The report's own wording if it has any, or else the default for its subject."""
     subject = report.subject
     if wording := report.wording or {"trainable": TRAINABLE, "file": _FILE}.get(subject):
         return wording
