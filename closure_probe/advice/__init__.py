@@ -28,7 +28,7 @@ from closure_probe.errors import describe_error
 from closure_probe.tree import Finding
 
 Finder = Callable[[Capture], Iterable[Finding | str]]
-"""A text among the findings is a note on why there are no more."""
+"""A finder may also yield a text, which becomes a note on what it could not find out."""
 
 _FOR_TRAINABLES = (
     unpicklable.find,

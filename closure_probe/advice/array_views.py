@@ -37,7 +37,7 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 
 def _bases(entries: list[Entry]) -> dict[Entry, Entry]:
-    """For each array that lies inside a contiguous one, that one."""
+    """Map each array whose memory lies inside a contiguous array to that larger array."""
     extents = {entry: arrays.extent(entry.value) for entry in entries}
     bases: dict[Entry, Entry] = {}
     base = None

@@ -63,7 +63,7 @@ def _loads(step: dis.Instruction, variable: str, code: types.CodeType) -> bool:
 def _past_super_call(steps: list[dis.Instruction]) -> list[dis.Instruction]:
     """The instructions after a `super()`.
 
-    It takes `self` unseen: by a call, or from 3.12 by two loads.
+    It uses `self` without naming it: in a call, or from Python 3.12 in two loads.
     """
     if steps and steps[0].opname in ("CALL", "CALL_FUNCTION"):
         return steps[1:]
@@ -87,7 +87,7 @@ def method_reads(method: Any) -> set[str]:
 
 
 def with_methods(cls: type, names: Iterable[str]) -> set[str]:
-    """`names`, and all that the methods and properties among them go on to read."""
+    """`names`, and all attributes that the methods and properties among them read in turn."""
     bases = [base for base in cls.__mro__ if base is not object]
     if hooks := [hook for base in bases for hook in _HOOKS.intersection(vars(base))]:
         raise Escapes(f"its class defines {min(hooks)}")

@@ -111,7 +111,7 @@ def _is_own_part(entry: Entry, holder: Entry) -> bool:
 
 
 def _is_one_thing(container: Node, entry: Entry) -> bool:
-    """Whether it is a state dict, or features with their labels. A few named arrays are not."""
+    """Whether to blame a container whole, as a state dict or a pair of features and labels."""
     if not all(child.kind in ("tensor", "array") for child in container.children):
         return False
     if container.type_name != "dict":

@@ -50,7 +50,7 @@ def find(capture: Capture) -> Iterator[Finding]:
 
 
 def _about_the_size(value: Any) -> int:
-    """A long container goes by its first items: Ray never pickles it, so nor should we."""
+    """Estimate a long container from its first items. Ray never pickles it, so nor should we."""
     if type(value) in (list, tuple, set, dict) and len(value) > _SAMPLE:
         first = list(itertools.islice(value.items() if type(value) is dict else value, _SAMPLE))
         return (pickled_size(first) or 0) * len(value) // _SAMPLE
@@ -86,10 +86,7 @@ def _data_read_by(functions: list[types.FunctionType]) -> Iterator[str]:
 
 
 def _values_at_import(module: types.ModuleType) -> dict[str, Any] | None:
-    """The names that importing binds, each with its value if that is a literal.
-
-    It is None where there is no telling.
-    """
+    """The names that importing binds, with the values of literals. None if that cannot be known."""
     try:
         statements = ast.parse(inspect.getsource(module)).body
     except (OSError, TypeError, SyntaxError):

@@ -14,9 +14,9 @@ class Removal:
         self._capture, self._holder = capture, holder
 
     def with_partners(self, entry: Entry, removable: set[int], heavy: int) -> tuple[set[int], int]:
-        """The vertices among `removable` that have to go with `entry`, and what all that saves.
+        """The vertices in `removable` that must go with `entry`, and the bytes that this saves.
 
-        A partner is one that would keep a heavy part of the entry in the pickle.
+        Another attribute has to go too if it would keep a heavy part of the entry in the pickle.
         """
         capture, sizes = self._capture, self._capture.graph.sizes
         needed = self._reached([0], cut=removable)
@@ -41,7 +41,7 @@ class Removal:
     def _reached(
         self, starts: Iterable[int], cut: Collection[int] = (), stop: Collection[int] = ()
     ) -> set[int]:
-        """What `starts` lead to, without the holder's own references to `cut`, and up to `stop`."""
+        """What `starts` lead to, except through `stop` or the holder's attributes in `cut`."""
         pending = [vertex for vertex in starts if vertex not in stop]
         reached = set(pending)
         for vertex in pending:

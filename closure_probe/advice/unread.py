@@ -71,7 +71,10 @@ def _finding(workers: Workers, group: list[str], saved: int) -> Finding:
 
 
 def _direct_reads(capture: Capture, holder: Entry) -> set[str]:
-    """What is read through every reference to the object. Each one has to be accounted for."""
+    """The attributes that code reads from the object.
+
+    It raises if a reference cannot be followed.
+    """
     graph, obj = capture.graph, holder.value
     names: set[str] = set()
     references: set[Hashable] = set()

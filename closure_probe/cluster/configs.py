@@ -36,7 +36,7 @@ _MOST_KEYS = 256  # a longer dict is data, and no section of a config
 
 
 class MovedValues:
-    """The values that one run's config does without. It is true if there are any."""
+    """The values that were moved out of one run's config. An instance is true if there are any."""
 
     def __init__(self, until_done: contextlib.ExitStack) -> None:
         self._until_done = until_done
@@ -65,6 +65,7 @@ class MovedValues:
         return labels.configured_class(real, self._tickets, asks_for_resources=not is_fixed)
 
     def put_back(self, trials: Iterable[Any]) -> None:
+        """Replace the labels in finished trials with their values, for the user to read."""
         for trial in trials:
             trial.config = self._with_values(trial.config)
             if "config" in (result := trial.last_result):
@@ -146,7 +147,7 @@ def _has_search(value: Any) -> bool:
 
 
 def _is_section(value: Any) -> bool:
-    """Whether a dict is light once its heavy values are out, so that the rest stays readable."""
+    """Whether to move only the heavy values in a dict, because the rest of it is light."""
     if type(value) is not dict or len(value) > _MOST_KEYS:
         return False
     sizes = (pickled_size(each) or 0 for each in value.values() if type(each) not in _PLAIN)

@@ -16,7 +16,7 @@ from closure_probe.transport.worker.parcel import Parcel
 
 
 def envelope(obj: object, decision: Pack, substitute: Substitute | None = None) -> bytes:
-    """A pickle that loads as `obj`, and has all of it inside."""
+    """A pickle that loads as `obj`. It has all the data inside, and needs no object store."""
     plain = packed(obj, decision, substitute).to_plain()
     return with_worker_code(Deferred(ticket.unpack, plain, if_no_gpu(decision)))
 

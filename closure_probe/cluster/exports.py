@@ -41,7 +41,7 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
 
 
 def enclose(remote: Any, decision: Enclose) -> None:
-    """Export `remote` with its own pickle inside. Its calls need nothing more from us."""
+    """Export `remote` as our pickle of it. Its later calls need nothing more from us."""
     state, nested = ray_remote.exported_state(remote), _Nested()
     nested.export(remote, state, decision, None)
     SESSION.held_for_good += nested.payloads
@@ -70,11 +70,12 @@ def offload(remote: Any, decision: Offload) -> None:
 
 
 class _Nested:
-    """Exports a function or class, and copies of those that it captures and Ray would refuse.
+    """Exports a remote function or class, together with the oversized ones that it captures.
 
-    A worker exports what it has captured at its own first call, as on plain Ray. One that Ray would
-    refuse there, the worker can neither offload nor repair. So it gets a copy that is exported
-    already, under an identity of its own. The driver's original waits for its own first call.
+    A task may capture another remote function that nobody has called yet. A worker then exports
+    that function itself, and could neither offload nor repair it. So if Ray would refuse it, the
+    worker gets a copy that we have exported already, under a new identity. The driver's original is
+    decided on at its own first call.
     """
 
     def __init__(self) -> None:
@@ -84,7 +85,10 @@ class _Nested:
         self._states: dict[int, State | None] = {}
 
     def export(self, remote: Any, state: State, decision: Pack, payload: Payload | None) -> None:
-        """Without a `payload`, the pickle is enclosed."""
+        """Export the code in `payload`.
+
+        Without a payload, the export has the whole pickle inside.
+        """
         self._states[id(remote)] = state
         is_plain = not decision.examination.plan.changes_anything
         is_accepted = is_plain and decision.route.accepts(decision.report.total_bytes)
@@ -138,7 +142,10 @@ class Export:
         return submitted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Become Ray's own way to submit, in a process that may do so at any time."""
+        """Load as Ray's own way to submit.
+
+        The process that loads it may submit at any time, so the payload is archived or kept.
+        """
         if not ray_core.is_dry_run() and self.lease.job == ray_remote.current_job():
             self.lease.is_shared = True
             self.lease.payload.archive()

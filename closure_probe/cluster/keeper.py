@@ -23,7 +23,7 @@ _MOST_PER_LOOK = 10_000
 
 
 class Lease:
-    """A payload, and all that may yet need it: its holder, and what that has submitted."""
+    """A payload, and what may still need it: the remote function or class, and its calls."""
 
     def __init__(self, payload: Payload, holder: object) -> None:
         self.payload, self.job = payload, ray_remote.current_job()
@@ -34,14 +34,17 @@ class Lease:
         self._actors: collections.deque[str] = collections.deque()
 
     def start(self) -> None:
-        """Hand this lease to the keeper, whose thread starts with the first."""
+        """Have the background thread look after this lease. The first lease starts that thread."""
         with SESSION.lock:
             SESSION.leases.append(self)
             if len(SESSION.leases) == 1:
                 threading.Thread(target=_keep, name="closure_probe", daemon=True).start()
 
     def extend_for(self, submitted: Any) -> None:
-        """Last until `submitted`, which `.remote()` returned, is over."""
+        """Keep the payload until a task or actor has ended.
+
+        `submitted` is what `.remote()` returned.
+        """
         import ray
 
         if type(submitted) is ray.ObjectRef:
@@ -56,7 +59,10 @@ class Lease:
             self.is_shared = True
 
     def review(self) -> bool:
-        """Forget what has ended, and free the payload if nothing needs it. Return whether so."""
+        """Forget the calls that have ended.
+
+        If nothing needs the payload, free it and return True.
+        """
         import ray
 
         is_idle = self.payload.is_archived or self._holder() is None
@@ -74,7 +80,7 @@ class Lease:
         return True
 
     def end(self) -> None:
-        """Note nothing more, once the keeper has let go."""
+        """Stop noting calls. Nothing reviews them any more, so they would pile up."""
         self._tasks, self._actors = collections.deque(maxlen=0), collections.deque(maxlen=0)
 
 

@@ -1,4 +1,4 @@
-"""Ray Train, Data and Serve. Their code is measured with the data beside it, and never moved."""
+"""Handlers for Ray Train, Data and Serve. They measure and repair code, and never offload it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ LIBRARIES = TRAIN_V1, TRAIN, DATA, SERVE
 
 
 def _route(subject: str, context: str, obstacle: str = "") -> Route:
-    """A route without a limit. Unless there is an obstacle, Ray stores the code itself."""
+    """A route without a size limit.
+
+    Without an `obstacle`, Ray puts the code in the store itself.
+    """
     wording = Wording(context, remedy(subject))
     return Route(subject, wording, None, obstacle, not obstacle, can_enclose=not obstacle)
 

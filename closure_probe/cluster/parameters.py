@@ -21,7 +21,10 @@ _WORDING = Wording("This is a value that it was given through tune.with_paramete
 
 
 def prepared(name: str, value: object, trainable: Any) -> object:
-    """`value`, or what loads as its repaired self. Raises if Ray could not pickle it."""
+    """Return `value`, or something that loads as `value` repaired.
+
+    Raise if it cannot be pickled.
+    """
     if ray_store.is_ref(value) or type(value) is Deferred:
         return value
     route = Route("parameter", _WORDING, is_stored=True, can_enclose=not ray_core.is_client())
@@ -35,6 +38,6 @@ def prepared(name: str, value: object, trainable: Any) -> object:
 
 
 def check_unflushed(trainable: Any) -> None:
-    """Prepare what was given before `ray.init()`, and so perhaps before any guard."""
+    """Prepare the values given before `ray.init()`, when there may have been no guard yet."""
     for wrapper in filter(ray_tune.is_wrapper, layers(trainable)):
         ray_tune.replace_unflushed(wrapper, lambda name, value: prepared(name, value, trainable))

@@ -22,15 +22,16 @@ from closure_probe.transport.worker.parcel import Parcel
 
 
 class Payload:
-    """An object in the store, from `put` until `close`.
+    """A packed object in the object store, from `put` until `close`.
 
-    Plain Ray keeps the code that it accepts until the job ends, and programs count on that in ways
-    that no driver can see: a lost result is rebuilt, a trainable's name is run again. So code that
-    Ray would have accepted can be `archive`d, in the very place where Ray would have kept it.
+    Plain Ray keeps exported code until the job ends, and programs count on that in ways that no
+    driver can see: Ray reruns a task whose result was lost, or the user runs a trainable's name
+    again. So if Ray accepts the size, `archive` copies the payload into Ray's table of functions
+    before it is freed.
     """
 
     def __init__(self, decision: Offload, label: str | None = None) -> None:
-        """The archive holds one payload for each `label`, as Tune's registry does for each name."""
+        """In the archive, a payload replaces any earlier one with the same `label`."""
         self._decision, self._serial = decision, uuid.uuid4().hex
         self._address = ray_archive.address_for(label or self._serial)
         self._ref: Any = None
@@ -40,7 +41,10 @@ class Payload:
         self.is_archived = False
 
     def put(self, obj: object, substitute: Substitute | None = None, *, pins_refs: bool) -> None:
-        """Store `obj`. References inside it last as long as this, or with `pins_refs` for good."""
+        """Store `obj`.
+
+        `ObjectRef`s inside it last as long as this does, or with `pins_refs` for good.
+        """
         import ray
 
         if self._has_label:
@@ -73,7 +77,10 @@ class Payload:
         return with_worker_code(Ticket(*fields))
 
     def archive(self) -> bool:
-        """Have tickets work for the rest of the job, if Ray accepts this size. Say if they will."""
+        """Copy the payload to where it lasts for the job, if Ray accepts its size.
+
+        Say if it is there.
+        """
         import ray
 
         route, report = self._decision.route, self._decision.report
@@ -88,7 +95,7 @@ class Payload:
         return self.is_archived
 
     def close(self) -> None:
-        """Free the stored object, even though a traceback may still hold this one."""
+        """Free the stored object now, even though a traceback may still hold this `Payload`."""
         self._ref = None
 
 

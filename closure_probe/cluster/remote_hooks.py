@@ -49,7 +49,7 @@ def _submit(submit: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _prepare(remote: Any, options: dict[str, Any]) -> None:
-    """Pack `remote` if that is the decision. It is offloaded only where that does no harm."""
+    """Decide on `remote`, and offload or enclose it if that is the decision."""
     code = ray_remote.body(remote)
     # With `get_if_exists` Ray exports nothing, unless it calls again without that option.
     if code is None or not _is_the_users(remote) or options.get("get_if_exists"):
@@ -73,15 +73,16 @@ def _prepare(remote: Any, options: dict[str, Any]) -> None:
 
 
 def _is_safer_with_ray(decision: Offload, options: dict[str, Any]) -> bool:
-    """Whether Ray would take the code, and keep it longer than this process can."""
+    """Whether to skip offloading: Ray accepts the size, and the code may outlive this process."""
     return decision.route.accepts(decision.report.total_bytes) and (
         exports.is_detached(options) or ray_remote.job_may_outlive_process()
     )
 
 
 def _is_the_users(remote: Any) -> bool:
-    """Whether to check `remote`. Not if Ray made it, and not if it is the actor of a Tune trial:
-    that was checked already, as a trainable.
+    """Whether the user made `remote`.
+
+    Ray's own tasks are not checked. A Tune trial's actor was checked already, as a trainable.
     """
     code = ray_remote.body(remote)
     trainable = loaded_class("ray.tune.Trainable")

@@ -74,8 +74,7 @@ def _register(register: Any, /, name: str, trainable: Any, *args: Any, **options
 
 @TUNE.intercepts(ray_tune.TUNER_VALIDATION)
 def _validate(validate: Any, tuner: Any, /, trainable: Any, *args: Any, **options: Any) -> Any:
-    """Stop a new `Tuner` from pickling its trainable as a test, which takes twice its size in
-    memory.
+    """Spare a new `Tuner` its test pickle, which takes twice the trainable's size in memory.
 
     If the trainable pickles, or will once it is repaired, Tune gets an empty class of the same name
     to check, and the trainable is decided on at `fit`. If not, it is decided on here, since Tune's

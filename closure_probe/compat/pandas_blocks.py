@@ -1,4 +1,4 @@
-"""Read a pandas frame by its blocks, and leave it as it was.
+"""Read a pandas frame by its blocks of columns, and leave it as it was.
 
 The public way builds a `Series` for each column, which takes hundreds of times as long as pickling
 a wide frame. Pandas also caches what is read from an array, and pickles that cache with it.

@@ -16,7 +16,7 @@ from typing import Any
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    """None are read from a function that may hold that copy itself, since reading changes it."""
+    """A frame's variables. It is empty if the code calls `locals()`, whose dict we would change."""
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)

@@ -1,9 +1,10 @@
 """Export an actor's class so that a handle to the actor costs nothing.
 
 Any process that gets a handle loads the actor's class, only to read the signatures and options of
-its methods. For an offloaded class that would fetch the payload, which may be gone by then, and pin
-it. So the export loads as an empty shell, and puts what Ray would have read into Ray's cache of
-that. Only the actor's own process makes an instance, and the shell then has the real class loaded.
+its methods. For an offloaded class that would fetch and pin the payload, which may also be gone by
+then. So what we export loads as an empty class, the shell, and fills Ray's cache of signatures and
+options itself. Only the actor's own process makes an instance, and the shell then loads the real
+class.
 """
 
 from __future__ import annotations
@@ -25,9 +26,9 @@ NAMES = (
 
 
 def exportable(meta: Any, ticket: bytes, annotate: Callable[[BaseException], None]) -> Any:
-    """What to export for the actor class with the metadata `meta`, which `ticket` loads as.
+    """What to export for an actor class. `meta` is its metadata, and `ticket` loads as the class.
 
-    `annotate` sees each `RuntimeError` of the actor's plain methods on its way out.
+    `annotate` is called with each `RuntimeError` that the actor's plain methods raise.
     """
     descriptor, name = meta.actor_creation_function_descriptor, meta.modified_class.__name__
     methods, job = _without_code(meta.method_meta), ray_core.worker().current_job_id

@@ -1,7 +1,7 @@
-"""Keep bytes beside a job's exported functions, for as long as Ray keeps those.
+"""Keep bytes in the table where Ray keeps a job's exported functions.
 
-That is until the driver and the job's last detached actor have ended. No public store lasts exactly
-as long. `read` travels to workers by value.
+They last until the driver and the job's last detached actor have ended. No public store lasts
+exactly as long. `read` travels to workers by value.
 """
 
 from __future__ import annotations

@@ -86,7 +86,10 @@ def current_job() -> Any:
 
 @functools.cache
 def _job_word() -> str:
-    """The ending of the attributes in which Ray notes a job. Ray 2.10 has the older one."""
+    """How the names of the attributes in which Ray notes a job end.
+
+    Ray 2.10 has the older ending.
+    """
     is_recent = hasattr(type(ray_core.worker()), "current_cluster_and_job")
     return "cluster_and_job" if is_recent else "session_and_job"
 
@@ -135,7 +138,7 @@ def exported_state(remote: Any, *, new_identity: bool = False) -> dict[str, Any]
 
 
 def _finish_function(remote: Any) -> None:
-    """Do what `_remote` does to a function before it pickles that."""
+    """Add tracing and a signature to a function, as `_remote` does before it pickles it."""
     from ray.util.tracing.tracing_helper import _inject_tracing_into_function
 
     if remote._function_signature is None:
@@ -210,6 +213,6 @@ def job_may_outlive_process() -> bool:
 
 
 def connection_held() -> Any:
-    """A lock that holds up `ray.shutdown`. Calling Ray while it shuts down ends the process."""
+    """A lock that delays `ray.shutdown`. Calling Ray while it shuts down would end the process."""
     worker = sys.modules["ray._private.worker"]
     return getattr(worker, "_connect_or_shutdown_lock", contextlib.nullcontext())  # not in Ray 2.10

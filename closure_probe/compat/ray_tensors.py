@@ -26,7 +26,7 @@ def is_zero_copy_on() -> bool:
 
 
 def reduce_without_data(tensor: Any, reducer: Any) -> tuple[Any, ...] | None:
-    """What `reducer` gives, with untouched memory in place of any copy. None leaves it to that."""
+    """What `reducer` would return, with untouched memory in place of a copy, or else None."""
     if not is_zero_copy(reducer) or not is_plain(tensor):
         return None
     rebuild = getattr(sys.modules[_MODULE], "_zero_copy_tensors_deserializer", None)

@@ -1,4 +1,4 @@
-"""The Python frames of torch that a trace looks out for.
+"""The functions of torch whose calls a trace looks out for, and autograd's private counters.
 
 Torch's public hooks would tell of the same calls, but a global hook changes the path that a module
 takes, and so can change its results.
@@ -92,18 +92,18 @@ def profiler_start() -> types.CodeType:
 
 
 def tensor_swap() -> types.CodeType:
-    """The code that refuses a tensor which the profiler has seen, and so refers to weakly."""
+    """The code of `swap_tensors`. It refuses a tensor that the profiler still refers to weakly."""
     code: types.CodeType = _torch().utils.swap_tensors.__code__
     return code
 
 
 def unobserved() -> Any:
-    """A context manager in which a function mode of the user's does not see our look at tensors."""
+    """A context manager in which the user's `__torch_function__` does not see us read tensors."""
     return _torch()._C.DisableTorchFunction()
 
 
 def node_of(tensor: Any) -> Any:
-    """Its `grad_fn`, or None. Asking for that raises for some views whose base has changed."""
+    """A tensor's `grad_fn`, or None. Asking raises for some views whose base has changed."""
     try:
         return tensor.grad_fn
     except RuntimeError:

@@ -18,12 +18,12 @@ NAMES = (
     "torch:_C._profiler._ExtraFields_TorchOp.inputs",
 )
 
-ROUNDING, LARGEST_SMALL_BLOCK = 512, 2**20
-"""A GPU's block is under 512 bytes above its tensor. A large one may keep up to 1 MiB more."""
+ROUNDING, LARGEST_SMALL = 512, 2**20
+"""A GPU allocation is rounded up to 512 bytes. One above 1 MiB may also keep up to 1 MiB extra."""
 
 
 def form_of(sizes: Any, dtype: Any, record: MemoryRecord) -> Form | None:
-    """The form of a tensor, if it is the whole of `allocation` and not a part or an expansion."""
+    """The shape and dtype of a tensor, or None unless the tensor fills all of `record`."""
     size = record.size
     slack = 1 if record.device == "cpu" else slack_of(size)
     if not 0 <= size - math.prod(sizes) * dtype.itemsize < slack:
@@ -35,12 +35,12 @@ def name_of(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def slack_of(block_bytes: int) -> int:
-    return ROUNDING + LARGEST_SMALL_BLOCK * (block_bytes > LARGEST_SMALL_BLOCK)
+def slack_of(size: int) -> int:
+    return ROUNDING + LARGEST_SMALL * (size > LARGEST_SMALL)
 
 
 class Forms:
-    """Gives allocations their `form`, as it is shown events in order."""
+    """Fills in the `form` of each allocation that an operator reads. Show it events in order."""
 
     def __init__(self) -> None:
         self._waiting: dict[int | None, MemoryRecord] = {}
@@ -61,7 +61,7 @@ class Forms:
                     del waiting[record.address]
 
     def guess(self, record: MemoryRecord, maker: Any) -> Form | None:
-        """For a result that nothing has read: the form of an argument of the same size."""
+        """Guess the form of a result that nothing has read, from an argument of the same size."""
         forms = (form_of(t.sizes, t.dtype, record) for t in self._arguments(maker))
         return next(filter(None, forms), None)
 

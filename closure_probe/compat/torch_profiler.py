@@ -1,4 +1,4 @@
-"""Torch's profiler, below its public face.
+"""Torch's profiler, through its private event tree.
 
 The public events give no address for an allocation, so a free cannot be matched to it. They also
 take several times as long to build as the step takes to run.
@@ -112,7 +112,7 @@ def _kineto_silenced() -> Iterator[None]:
 
 @functools.cache
 def _kineto_level() -> ctypes.c_int:
-    """Its own variable, or a spare one on a platform that does not export it."""
+    """Kineto's variable for its log level, or a dummy on a platform that does not export it."""
     try:
         return ctypes.c_int.in_dll(ctypes.CDLL(_torch()._C.__file__), _KINETO_VARIABLE)
     except (OSError, ValueError):
@@ -120,7 +120,7 @@ def _kineto_level() -> ctypes.c_int:
 
 
 def marker() -> Any:
-    """A context manager that leaves an event, a tenth as slowly as `record_function`."""
+    """A context manager that leaves an event, ten times as fast as `record_function`."""
     return _torch()._C._profiler._RecordFunctionFast(MARKER)
 
 
@@ -142,7 +142,7 @@ def stop(whole: Any, forms: Forms, *, knows_other_threads: bool = False) -> Segm
 
 
 class _Around(NamedTuple):
-    """What an event is inside of."""
+    """The operators that an event is inside of."""
 
     event: Any
     """The innermost operator that has tensors for arguments."""
@@ -208,7 +208,7 @@ class _Reader:
     def _operator(
         self, event: Any, name: str, around: Operator | None, names: tuple[str, ...]
     ) -> Operator | None:
-        """The operator that is to answer for what `event` allocates."""
+        """The operator that is charged with what `event` allocates: the outermost one."""
         is_in_backward = around is not None and around.sequence is not None
         if name.startswith(_BACKWARD_PREFIX) and not is_in_backward:  # not inside a checkpoint's
             number = max(event.extra_fields.sequence_number, _NO_SEQUENCE)

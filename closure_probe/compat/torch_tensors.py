@@ -1,4 +1,4 @@
-"""Torch's private names.
+"""The private parts of torch's storages, sparse tensors and modules.
 
 Pickling a tensor goes through a `TypedStorage`, whose public methods all warn that the class is
 deprecated. The private ones used here are those that torch's own pickling calls.
@@ -63,7 +63,7 @@ def typed(storage: Any, dtype: Any) -> Any:
 
 
 def identity(storage: Any) -> int:
-    """What all wrappers of one storage have in common. Empty storages share a `data_ptr`."""
+    """A number that all wrappers of one storage share. `data_ptr` is 0 for all empty storages."""
     return id(untyped(storage))  # torch keeps that one object for as long as the storage lasts
 
 
@@ -98,7 +98,7 @@ def dense_parts(tensor: Any) -> list[Any]:
 
 
 def is_initialised(module: Any) -> bool:
-    """Whether `Module.__init__` has run, which it has not early in a subclass's."""
+    """Whether `Module.__init__` has run. Early in a subclass's `__init__`, it has not."""
     return "_modules" in vars(module)
 
 

@@ -45,7 +45,7 @@ class Cuts:
 
     @property
     def out_of_reach(self) -> list[Path]:
-        """What was named and stays, because its holder's reduction does not have it plainly."""
+        """What a pattern named and we could not cut, since its holder's reduction hides it."""
         missed = self._tried - self._made
         return [path for key, path in self._paths.items() if key in missed]
 
@@ -67,7 +67,10 @@ class Cuts:
         return id(member.value) in self._paths or member.reference_in(holder) in self._references
 
     def applied(self, obj: Any, reduction: Any, plainly: Reduce) -> Any:
-        """The reduction of `obj` with its cuts made. `reduction` is a repair's, or None."""
+        """Make the cuts in the reduction of `obj`.
+
+        `reduction` is a repair's, or None for the plain one.
+        """
         due = self._swaps.get(id(obj), [])
         if type(obj) is types.FunctionType:
             due = due + self._swaps.get(id(obj.__globals__), [])

@@ -23,7 +23,10 @@ _UNPICKLABLE = _WHY.format("it cannot be pickled", "Create it inside the code th
 
 
 class Deferred:
-    """Loads as `function(*args)`. It can be a reduction's function, if that result is callable."""
+    """Loads as `function(*args)`.
+
+    It has `__call__` only so that pickle accepts it as the function of another reduction.
+    """
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.reduction = function, args
@@ -37,7 +40,7 @@ class Deferred:
 
 @functools.cache
 def main_of(name: str) -> Deferred:
-    """Loads as `main` of a module in `worker`, whose source is in the pickle."""
+    """Loads as the `main` of a module in `worker`. The pickle has the source of that module."""
     source = (resources.files(worker) / f"{name}.py").read_text(encoding="ascii")
     loading = _LOADING.format(name=name)
     return Deferred(eval, loading, {"source": source, "loading": loading})

@@ -59,7 +59,10 @@ class Match(NamedTuple):
 
 class Search:
     def __init__(self, capture: Capture, code: Iterable[Any], rebuild: Rebuild | None) -> None:
-        """`code` has the pickle's functions and classes, and `rebuild` gives repairs' results."""
+        """`code` is the pickle's functions and classes.
+
+        `rebuild` gives a repaired object's reduction.
+        """
         self._capture, self._rebuild = capture, rebuild
         self._variables = [(holder.value, member) for holder, member in capture.variables]
         self._variables += self._variables_of_unsampled(code)
@@ -70,7 +73,9 @@ class Search:
         """The outermost references whose paths match, nearest first."""
         patterns, root = Patterns(given), self._capture.root
         view = _WholeView(self._rebuild, skips_plain_data=not patterns.may_end_at_item)
-        pending = collections.deque([Visit(root.value, root.path, frozenset())])
+        pending: collections.deque[Visit] = collections.deque()
+        if not (is_code(root.value) or is_class(root.value)):  # code has only variables
+            pending.append(Visit(root.value, root.path, patterns.after(frozenset(), root.path)))
         seen: dict[tuple[int, Progress], object] = {}  # it keeps them alive, since ids are keys
 
         def follow(holder: Any, member: Member, visit: Visit) -> Iterator[Match]:
@@ -80,10 +85,6 @@ class Search:
                 seen[id(visit.value), visit.progress] = visit.value
                 pending.append(visit)
 
-        if is_code(root.value) or is_class(root.value):
-            pending.clear()  # all that it has is among the variables
-        else:
-            pending[0] = pending[0]._replace(progress=patterns.after(frozenset(), root.path))
         for (holder, member), name in zip(self._variables, self._names, strict=True):
             if progress := patterns.after(frozenset(), name):
                 yield from follow(holder, member, Visit(member.value, name, progress))
@@ -99,7 +100,10 @@ class Search:
                     yield from follow(above.value, member, visit)
 
     def _members(self, obj: Any, view: View) -> Iterable[Member]:
-        """Those that go on from its path. Variables have paths of their own, and are known."""
+        """The attributes and items of `obj`.
+
+        Variables are left out: the search starts from all of them.
+        """
         if type(obj) in CONTAINERS:
             return members(obj, view)
         if is_code(obj):
@@ -176,7 +180,10 @@ def _has_path(value: object) -> bool:
 
 
 def _can_be_named(member: Member) -> bool:
-    """Whether a report could have a path for `member`. A light part of pickle's own has none."""
+    """Whether a report could show a path for `member`.
+
+    It shows none for small parts of a reduction.
+    """
     if not any(step.kind in ("pickled", "nth") for step in member.path.steps):
         return True
     size = pickled_size(member.value)

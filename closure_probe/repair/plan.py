@@ -33,10 +33,11 @@ _MOST_ROUNDS = 12
 
 
 class Plan(Changes):
-    """The changes to one pickle.
+    """How one pickle differs from the plain one. Measuring and packing follow the same plan.
 
-    Rebuilding goes by class, as pickle meets each object. Leaving goes by path, and so needs a
-    capture: `settle` measures, decides, and measures again until the rest pickles.
+    Rebuilding goes by class, as pickle meets each object. Leaving behind goes by path, and so needs
+    a measurement first: `settle` measures, adds to the plan, and measures again until all of it
+    pickles.
     """
 
     def __init__(self, workers: Workers, *, repairs: bool, leave: Sequence[str]) -> None:
@@ -91,13 +92,13 @@ class Plan(Changes):
         return reduction if isinstance(reduction, tuple) else None
 
     def with_sources(self, obj: object) -> object:
-        """What loads as `obj`, after it has made the modules that are sent along importable."""
+        """Wrap `obj` so that loading it first makes the modules that we send along importable."""
         if not (sources := {name: (*each,) for name, each in self._sources.by_module.items()}):
             return obj
         return Deferred(operator.getitem, (Deferred(main_of("importer"), sources), obj), 1)
 
     def settle(self, look: Callable[[], Capture]) -> Capture:
-        """Complete the plan, and return the capture that `look` then makes with it."""
+        """Complete the plan, and return the last capture. `look` measures under the plan so far."""
         capture = look()
         if self._patterns:
             rebuild = self._rebuilders.reduce if self._rebuilders else None
@@ -128,7 +129,10 @@ class Plan(Changes):
         return look()
 
     def _send_modules(self, capture: Capture) -> bool:
-        """Return whether that changes the pickle, as a module without a source does."""
+        """Collect the sources of the modules that workers lack. Return whether to measure again.
+
+        That is needed for a module without a source, whose code then goes into the pickle.
+        """
         graph, known = capture.graph, len(self._sourceless)
         for module in set(loading.imports(graph).values()) - {"__main__"}:
             if not self._sources.add(module) and capture.workers.find(module) is False:
@@ -152,9 +156,10 @@ class Plan(Changes):
         return sys.modules.get(name) if name in self._sourceless else None
 
     def _keep_weak(self, capture: Capture) -> bool:
-        """Rebuild the weak references whose targets travel too. Any other would arrive dead.
+        """Rebuild each weak reference whose target travels too. Any other would arrive dead.
 
-        Return whether to measure again, as it takes to learn of a target that was not sampled.
+        Return whether to measure again. Only another pass shows whether an unsampled target
+        travels.
         """
         graph, known = capture.graph, len(self._weak) + len(self._targets_met)
         for ref in (graph.objects[vertex] for vertex in graph.failures):
@@ -173,6 +178,7 @@ class Plan(Changes):
         return len(self._weak) + len(self._targets_met) > known
 
     def _leave_broken(self, capture: Capture) -> bool:
+        """Give a placeholder to each object that fails to pickle or load. Say if any is new."""
         graph = capture.graph
         broken = [vertex for vertex in graph.failures if vertex != graph.too_deep]
         broken += (each.vertex for each in loading.unloadables(graph, capture.workers))

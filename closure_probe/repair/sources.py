@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """Collects what one submission has to take along."""
+    """Collects the sources of the modules that one submission has to take along."""
 
     def __init__(self, workers: Workers) -> None:
         self.by_module: dict[str, Source] = {}

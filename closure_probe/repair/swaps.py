@@ -1,8 +1,8 @@
-"""Replace some references in a pickle, and none of their objects' others.
+"""Replace one reference to an object in a pickle, and leave its other references alone.
 
 `self.best` may be the same object as `self.model`, or a short text that pickle also uses as a name.
-So leaving it behind is a change to its holder: to the holder's reduction, or to a copy of a
-built-in container. Either is copied only as far as it changes.
+So leaving `self.best` behind is a change to `self`: to its reduction, or for a built-in container
+to a copy of it. Only the containers on the way to the reference are copied.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def in_container(container: Any, swaps: Iterable[Swap]) -> Any:
 def in_reduction(
     reduction: tuple[Any, ...], swaps: Sequence[Swap]
 ) -> tuple[tuple[Any, ...], list[Swap]]:
-    """A copy of a reduction with the swaps made, and those of them that found their object."""
+    """Return a copy of a reduction with the swaps made, and the swaps whose objects it had."""
     function, args, state, items, pairs, setter = (*reduction, None, None, None, None)[:6]
     parts = args, state, items and list(items), pairs and dict(pairs)
     placed = _routes(parts, swaps)
@@ -54,7 +54,7 @@ def in_reduction(
 
 
 def _routes(parts: tuple[Any, ...], swaps: Sequence[Swap]) -> dict[Route, Swap]:
-    """Where each swap goes: to the nearest reference with its key, or else to the nearest."""
+    """Find where each swap goes: the nearest reference under its key, or else under any key."""
     # A module files its numbered layers under texts.
     unplaced = {(id(swap.old), str(swap.step.key)): swap for swap in swaps}
     others: dict[int, collections.deque[Route]] = {id(s.old): collections.deque() for s in swaps}

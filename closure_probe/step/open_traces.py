@@ -1,7 +1,8 @@
-"""Record one thread into ledgers, for as long as any trace is open.
+"""Record one thread's allocations for as long as any trace is open.
 
-The profiler keeps its events until it stops. So a long recording is cut into segments, and each is
-folded: handed to the ledgers and forgotten. Traces inside one another share one recording.
+The profiler keeps all its events until it stops. So a long recording is cut into segments, and each
+is flushed: its events go into the allocation logs and are then dropped. Traces inside one another
+share one recording, and each has a log of its own.
 """
 
 from __future__ import annotations
@@ -32,7 +33,9 @@ _FRAMES_TO_FLUSH = 100
 
 _OTHER_PROFILER = "Another profiler was running, and torch allows only one."
 _INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a backward pass."
-_OTHER_THREAD = "The trace ended on another thread than it began on, so its last moments are lost."
+_OTHER_THREAD = (
+    "The trace ended on another thread than it began on, so its last allocations are lost."
+)
 _FORKED = "The trace began in the parent of this process."
 _DISPLACED = (
     "Python's trace function was taken away, as by a debugger or a RecursionError, "
@@ -148,9 +151,9 @@ class _Recording:
 
     @contextlib.contextmanager
     def _paused(self, leaving: AllocationLog | None = None) -> Iterator[None]:
-        """Stop everything, and afterwards go on if there is a ledger.
+        """Stop the profiler and the follower for the block. Restart them if a trace is still open.
 
-        The collector is paused too, since what it freed would go unseen.
+        The garbage collector is paused too, since what it freed would go unseen.
         """
         with collector.paused():
             try:
@@ -200,7 +203,10 @@ class _Recording:
             self._scan_variables(stack(frame))
 
     def _scan_variables(self, frames: Iterable[FrameType]) -> None:
-        """It meets any object at all. One that makes it fail may cost names, but not the run."""
+        """Find the variables that hold tensors.
+
+        If a user's object breaks this, only names are lost.
+        """
         if not any(device_log.live for device_log in self._device_logs):
             return
         follower = self.follower
@@ -234,7 +240,10 @@ class _Recording:
         self._retire()
 
     def _is_full(self) -> bool:
-        """A fold goes through all live blocks, so where there are many it comes less often."""
+        """Whether to flush.
+
+        A flush reads all live allocations, so it is rarer where there are many.
+        """
         live = sum(len(device_log.live) for device_log in self._device_logs)
         patience = 1 + live // (4 * _SEGMENT_PLACES)
         is_old = self._segments.age_ns > _SEGMENT_NS * patience
@@ -270,17 +279,17 @@ class _Recording:
 
 
 def _has_news(device_log: DeviceLog) -> bool:
-    """Whether enough has been allocated since the last census to be worth another."""
+    """Whether enough has been allocated since the last variable scan to be worth another."""
     news = total(allocation for allocation in device_log.live.values() if not allocation.is_scanned)
     return news > max(device_log.level / 8, device_log.peak / 20)
 
 
 class _Token:
-    """Something that goes when its thread ends."""
+    """Is kept in thread-local storage, so that it is freed when its thread ends."""
 
 
 def _before_fork() -> None:
-    """A child that inherits a running profiler collects events for as long as it lives."""
+    """Stop the profiler. A child that inherited it would collect events for as long as it lives."""
     if _current:
         _current.hold(sys._getframe())
 

@@ -160,7 +160,7 @@ def trace_memory(step: Any = None, /) -> Any:
 
 @contextlib.contextmanager
 def explaining_out_of_memory(log: AllocationLog, own_file: str | None) -> Iterator[None]:
-    """Record into `ledger`, and attach its report to an out-of-memory error that has none."""
+    """Record into `log`, and attach a trace to any out-of-memory error that has none yet."""
     try:
         with recorded(log, own_file):
             yield

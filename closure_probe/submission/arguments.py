@@ -1,8 +1,9 @@
 """`repeated-argument`: a large object that is passed by value to one task after another.
 
-This runs in every `.remote()`, so most arguments cost one look at their type. Another is pickled
-the second and third time that its `id` is seen. Only equal pickles make a finding: an `id` can be
-reused, and an object that changes between calls has to be sent again.
+This runs in every `.remote()`, so most arguments cost only a look at their type. An argument that
+may be large is pickled the second and third time that its `id` is seen, and is reported if both
+pickles are equal. The `id` alone would not do: it can be reused, and an object that changes between
+calls has to be sent again.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ def _is_third_time(value: Any, remote: Any, applies: Callable[[Any], bool]) -> b
 
 
 def _digest(value: object) -> int | None:
-    """A checksum of the pickle of a large `value`, and None for any other."""
+    """A checksum of the pickle of `value`, or None if that pickle is small or fails."""
     length = checksum = 0
 
     def write(piece: Any) -> None:

@@ -77,7 +77,7 @@ def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = Non
 def examine_under(
     settings: Settings | None, code: Any, route: Route, param_space: Any = None
 ) -> Examination:
-    """What `code` comes to with these settings, on this route."""
+    """Measure `code` with the budget, repairs and `leave` that apply on this route."""
     budget = settings.budget_bytes if settings else None
     if budget is not None and route.limit:
         budget = min(budget, route.limit.safe_bytes)
@@ -98,7 +98,11 @@ def examine_under(
 
 
 def publish(report: Report, terms: Terms, code: Any, route: Route, param_space: Any = None) -> bool:
-    """Give `report` to the listeners, and return whether to act on it. Raise if nothing can."""
+    """Give `report` to the listeners, and return whether to act on it.
+
+    It raises if the code cannot be pickled. If Ray's own pickler disagrees with us about that, it
+    returns False, and the code goes to Ray as it is.
+    """
     for listener in terms.listeners:
         listener(report)
     if found := report.paths_with("unpicklable"):
@@ -115,7 +119,7 @@ def publish(report: Report, terms: Terms, code: Any, route: Route, param_space: 
 
 
 def _newly_unmatched(terms: Terms, examination: Examination) -> list[str]:
-    """The patterns that have matched nothing in this guard so far, each the first time only."""
+    """The patterns of `leave` to warn about: they match nothing, and were not tried before."""
     patterns = terms.settings.leave if terms.settings else ()
     unmatched = [p for p in patterns if p not in terms.tried | examination.plan.cuts.matched]
     terms.tried.update(patterns)
@@ -123,7 +127,7 @@ def _newly_unmatched(terms: Terms, examination: Examination) -> list[str]:
 
 
 def _apply(settings: Settings, examination: Examination, route: Route) -> Decision:
-    """Raise or warn about what is too large and will not be moved, then choose for the rest."""
+    """Raise or warn if the code is too large and will not be moved. Then choose how to send it."""
     report = examination.report
     is_over = report.total_bytes > (report.budget_bytes or 0)
     wants_move = is_over and settings.on_oversize == "offload"
@@ -150,7 +154,11 @@ def _apply(settings: Settings, examination: Examination, route: Route) -> Decisi
 
 
 def in_place(settings: Settings, examination: Examination, route: Route) -> Submit | Enclose:
-    """The decision on what is not moved. Only a pickle of ours can name what fails to load."""
+    """Decide on code that is not offloaded: Ray gets either the code itself, or our pickle of it.
+
+    Our pickle is needed for repairs. It is also used where loading may fail, because it can then
+    name the path that failed.
+    """
     may_fail = any(finding.code == "unloadable" for finding in examination.findings_on_code) or (
         settings.repair and examination.runs_users_code_to_load
     )

@@ -20,7 +20,7 @@ from closure_probe.submission.settings import Settings
 def pass_unmeasured(
     error: Exception, code: Any, param_space: Any, route: Route, settings: Settings | None
 ) -> None:
-    """Return if `code`, whose measuring ended in `error`, is to go to Ray. Otherwise raise."""
+    """Measuring `code` raised `error`. Warn and return if plain Ray may take it, or else raise."""
     if settings is None or settings.on_oversize == "raise":
         raise error
     size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
@@ -31,7 +31,7 @@ def pass_unmeasured(
 
 
 def pass_unmoved(error: Exception, report: Report, route: Route) -> None:
-    """Return if code whose packing ended in `error` is to go to Ray. Otherwise raise."""
+    """Packing the code raised `error`. Warn and return if plain Ray may take it, or else raise."""
     if report.rebuilt or report.left_behind:
         headline = f"The repaired {route.subject} could not be sent: {_said(error)}"
         raise ClosureProbeError(headline, report) from error
@@ -49,5 +49,5 @@ def _warn_or_refuse(
 
 
 def _said(error: Exception) -> str:
-    """An error in one line, which for ours leaves out the report."""
+    """An error in one line. For one of ours, that is its headline without the report."""
     return str(error.args[0]) if isinstance(error, ClosureProbeError) else describe_error(error)

@@ -105,7 +105,7 @@ def listed(found: list[str]) -> str:
 
 @contextlib.contextmanager
 def kept_in_notebook() -> Iterator[None]:
-    """Say again, after the block, what was logged in it. In a notebook Tune clears the cell."""
+    """In a notebook, log the block's lines again after it, since Tune clears the cell."""
     if "ipykernel" not in sys.modules:
         yield
         return

@@ -10,7 +10,7 @@ from closure_probe.tree import Wording
 
 @dataclass(frozen=True)
 class Limit:
-    """How large a pickle Ray takes. Between these sizes that depends on the run."""
+    """How large a pickle Ray takes. Between the two sizes, it depends on the number of trials."""
 
     safe_bytes: int
     """It takes this much in every run, and so this caps the budget."""

@@ -1,4 +1,8 @@
-"""The one owner of the guard's state: who is watching, Ray's hooks, and what is held."""
+"""The state of guards: which are open, Ray's hooks, and the payloads that are held.
+
+Other state has other owners. The open memory trace is in `step/open_traces.py`, and the describers
+and repairs that users register are beside the built-in ones.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,10 @@ Listener = Callable[[Report], None]
 
 @dataclass(frozen=True, eq=False)
 class Watch:
-    """An open guard or, without settings, a test that only wants each submission's report."""
+    """An open guard.
+
+    One without settings only gets the report on each submission, as tests need.
+    """
 
     settings: Settings | None
     listener: Listener
@@ -37,7 +44,7 @@ class Terms(NamedTuple):
 
 
 class Session:
-    """The state of one process. It is not a thread's, since libraries call Ray from their own."""
+    """The guard state of one process. Threads share it, since libraries call Ray from their own."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -60,9 +67,9 @@ class Session:
         """The payloads of tasks and actors. A thread looks after them while there are any."""
         self._first_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.arguments: dict[tuple[Any, ...], object] = {}
-        """What is known of the objects that tasks were called with. None is kept alive."""
+        """What is known of the objects that tasks were called with. It keeps none of them alive."""
         self.held_for_good: list[Any] = []
-        """What has to outlast any reference to it that this process can see."""
+        """Payloads that other processes may need at any time, and so are never freed."""
 
     @contextlib.contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
@@ -75,7 +82,7 @@ class Session:
             self.arguments.clear()
 
     def release_hooks(self, user: object) -> None:
-        """Strike `user` off, and restore Ray if nobody else needs it hooked."""
+        """Note that `user` needs the hooks no more, and restore Ray if nobody else does."""
         with self.lock:
             self.hook_users.discard(user)
             if not self.hook_users:
@@ -84,8 +91,8 @@ class Session:
     def terms_for(self, code: Any) -> Terms | None:
         """The settings and listeners for `code`, or None if nobody is interested in it.
 
-        The code's own probe gives the settings, and failing that the innermost guard. A thread that
-        has watches of its own is not subject to other threads'.
+        The settings are those of the code's own probe, or else of the innermost guard. A thread
+        that has opened a guard ignores the guards of other threads.
         """
         everyones = self.watches.copy()
         watches = [w for w in everyones if w.thread == threading.get_ident()] or everyones
@@ -99,7 +106,7 @@ class Session:
 
     @contextlib.contextmanager
     def run_of(self, trainable: Any) -> Iterator[None]:
-        """Count `trainable` as decided on during the block, wherever Tune passes it next."""
+        """Mark `trainable` as decided on during the block, so that no hook measures it again."""
         key = object()
         self.running[key] = trainable
         try:

@@ -25,10 +25,13 @@ from closure_probe.submission.session import SESSION
 def decide_on_value(
     path: Path, value: object, route: Route, owner: Any, *, moves_from: float
 ) -> tuple[Decision, Callable[[], dict[str, Any]]]:
-    """The decision on a value that `owner` will be given, and the carrier that it is about.
+    """Decide on a value that the trainable `owner` will be given.
 
-    No budget applies, and the listeners hear only of a value that needs something done. It is
-    offloaded if it takes `moves_from` bytes or more.
+    No budget applies. The value is offloaded if it takes `moves_from` bytes or more, and the
+    listeners get a report only if something has to be done.
+
+    Returns:
+        The decision, and the function that was measured: it captures the value under `path`.
     """
     carried, terms = carrier(str(path), value), SESSION.terms_for(owner)
     if terms is None or terms.settings is None:

@@ -73,9 +73,10 @@ def pack(
 
 
 def _landmarks(pickler: Any, file: io.BytesIO, named: list[tuple[object, str]]) -> Landmarks:
-    """The path for each of some objects' slots in the memo of a pickler that has written them.
+    """Map the memo slot of each named object to its path, so that an error in loading can name it.
 
-    Copying the memo could take gigabytes. But a second pickle of the objects is just their slots.
+    Copying the pickler's memo could take gigabytes. So the objects are pickled a second time, which
+    writes only their slots.
     """
     end = file.tell()
     pickler.dump([obj for obj, _ in named])

@@ -65,7 +65,7 @@ class Reducer:
         return plain_reduction(obj, self._override_plainly, self.dispatch_table, PROTOCOL)
 
     def _override_plainly(self, obj: Any) -> Any:
-        """Cloudpickle's `reducer_override`, and a reduction of the same length for large data."""
+        """Cloudpickle's `reducer_override`, except that large data is replaced by as many zeros."""
         reduced = self._pickler.reducer_override(obj)
         if reduced is not NotImplemented:
             return reduced

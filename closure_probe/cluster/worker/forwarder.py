@@ -7,10 +7,11 @@ from typing import Any
 
 
 def forwarder(function: Any, like: Any = None) -> Any:
-    """A function that only calls `function`, and is of its kind, or of the kind of `like`.
+    """A function that only calls `function`. It is a generator or coroutine if `like` is one.
 
-    Ray and `inspect` tell generators and coroutines by their code, so each kind has its own. None
-    uses a global, so that a worker can load it without this package.
+    `like` defaults to `function`. Ray and `inspect` tell the kinds apart by their code, so each
+    kind has its own wrapper. No wrapper uses a global, so that a worker can load it without this
+    package.
     """
     like = function if like is None else like
     if inspect.isgeneratorfunction(like):

@@ -8,7 +8,10 @@ from typing import Any
 
 
 def label_class() -> type:
-    """Tune saves labels in its files, and they are read back where this package is not."""
+    """Make the class of labels.
+
+    It goes by value, since Tune saves labels in files that others read.
+    """
 
     class MovedByClosureProbe:
         def __init__(self, path: str, what: str) -> None:
@@ -61,7 +64,7 @@ def swapper() -> Callable[[Any, Callable[[Any], Any]], Any]:
 def configured_class(real: Any, tickets: dict[str, bytes], *, asks_for_resources: bool) -> type:
     """A subclass of `real` whose config has the values, and whose results have the labels.
 
-    The pickle at `tickets[path]` loads as the carrier of that path's value.
+    `tickets[path]` is a pickle of a function that returns `{path: value}`.
     """
     from ray.tune.trainable import FunctionTrainable, Trainable
 
@@ -70,7 +73,7 @@ def configured_class(real: Any, tickets: dict[str, bytes], *, asks_for_resources
     is_early = real.__init__ is not Trainable.__init__  # the user's own may read it
 
     def with_values(config: Any, labels: dict[int, Any]) -> Any:
-        """`labels` gains each value's label, by `id` and with the value to keep that valid."""
+        """Put the values into `config`. `labels` gains the label of each, by the value's `id`."""
         values: dict[str, Any] = {}
 
         def fetch(label: Any) -> Any:

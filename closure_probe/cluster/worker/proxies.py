@@ -1,8 +1,8 @@
 """What Ray's libraries get in place of repaired code.
 
-They pickle code again on its way, which a rebuilt lock would not survive. So a proxy holds our
-pickle, and loads it where it is first called. That pickle is of the code alone, or of a `partial`
-with the data beside it under the names that the user gave.
+They unpickle and pickle code again on its way, which a rebuilt lock would not survive. So a proxy
+holds our pickle as bytes, and loads it where it is first called. If data goes with the code, such
+as `fn_kwargs`, the pickle is of a `partial` that has it under those names.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ def original_of(obj: Any) -> Any:
 
 
 def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
-    """A class that behaves as `real` does, which the pickle `ticket` loads as."""
+    """A small class that behaves as `real` does. `ticket` is a pickle that loads as `real`."""
     from ray.tune.trainable import FunctionTrainable, Trainable
 
     token, name = uuid.uuid4().hex, real.__name__
@@ -77,7 +77,10 @@ def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
         return getattr(self._real, attribute)
 
     class Borrower(type):
-        """Lends out the real class's attributes. Ray, which lists a class's own, sees none."""
+        """Gives the real class's attributes on request.
+
+        Ray lists only a class's own, so loads none.
+        """
 
         def __getattr__(cls, attribute: str) -> Any:
             if attribute not in attributes:

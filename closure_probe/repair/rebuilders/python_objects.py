@@ -1,4 +1,4 @@
-"""Locks and their kin, modules, streams, cached functions, and what pickle would load wrongly."""
+"""Locks, events, modules, streams and cached functions, and what pickle would load wrongly."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _LOOKS, _PAUSE_SECONDS = 10, 0.002
 
 
 def rebuild_lock(lock: Any) -> tuple[Any, ...] | None:
-    """A busy thread holds a lock for moments at a time, so one that is held gets a few looks."""
+    """A new lock, unless this one is held.
+
+    A busy thread holds one briefly, so we look a few times.
+    """
     for _ in range(_LOOKS):
         if repr(lock).startswith("<unlocked"):  # before Python 3.14 an RLock has no `locked`
             is_plain = type(lock) is type(threading.Lock())
@@ -61,13 +64,16 @@ def refuse_if_pending(future: Any) -> None:
 
 
 def refuse(obj: object) -> None:
-    """A copy of a queue or thread would pickle once its locks do, and then wait for ever."""
+    """Have `obj` left behind. With rebuilt locks a queue or thread would pickle, and then hang."""
     if not pickles_its_own_way(type(obj)):
         raise pickle.PicklingError("it belongs to this process's threads")
 
 
 def rebuild_module(module: types.ModuleType) -> tuple[Any, ...] | None:
-    """The worker's own, for such as `torch.backends.cudnn`. Cloudpickle knows only plain ones."""
+    """Import it in the worker.
+
+    Cloudpickle fails on module subclasses like `torch.backends.cudnn`.
+    """
     name = module.__name__
     if type(module) is types.ModuleType or pickles_its_own_way(type(module)):
         return None
@@ -96,7 +102,7 @@ def rebuild_exception(error: BaseException) -> tuple[Any, ...] | None:
 
 
 def rebuild_wrapper(wrapper: Any) -> tuple[Any, ...] | None:
-    """Fill in the attributes without asking the blank instance anything."""
+    """Set the attributes directly, since `__getattr__` fails on a blank instance."""
     reduction: tuple[Any, ...] = wrapper.__reduce_ex__(PROTOCOL)
     if not loading.has_plain_state(reduction) or any(reduction[3:]):
         return None

@@ -37,7 +37,10 @@ def rebuild_compiled(compiled: Any) -> tuple[Any, ...] | None:
 
 
 def rebuild_script_function(function: Any) -> tuple[Any, ...]:
-    """A saved function loads as a module, whose `forward` is that function less its defaults."""
+    """Save it and load it.
+
+    It loads as a module whose `forward` lacks the defaults, so add those.
+    """
     parameters = function.schema.arguments
     defaults = {
         each.name: (position, each.default_value)
@@ -58,7 +61,7 @@ def rebuild_script_function(function: Any) -> tuple[Any, ...]:
 
 
 def rebuild_script_module(module: Any) -> tuple[Any, ...]:
-    """The saved code, and apart from it the tensors, so that an optimizer still has the same."""
+    """Save its code, and pickle its tensors apart so that an optimizer still shares them."""
     torch, skeleton = sys.modules["torch"], copy.deepcopy(module)
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors.update(module.named_buffers(remove_duplicate=False))

@@ -44,7 +44,7 @@ class PlainCode:
         """Whether `code` is a plain function."""
         return id(code) in self._functions
 
-    def has_only_plain_lines(self, code: CodeType) -> bool:
+    def has_run_every_line(self, code: CodeType) -> bool:
         """Whether every line of a plain function has run. A branch that has not may allocate."""
         _, *starts = (line for _, line in dis.findlinestarts(code) if line)  # the first is `def`
         return all(self._runs[code.co_filename, line] for line in starts)

@@ -49,7 +49,7 @@ class Segments:
         self.mark()
 
     def mark(self) -> None:
-        """Read our clock and the profiler's at one moment, a few times over."""
+        """Leave a few markers and note when, to match the profiler's clock to ours."""
         marker, now = torch_profiler.marker(), time.perf_counter_ns
         for _ in range(Clock.READINGS):
             self._marks.append(now())
@@ -112,7 +112,10 @@ def _events(
 
 
 def _number_visits(trail: Sequence[Place]) -> None:
-    """The first place may go on with a visit from the trail before."""
+    """Give consecutive places in one statement one `visit` number.
+
+    The first may have it already.
+    """
     statements = {line: statement_at(*line) for line in {place.line for place in trail}}
     runs = itertools.groupby(trail, lambda p: (p.filename, statements[p.line], p.call))
     for _, (first, *others) in runs:

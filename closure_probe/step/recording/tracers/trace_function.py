@@ -114,7 +114,7 @@ class TraceFunction:
     def _meet(self, frame: FrameType) -> tuple[CodeType, Kind | None, Callback] | None:
         code, kind, plain = frame.f_code, self._follower.meet(frame), self._follower.plain
         is_plain = plain.is_function(code)
-        is_done = is_plain and (kind is Kind.LIBRARY or plain.has_only_plain_lines(code))
+        is_done = is_plain and (kind is Kind.LIBRARY or plain.has_run_every_line(code))
         if kind is Kind.UNFOLLOWED or is_done:
             self._skipped[id(code)] = code
             return None
