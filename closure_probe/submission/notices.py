@@ -40,6 +40,8 @@ def warn_of_unmatched(patterns: list[str], report: Report) -> None:
         nodes = [node.path for node in itertools.islice(report.root.walk(), 2000)]
         close = difflib.get_close_matches(pattern, [*nodes, *report.left_behind[:2000]], n=1)
         hint = f"Did you mean {close[0]}?" if close else "Numbers and None have no path."
+        if close == [pattern]:
+            hint = "That is only a part of its holder's data, as a column is. Take it out yourself."
         headline = f"The pattern {pattern} in leave= matches nothing in {report.name}. {hint}"
         warn_of_size(printable(headline), None)
 

@@ -123,3 +123,11 @@ def test_a_diff_names_the_few_changes():
     assert "grew by 9.0 MiB" in lines[0]
     assert lines[2].split() == ["+8.0", "MiB", "self.cache", "new"]
     assert older.diff(older).changes == ()
+
+
+def test_a_reference_from_inside_an_object_is_no_other_holder_once_saved(tmp_path):
+    ring, rings = {"data": bytes(10_000)}, {}
+    ring["next"] = rings["first"] = ring
+    cp.measure(lambda config: (ring, rings)).save(tmp_path / "report.json")
+    node = cp.Report.load(tmp_path / "report.json")["ring"]
+    assert (node.cycles_at, node.other_holders) == (("ring['next']",), ["rings['first']"])
