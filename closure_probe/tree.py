@@ -25,7 +25,7 @@ class Node:
     """Its part of the pickle: `own_bytes` plus the `bytes` of its children."""
     own_bytes: int
     retained_bytes: int
-    """What the pickle would lose if the reference at `path` went."""
+    """What the pickle would lose if the reference at `path` went, give or take pickle's framing."""
     summary: str = ""
     """A few words on it, such as a tensor's shape and dtype."""
     also_at: tuple[str, ...] = ()

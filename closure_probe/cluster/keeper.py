@@ -2,6 +2,7 @@
 
 Passing it as an argument would have Ray do this, but that slows every call, and Ray does not keep
 an actor's arguments for its restarts. So one thread looks at all leases a few times a second.
+It watches a task through its first result, which is therefore held until the next look.
 """
 
 from __future__ import annotations

@@ -34,7 +34,10 @@ _REDUCE_IN_TRAINER = (
 
 
 def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    """Find containers that gain tensors on each pass of a loop, or from forward hooks."""
+    """Find containers that gain tensors on each pass of a loop, or from forward hooks.
+
+    Batches that were made in advance and then handed to a model are inputs, and are not reported.
+    """
     by_holder: dict[Path, list[Allocation]] = collections.defaultdict(list)
     made = (
         allocation
