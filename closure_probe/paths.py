@@ -57,7 +57,11 @@ class Path(NamedTuple):
         return other if other.root else Path(self.root, self.steps + other.steps, self.scope)
 
     def __str__(self) -> str:
-        before, after = zip(("", self.start), *map(Step.spelling, self.steps), strict=True)
+        return self.spelled_from(self.start)
+
+    def spelled_from(self, start: str) -> str:
+        """The text of these steps, taken from the path that has the text `start`."""
+        before, after = zip(("", start), *map(Step.spelling, self.steps), strict=True)
         return "".join((*reversed(before), *after))
 
     @property

@@ -25,7 +25,11 @@ def freeze(
     `memory` gives each entry's size in memory, and `extra` adds children to the root.
     """
     shown, parts_of, small_parts = [capture.root], {}, _MOST_SMALL_PARTS
+    texts: dict[Entry | None, str] = {}
     for entry in shown:
+        # Spelling each path from its root would take quadratic time in a deep chain.
+        is_variable, step = entry.member.path.root, entry.member.path
+        texts[entry] = str(entry.path) if is_variable else step.spelled_from(texts[entry.parent])
         entry.children.sort(key=lambda child: -child.bytes)
         shown.extend(_listed(entry))
         if entry.description.shares is not None:
@@ -44,7 +48,7 @@ def freeze(
         children += _folded(capture, entry, memory)
         also_at = entry.also_at
         nodes[entry] = Node(
-            path=str(entry.path),
+            path=texts[entry],
             type_name=entry.description.type_name or type(entry.value).__name__,
             kind=entry.kind,
             bytes=entry.bytes,
