@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
+from closure_probe.api.probed import Probed, is_found_by_name
 from closure_probe.cluster import hooks
 from closure_probe.cluster.worker.forwarder import forwarder
 from closure_probe.compat import ray_remote, ray_tune
@@ -81,11 +82,22 @@ def _probed(settings: Settings, trainable: Any) -> Any:
             ". Settings go by keyword, as in probe(budget='10MB')."
         )
     is_remote = ray_remote.is_remote(trainable)
-    marked = trainable if is_class or is_remote else _named_like(trainable, forwarder(trainable))
+    marked = trainable if is_class or is_remote else _named_like(trainable, _front(trainable))
     marks.mark(marked, settings)
     if not is_off():
         hooks.acquire(probe)  # never released: it may be submitted at any time
     return marked
+
+
+def _front(trainable: Any) -> Any:
+    """Something that only calls `trainable`, and that pickles wherever `trainable` does."""
+    has_own_name = hasattr(trainable, "__qualname__") and type(trainable) not in (
+        types.MethodType,
+        Probed,
+    )
+    if has_own_name and not is_found_by_name(trainable):
+        return forwarder(trainable)  # it is being decorated, so this will take its name
+    return Probed(trainable)
 
 
 def _named_like(trainable: Any, front: Any) -> Any:
