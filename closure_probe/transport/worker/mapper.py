@@ -74,9 +74,14 @@ class PrivateMapper:
 
 
 def address_of(buffer: Any) -> int:
-    import numpy  # ctypes gives the address of writable buffers only
-
-    return int(numpy.frombuffer(buffer, "u1").__array_interface__["data"][0])
+    """Where a buffer's memory begins. `ctypes.addressof` refuses a read-only one."""
+    view = (ctypes.c_void_p * 16)()  # room for a `Py_buffer`, which begins with the address
+    get, release = ctypes.pythonapi["PyObject_GetBuffer"], ctypes.pythonapi["PyBuffer_Release"]
+    get(ctypes.py_object(buffer), view, 0)
+    address = view[0] or 0
+    release.restype = None
+    release(view)
+    return int(address)
 
 
 def _libc() -> Any:
