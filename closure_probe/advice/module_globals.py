@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
-import inspect
 import itertools
 import sys
 import types
@@ -13,6 +10,7 @@ from typing import Any
 
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.module_state import changed_since_import
 from closure_probe.capture.objects.variables import global_names
 from closure_probe.capture.objects.wrappers import call_method, is_class, layers
 from closure_probe.capture.sizing.counter import pickled_size
@@ -21,7 +19,6 @@ from closure_probe.tree import Finding
 
 _HEAVY_BYTES = 10**6
 _SAMPLE = 1000
-_UNKNOWN, _UNBOUND = object(), object()
 
 
 def find(capture: Capture) -> Iterator[Finding]:
@@ -29,11 +26,11 @@ def find(capture: Capture) -> Iterator[Finding]:
     if not functions:
         return
     scope = functions[0].__globals__
-    at_import = _values_at_import(sys.modules[scope["__name__"]])
+    changed = changed_since_import(sys.modules[scope["__name__"]])
     module, subject = scope["__name__"], capture.workers.subject
     for name in _data_read_by(functions):
-        value, size = scope[name], _about_the_size(scope[name])
-        if at_import is not None and _has_changed(value, at_import.get(name, _UNBOUND)):
+        size = _about_the_size(scope[name])
+        if name in changed:
             message = "It has changed since the import, and workers will not see that: they import"
         elif size >= _HEAVY_BYTES:
             message = f"Each worker builds its {format_size(size)} anew, as it imports"
@@ -83,43 +80,3 @@ def _data_read_by(functions: list[types.FunctionType]) -> Iterator[str]:
                     pending += [value] * (value.__globals__ is scope)
                 elif not is_class(value) and not issubclass(type(value), types.ModuleType):
                     yield name
-
-
-def _values_at_import(module: types.ModuleType) -> dict[str, Any] | None:
-    """The names that importing binds, with the values of literals. None if that cannot be known."""
-    try:
-        statements = ast.parse(inspect.getsource(module)).body
-    except (OSError, TypeError, SyntaxError):
-        return None
-    values: dict[str, Any] = {}
-    for statement in statements:
-        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.AsyncFunctionDef)
-        if is_definition and not getattr(statement, "decorator_list", None):
-            continue
-        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-            continue
-        for node in ast.walk(statement):
-            if isinstance(node, ast.alias):
-                values[(node.asname or node.name).partition(".")[0]] = _UNKNOWN
-            elif isinstance(node, ast.Name):
-                if inspect.isfunction(own := vars(module).get(node.id)) and own.__globals__ is vars(
-                    module
-                ):
-                    return None  # importing runs its own code, which may bind or fill anything
-                values[node.id] = _UNKNOWN
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
-                ast.Name(name), _, ast.expr() as value
-            ):
-                with contextlib.suppress(ValueError, TypeError):
-                    values[name] = ast.literal_eval(value)
-    return None if "*" in values else values
-
-
-def _has_changed(value: object, at_import: object) -> bool:
-    if at_import is _UNKNOWN:
-        return False
-    try:
-        return type(value) is not type(at_import) or bool(value != at_import)
-    except ValueError:  # an array among its items
-        return True
