@@ -16,12 +16,13 @@ _own = object.__getattribute__
 
 
 class LeftBehind:
-    __slots__ = ("__weakref__", "label", "message")
+    __slots__ = ("__weakref__", "is_heard", "label", "message")
 
     def __new__(cls, label: str, message: str) -> "LeftBehind":
         self = object.__new__(cls)
         object.__setattr__(self, "label", label)
         object.__setattr__(self, "message", message)
+        object.__setattr__(self, "is_heard", False)
         return self
 
     def __getattribute__(self, name: str) -> Any:
@@ -51,7 +52,11 @@ _CLASS = _Class()
 
 
 def _refuse(self: LeftBehind, /, *args: object, **kwargs: object) -> NoReturn:
-    raise RuntimeError(f"{_own(self, 'label')} {_own(self, 'message')}")
+    error = RuntimeError(f"{_own(self, 'label')} {_own(self, 'message')}")
+    if not _own(self, "is_heard"):  # a loop may catch RuntimeError, to skip a batch
+        object.__setattr__(self, "is_heard", True)
+        print(error, file=sys.stderr, flush=True)
+    raise error
 
 
 def _is_carried() -> bool:
