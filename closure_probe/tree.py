@@ -130,7 +130,7 @@ class Measurement:
     left_behind: tuple[str, ...] = ()
     """The paths at which the worker has a placeholder."""
     notes: tuple[str, ...] = ()
-    """Why advice that might be expected is missing."""
+    """How rebuilt objects differ by design, and why advice that might be expected is missing."""
     renamed: tuple[tuple[str, str], ...] = ()
     """Pairs of path prefixes: as an earlier release spelled one, and as this release does."""
 

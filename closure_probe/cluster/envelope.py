@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
 from closure_probe.cluster.gpus import no_gpu_message
-from closure_probe.cluster.worker import ticket
+from closure_probe.cluster.worker import relay, ticket
 from closure_probe.compat import ray_archive, ray_core
 from closure_probe.compat.picklers import by_value, pickler_class
-from closure_probe.repair.deferred import Deferred
+from closure_probe.repair import deferred
+from closure_probe.repair.deferred import Deferred, after
 from closure_probe.submission.decision import Pack
 from closure_probe.transport.packer import Substitute, pack
 from closure_probe.transport.worker import BY_VALUE
@@ -23,7 +25,9 @@ def envelope(obj: object, decision: Pack, substitute: Substitute | None = None) 
 
 def packed(obj: object, decision: Pack, substitute: Substitute | None = None) -> Parcel:
     plan, named = decision.examination.plan, decision.examination.named
-    changes = plan if plan.changes_anything else None
+    changes = plan if plan.changes_anything or plan.twins else None
+    if plan.sends_modules and not ray_archive.OFFLOADING.why_lost():
+        obj = after(Deferred(pickle.loads, with_worker_code(Deferred(relay.start))), obj)
     return pack(plan.with_sources(obj), pickler_class(), substitute, changes, named)
 
 
@@ -31,7 +35,7 @@ def with_worker_code(obj: Any) -> bytes:
     """Pickle `obj` along with the code that it needs, for workers that lack this package."""
     from ray import cloudpickle
 
-    with by_value(*BY_VALUE, ticket, ray_archive, ray_core):
+    with by_value(*BY_VALUE, ticket, relay, deferred, ray_archive, ray_core):
         return bytes(cloudpickle.dumps(obj))
 
 

@@ -90,7 +90,7 @@ class _Nested:
         Without a payload, the export has the whole pickle inside.
         """
         self._states[id(remote)] = state
-        is_plain = not decision.examination.plan.changes_anything
+        is_plain = not decision.examination.plan.is_needed
         is_accepted = is_plain and decision.route.accepts(decision.report.total_bytes)
         code, substitute = ray_remote.body(remote), None if is_accepted else self._reduce
         # A worker keeps a task's function for good, and a mapping would keep it stored.

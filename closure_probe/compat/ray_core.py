@@ -89,6 +89,11 @@ def is_dry_run() -> bool:
     return _is_dry.get()
 
 
+def is_worker() -> bool:
+    """Whether this process is one of Ray's workers."""
+    return is_connected() and "RAY_RAYLET_PID" in os.environ
+
+
 def store_holders() -> list[int]:
     """In a worker, the processes that may have the object store's file open."""
     raylet = os.environ.get("RAY_RAYLET_PID", "")

@@ -1,13 +1,13 @@
-"""What `torch.compile` and a loader keep to themselves, and rebuilding them needs.
+"""What compiled and scripted code and a loader keep to themselves, and rebuilding them needs.
 
-A compiled function has no public way back to its original, or to its options.
+A compiled function has no public way back to its original, or to its options. A scripted module has
+no public list of its slots. `torch_reducers.py` uses some of these names.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +19,10 @@ COMPILED_MODULE = f"{_FRAME}.OptimizedModule"
 LOADERS_ITERATOR = "_iterator"
 
 COMPILED = Feature(
-    "rebuild what torch.compile made",
+    "rebuild a compiled function",
     (
-        f"{_FRAME}:OptimizedModule.__init__@_orig_mod",
-        f"{_FRAME}:OptimizedModule.__init__@dynamo_ctx",
         f"{_FRAME}:OptimizeContext",
+        f"{_FRAME}:OptimizedModule",
         f"{_FRAME}:_TorchDynamoContext.__call__@_torchdynamo_orig_callable",
         f"{_FRAME}:_TorchDynamoContext.__init__@_dynamic",
         f"{_FRAME}:_TorchDynamoContext.__init__@fullgraph",
@@ -35,27 +34,34 @@ LOADERS = Feature(
     "rebuild a DataLoader whose workers are running",
     (f"torch.utils.data:DataLoader.__iter__@{LOADERS_ITERATOR}",),
 )
-NAMES = (*COMPILED.names, *LOADERS.names)
+SCRIPTED = Feature(
+    "rebuild a scripted module",
+    (
+        "torch.jit:ScriptModule.__getattr__@_actual_script_module",
+        "torch.jit:RecursiveScriptModule.__init__@_c",
+        "torch.jit:RecursiveScriptModule.__setattr__@_concrete_type",
+        "torch:_C.ScriptModule._has_method",
+        "torch:_C._jit_debug_module_iterators",
+    ),
+)
+NAMES = (*COMPILED.names, *LOADERS.names, *SCRIPTED.names)
 
 # Options that only some releases have, under the private names that they have there.
 _NEWER_OPTIONS = {"recompile_limit": "_recompile_limit", "shapes_spec": "_shapes_spec"}
 
 
 def compiled_parts(compiled: Any) -> tuple[Callable[[], Any], Any] | None:
-    """Take apart a compiled function or module, or return None if it is something else.
+    """Take apart a compiled function, or return None if it is any other function.
 
     The parts are a function that makes a compiler with the same options, and the original.
     """
-    is_function = type(compiled) is types.FunctionType
-    if (is_function and compiled.__globals__.get("__name__") != _FRAME) or not COMPILED.works():
+    variables = compiled.__code__.co_freevars
+    if compiled.__globals__.get("__name__") != _FRAME or "self" not in variables:
         return None
-    if not is_function:
-        context, original = compiled.dynamo_ctx, compiled._orig_mod
-    elif "self" in compiled.__code__.co_freevars:
-        cell = (compiled.__closure__ or ())[compiled.__code__.co_freevars.index("self")]
-        context, original = cell.cell_contents, vars(compiled).get("_torchdynamo_orig_callable")
-    else:
+    if not COMPILED.works():
         return None
+    context = compiled.__closure__[variables.index("self")].cell_contents
+    original = vars(compiled).get("_torchdynamo_orig_callable")
     if original is None or not is_a(context, f"{_FRAME}.OptimizeContext"):
         return None
     layers = [context, context.callback]
@@ -68,3 +74,8 @@ def compiled_parts(compiled: Any) -> tuple[Callable[[], Any], Any] | None:
     if guard_filter := getattr(context.callback.hooks, "guard_filter_fn", None):
         options["guard_filter_fn"] = guard_filter
     return functools.partial(sys.modules["torch._dynamo"].optimize, layers[-1], **options), original
+
+
+def has_own_hooks(compiled_module: Any) -> bool:
+    """Whether hooks are registered on the wrapper. Torch's pickle has only the module inside."""
+    return any(name.endswith("_hooks") and each for name, each in vars(compiled_module).items())

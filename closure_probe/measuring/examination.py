@@ -113,7 +113,7 @@ def _report(
         limit_bytes=ray_core.function_size_limit(),
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
-        notes=advice.notes,
+        notes=(*plan.notes, *advice.notes),
         renamed=renamed(trainable),
         wording=None if trainable.workers.are_rays else wording.NEUTRAL,
     )

@@ -13,7 +13,7 @@ from closure_probe.capture.objects.references import Member
 from closure_probe.capture.sizing.changes import Reduce
 from closure_probe.paths import Path, Step
 from closure_probe.repair import swaps
-from closure_probe.repair.deferred import placeholder
+from closure_probe.repair.deferred import BY_REQUEST, placeholder
 from closure_probe.repair.matches import Match, Search
 from closure_probe.repair.swaps import Swap
 
@@ -90,7 +90,7 @@ class Cuts:
         binding, reference = member.binding, member.reference_in(holder)
         if reference in self._references or (binding and binding.kind == "class"):
             return False
-        left = placeholder(visit.path, member.value, by_request=True)
+        left = placeholder(visit.path, member.value, BY_REQUEST)
         swap = Swap(_step(holder, member), member.value, left)
         self._swaps[binding.owner if binding else id(holder)].append(swap)
         self._reductions.update((id(maker), reduction) for maker, reduction in visit.made_by)

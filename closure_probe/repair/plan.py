@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-import operator
 import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import Ownership
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.importable import Workers, goes_by_name, package_of
+from closure_probe.capture.objects.importable import Workers, goes_by_name
 from closure_probe.capture.objects.members import CONTAINERS
 from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.capture.sizing import loading
 from closure_probe.capture.sizing.changes import Changes, Reduce
 from closure_probe.compat import ray_core
+from closure_probe.compat.classes import is_a
 from closure_probe.compat.picklers import by_value
 from closure_probe.display import printable
 from closure_probe.errors import UnpicklableCaptureError, describe_error
 from closure_probe.paths import Path
 from closure_probe.repair.cuts import Cuts
-from closure_probe.repair.deferred import Deferred, main_of, placeholder
+from closure_probe.repair.deferred import UNPICKLABLE, Deferred, after, main_of, placeholder
 from closure_probe.repair.matches import Search
 from closure_probe.repair.rebuilders import Rebuilders
 from closure_probe.repair.sources import Sources, imported_by
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 20
+_MOST_NOTES_OF_A_KIND = 8
 
 
 class Plan(Changes):
@@ -45,6 +47,8 @@ class Plan(Changes):
         self.cuts = Cuts()
         self.twins = self.cuts.twins
         self.rebuilt: list[str] = []
+        self.notes: list[str] = []
+        """How rebuilt objects differ by design."""
         self.is_wanted = repairs or bool(leave)
         """Whether the user has asked for any change."""
         self._patterns = leave
@@ -53,7 +57,7 @@ class Plan(Changes):
         self._sourceless: set[str] = set()
         self._broken: list[Path] = []
         self._placeholders: dict[int, Deferred] = {}
-        self._weak: dict[int, tuple[Any, object]] = {}
+        self._weak: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self._targets_met: dict[int, bool] = {}
         """By `id` of each weak reference's target that is not in the graph, whether it travels."""
         self._code: dict[int, Any] = {}
@@ -66,8 +70,22 @@ class Plan(Changes):
         return [*map(str, self.cuts.paths), *map(str, self._broken)]
 
     @property
-    def changes_anything(self) -> bool:
+    def is_needed(self) -> bool:
+        """Whether the plain pickle is known not to do."""
         return bool(self.rebuilt or self.cuts or self._broken)
+
+    @property
+    def sends_modules(self) -> bool:
+        return bool(self._sources.by_module)
+
+    @property
+    def changes_anything(self) -> bool:
+        """Whether it is needed, or sends the user's modules in case a worker lacks them."""
+        return self.is_needed or self.sends_modules
+
+    @property
+    def has_users_repairs(self) -> bool:
+        return bool(self._rebuilders and self._rebuilders.has_users_repairs)
 
     def concerns(self, cls: type) -> bool:
         is_known = cls in self._classes or cls in self.cuts.classes
@@ -84,7 +102,7 @@ class Plan(Changes):
             self._targets_met[id(obj)] = True
         reduction = self._rebuilders.reduce(obj) if self._rebuilders else None
         if id(obj) in self._weak:
-            reduction = weakref.ref, (self._weak[id(obj)][1],)
+            reduction = self._weak[id(obj)][1]
         if reduction is None and self._sourceless and (module := self._sourceless_module(obj)):
             with by_value(module):
                 reduction = plainly(obj)
@@ -93,9 +111,9 @@ class Plan(Changes):
 
     def with_sources(self, obj: object) -> object:
         """Wrap `obj` so that loading it first makes the modules that we send along importable."""
-        if not (sources := {name: (*each,) for name, each in self._sources.by_module.items()}):
+        if not self.sends_modules:
             return obj
-        return Deferred(operator.getitem, (Deferred(main_of("importer"), sources), obj), 1)
+        return after(Deferred(main_of("importer"), *self._sources.as_plain_data()), obj)
 
     def settle(self, look: Callable[[], Capture]) -> Capture:
         """Complete the plan, and return the last capture. `look` measures under the plan so far."""
@@ -107,11 +125,14 @@ class Plan(Changes):
             if self.cuts:
                 capture = self._again(capture, look)
         if self._rebuilders:
+            if self._rebuilders.reconsider():
+                capture = self._again(capture, look)
             for _ in range(_MOST_ROUNDS):
                 if not (
                     self._send_modules(capture)
+                    or self._leave_broken(capture, spares_weak=True)
                     or self._keep_weak(capture)
-                    or self._leave_broken(capture)
+                    or self._leave_broken(capture, spares_weak=False)
                 ):
                     break
                 capture = self._again(capture, look)
@@ -162,26 +183,25 @@ class Plan(Changes):
         travels.
         """
         graph, known = capture.graph, len(self._weak) + len(self._targets_met)
-        for ref in (graph.objects[vertex] for vertex in graph.failures):
-            if type(ref) is weakref.ref and ref.__callback__ is None:
-                target = ref()
-                if (
-                    target is None
-                    or id(target) in graph.vertices
-                    or self._targets_met.get(id(target))
-                ):
-                    self._weak[id(ref)] = ref, set() if target is None else target  # that set dies
-                    self._classes.add(weakref.ref)
-                else:
-                    self._targets_met[id(target)] = False
-                    self._classes.add(type(target))
+        for ref in filter(_is_plain_weak, (graph.objects[vertex] for vertex in graph.failures)):
+            if id(target := ref()) in self._placeholders:
+                continue
+            if target is None or id(target) in graph.vertices or self._targets_met.get(id(target)):
+                assert self._rebuilders is not None
+                self._weak[id(ref)] = ref, self._rebuilders.reduce_weak(ref)
+                self._classes.add(weakref.ref)
+            else:
+                self._targets_met[id(target)] = False
+                self._classes.add(type(target))
         return len(self._weak) + len(self._targets_met) > known
 
-    def _leave_broken(self, capture: Capture) -> bool:
+    def _leave_broken(self, capture: Capture, *, spares_weak: bool) -> bool:
         """Give a placeholder to each object that fails to pickle or load. Say if any is new."""
         graph = capture.graph
         broken = [vertex for vertex in graph.failures if vertex != graph.too_deep]
         broken += (each.vertex for each in loading.unloadables(graph, capture.workers))
+        if spares_weak:  # their turn comes once it is known which targets travel
+            broken = [vertex for vertex in broken if not _is_plain_weak(graph.objects[vertex])]
         ownership = Ownership(capture)
         earlier, known = set(self._broken), len(self._placeholders)
         for vertex in broken:
@@ -191,24 +211,58 @@ class Plan(Changes):
             while entry.parent and (entry.path in earlier or type(entry.value) in CONTAINERS):
                 entry = entry.parent
             if entry is not capture.root and id(entry.value) not in self._placeholders:
-                left = placeholder(entry.path, entry.value, by_request=False)
+                left = placeholder(
+                    entry.path, entry.value, self._reason(graph.objects[vertex], entry)
+                )
                 self._placeholders[id(entry.value)] = left
                 self._classes.add(type(entry.value))
                 self._alive.append(entry.value)
                 if is_retried:
                     self._broken = [path for path in self._broken if not path.is_within(entry.path)]
                 self._broken.append(entry.path)
-        return len(self._placeholders) > known
+        if is_new := len(self._placeholders) > known:
+            self._weak.clear()  # their targets may have gone with it
+            self._targets_met.clear()
+        return is_new
+
+    def _reason(self, part: object, entry: Entry) -> str:
+        """Why `entry` is left behind, given the `part` of it that cannot travel."""
+        if _is_plain_weak(part) and part is entry.value:
+            return "the object that it refers to does not travel"
+        _, reason = (self._rebuilders and self._rebuilders.refusals.get(id(part))) or (None, "")
+        if reason and part is not entry.value:
+            return f"of its {type(part).__name__}: {reason}"
+        return reason or UNPICKLABLE
 
     def _name_rebuilt(self, capture: Capture, rebuilders: Rebuilders) -> None:
-        ownership = Ownership(capture)
+        """Fill in `rebuilt` and `notes`."""
+        ownership, differing = Ownership(capture), collections.defaultdict(list)
         for obj in (*rebuilders.met.values(), *(ref for ref, _ in self._weak.values())):
-            entry = capture.entry_of(obj)
-            if issubclass(type(obj), types.ModuleType):
-                self.rebuilt.append(obj.__name__)
-            elif entry is None:
-                self.rebuilt.append(f"each {type(obj).__name__} among the smaller items")
-            else:
-                self.rebuilt.append(str(ownership.held_by_user(entry).path))
-        sent = {*map(package_of, self._sources.by_module), *self._sourceless}
+            name = _name(obj, capture, ownership)
+            if id(obj) in self._weak or rebuilders.reduce(obj):  # otherwise pickle does it all
+                self.rebuilt.append(name)
+            if difference := rebuilders.difference(obj, capture.graph):
+                differing[difference].append(name)
+        for module, difference in self._sources.differences():
+            differing[difference].append(f"module {module}")
+        sent = {*self._sources.missing, *self._sourceless}
         self.rebuilt = [*dict.fromkeys(self.rebuilt), *(f"module {name}" for name in sorted(sent))]
+        for difference, names in differing.items():
+            for name in list(dict.fromkeys(names))[:_MOST_NOTES_OF_A_KIND]:
+                self.notes.append(f"In a worker, {name} {difference}.")
+            if (more := len(set(names)) - _MOST_NOTES_OF_A_KIND) > 0:
+                self.notes[-1] += f" That is also true of {more:,} more."
+
+
+def _name(obj: Any, capture: Capture, ownership: Ownership) -> str:
+    """What the user calls a rebuilt object. The parts of a scripted module go by its name."""
+    if issubclass(type(obj), types.ModuleType):
+        return str(obj.__name__)
+    if (entry := capture.entry_of(obj)) is None:
+        return f"each {type(obj).__name__} among the smaller items"
+    scripts = [each for each in entry.lineage() if is_a(each.value, "torch.jit.ScriptModule")]
+    return str((scripts[-1] if scripts else ownership.held_by_user(entry)).path)
+
+
+def _is_plain_weak(obj: Any) -> bool:
+    return type(obj) is weakref.ref and obj.__callback__ is None

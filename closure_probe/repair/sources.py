@@ -1,28 +1,44 @@
-"""The sources of modules that workers cannot import, with all that those import in turn.
+"""The sources of the modules that a submission takes along, with all that those import in turn.
 
-A worker imports them as it would its own. So names lead to the same classes everywhere: in a task's
-arguments, in checkpoints, and in an `import` that runs later.
+A module goes along if workers lack it. A module of the user's also goes if they seem to have it,
+since a node that joins later may not. A worker imports it only if it has none of its own, and then
+as it would its own. So names lead to the same classes everywhere: in a task's arguments, in
+checkpoints, and in an `import` that runs later.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dis
+import functools
 import importlib.machinery
 import importlib.util
+import inspect
+import itertools
+import os
 import sys
+import time
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
 from closure_probe.capture.objects.importable import Workers, package_of
+from closure_probe.capture.objects.module_state import changed_since_import
 from closure_probe.capture.objects.variables import nested_code
+
+MOST_DATA_BYTES = 5 * 10**6
+"""How much one submission takes along of its packages' data files."""
+
+_LARGEST_SPARE_PACKAGE = 5 * 10**6
+_MOST_FILES = 5000
 
 
 class Source(NamedTuple):
-    text: str
+    code: bytes
     file: str | None
     folders: list[str] | None
     """Where a package has its modules."""
@@ -33,32 +49,96 @@ class Sources:
 
     def __init__(self, workers: Workers) -> None:
         self.by_module: dict[str, Source] = {}
+        self.missing: set[str] = set()
+        """The packages among them that workers are not known to have."""
         self._workers = workers
         self._tried: set[str] = set()
 
     def add(self, module: str) -> bool:
-        """Take `module` along if workers may lack it. Return whether they will then have it."""
+        """Take `module` along if workers may lack it. Return whether it now goes along."""
         pending = [module]
         for name in pending:
-            if name not in self._tried:
-                self._tried.add(name)
-                if self._may_be_missing(name) and (source := _source_of(name)):
-                    self.by_module[name] = source
-                    pending += _needed_with(name, source)
-        if module in self.by_module:
-            self._workers.sent.update(map(package_of, self.by_module))
-        return module in self.by_module or not self._may_be_missing(module)
+            if name in self._tried:
+                continue
+            self._tried.add(name)
+            package = package_of(name)
+            is_missing = package not in self.by_module and self._is_missing(name)
+            is_wanted = is_missing or package in self.by_module or self._is_spare(package)
+            if is_wanted and (source := _source_of(name)):
+                self.by_module[name] = source
+                self.missing.update([package] * is_missing)
+                pending += _needed_with(name, source)
+        self._workers.sent.update(map(package_of, self.by_module))
+        return module in self.by_module
 
-    def _may_be_missing(self, module: str) -> bool:
+    def as_plain_data(self) -> tuple[Any, ...]:
+        """The arguments of the worker's `importer.main`."""
+        sources = {name: tuple(source) for name, source in self.by_module.items()}
+        data = {name: file.read_bytes() for name, file in self._data_files[0].items()}
+        return dict.fromkeys(sources, time.time_ns()), sources, data
+
+    def differences(self) -> Iterator[tuple[str, str]]:
+        """Each missing module that a worker will not have as it is here, and how it differs."""
+        for name in self.by_module:
+            module = sys.modules.get(name) if package_of(name) in self.missing else None
+            if module and (changed := changed_since_import(module)):
+                yield name, f"is imported afresh, without your changes to {', '.join(changed)}"
+        for package in sorted(self.missing):
+            if left := [name for name in self._data_files[1] if name.startswith(f"{package}/")]:
+                files = left[0] + f" and {len(left) - 1:,} more" * (len(left) > 1)
+                yield package, f"lacks {files}, unless it runs on this machine"
+
+    @functools.cached_property
+    def _data_files(self) -> tuple[dict[str, Path], list[str]]:
+        """The packages' other files, by relative name: the smallest ones that fit, and the rest."""
+        found = {
+            f"{package}/{file.relative_to(folder).as_posix()}": file
+            for package, source in self.by_module.items()
+            for folder in (source.folders or () if "." not in package else ())
+            for file in itertools.islice(_files_in(folder), _MOST_FILES)
+        }
+        sent = {source.file for source in self.by_module.values()}
+        sizes = {name: file.stat().st_size for name, file in found.items() if str(file) not in sent}
+        names = sorted(sizes, key=sizes.__getitem__)
+        fitting = bisect.bisect(
+            [*itertools.accumulate(map(sizes.__getitem__, names))], MOST_DATA_BYTES
+        )
+        return {name: found[name] for name in names[:fitting]}, names[fitting:]
+
+    def _is_missing(self, module: str) -> bool:
         package = package_of(module)
-        if package in self.by_module:
-            return True
         if package in sys.modules:
             return package != "__main__" and not self._workers.find(module)
-        if package in sys.stdlib_module_names or (spec := _spec_of(package)) is None:
+        may_lack = _author_of(package) in (Author.USER, Author.ADDED_LIBRARY)
+        return may_lack and not self._workers.ask(package)
+
+    def _is_spare(self, package: str) -> bool:
+        """Whether to send a package that workers seem to have. Not if it is library-sized."""
+        if (
+            not self._workers.are_real
+            or package == "__main__"
+            or _author_of(package) is not Author.USER
+        ):
             return False
-        author = authors.of_file(spec.origin or next(iter(spec.submodule_search_locations)))
-        return author in (Author.USER, Author.ADDED_LIBRARY) and not self._workers.ask(package)
+        loaded = (name for name in sys.modules.copy() if package_of(name) == package)
+        files = (getattr(_spec_of(name), "origin", None) or "" for name in loaded)
+        return sum(map(os.path.getsize, filter(os.path.isfile, files))) <= _LARGEST_SPARE_PACKAGE
+
+
+def _author_of(package: str) -> Author | None:
+    """Whose a package is, whether or not it is loaded. None if there is no such package."""
+    if package in sys.modules:
+        return authors.of_module(package)
+    if package in sys.stdlib_module_names or (spec := _spec_of(package)) is None:
+        return None
+    return authors.of_file(spec.origin or next(iter(spec.submodule_search_locations)))
+
+
+def _files_in(folder: str) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        files = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from (file for file in files if file.is_file() and os.access(file, os.R_OK))
 
 
 def imported_by(code: types.CodeType, package: str | None) -> Iterator[str]:
@@ -76,15 +156,30 @@ def imported_by(code: types.CodeType, package: str | None) -> Iterator[str]:
 
 
 def _needed_with(module: str, source: Source) -> Iterator[str]:
-    """A module's package, its imports, and the package's other modules that are loaded here."""
-    parent = module.rpartition(".")[0]
-    if parent:
+    """A module's package and its imports, and the loaded modules that it could import by name."""
+    if parent := module.rpartition(".")[0]:
         yield parent
     else:
-        yield from (name for name in sys.modules.copy() if name.startswith(f"{module}."))
-    with contextlib.suppress(SyntaxError):  # it fails when it is imported, as it would here
-        code = compile(source.text, module, "exec", dont_inherit=True)
-        yield from imported_by(code, parent if source.folders is None else module)
+        loaded, folder = sys.modules.copy(), _folder_of(module)
+        yield from (name for name in loaded if name.startswith(f"{module}."))
+        beside = (name for name in loaded if "." not in name and _folder_of(name) == folder)
+        yield from (name for name in beside if authors.is_users_module(name))
+    yield from _imports_in(source.code, parent if source.folders is None else module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports_in(source: bytes, package: str) -> tuple[str, ...]:
+    try:
+        return tuple(imported_by(compile(source, "", "exec", dont_inherit=True), package))
+    except SyntaxError:  # it fails when it is imported, as it would here
+        return ()
+
+
+def _folder_of(package: str) -> str | None:
+    """The folder on the import path in which a loaded package or top-level module lies."""
+    spec = _spec_of(package)
+    places = getattr(spec, "submodule_search_locations", None) or [getattr(spec, "origin", None)]
+    return next((os.path.dirname(place) for place in places if place), None)
 
 
 def _source_of(module: str) -> Source | None:
@@ -94,22 +189,20 @@ def _source_of(module: str) -> Source | None:
     folders = spec.submodule_search_locations
     folders = None if folders is None else list(folders)
     if folders is not None and spec.origin is None:
-        return Source("", None, folders)
+        return Source(b"", None, folders)
     if not str(spec.origin).endswith(".py"):
         return None
-    loader = spec.loader
-    if not hasattr(loader, "get_source"):
-        loader = importlib.machinery.SourceFileLoader(module, spec.origin)
     try:
-        return Source(loader.get_source(spec.name), spec.origin, folders)
-    except ImportError:
+        read = getattr(spec.loader, "get_data", None) or (lambda file: Path(file).read_bytes())
+        return Source(read(spec.origin), spec.origin, folders)
+    except OSError:
         return None
 
 
 def _spec_of(module: str) -> Any:
     """Where `module` is, found without importing it or its package."""
     if module in sys.modules:
-        return getattr(sys.modules[module], "__spec__", None)
+        return inspect.getattr_static(sys.modules[module], "__spec__", None)
     parent = module.rpartition(".")[0]
     if not parent:
         return importlib.machinery.PathFinder.find_spec(module)

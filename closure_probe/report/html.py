@@ -109,6 +109,7 @@ def report_page(report: Measurement, comparison: Comparison | None = None) -> st
         repairs = _repair_rows(report.rebuilt, "rebuilt")
         repairs += _repair_rows(report.left_behind, "left behind")
         summary += table("In the worker", ["Path", "It is"], repairs)
+        summary += table("Notes", ["Note"], [[escape(note)] for note in report.notes])
     else:
         title, summary = text.diff_headline(comparison), _changes_table(comparison)
     data = json.dumps(_data(report, comparison), separators=(",", ":")).replace("<", "\\u003c")

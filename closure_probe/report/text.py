@@ -22,6 +22,7 @@ _LAST_CLAUSE = re.compile(r", (?:(?!, )[^]])*$")
 _LONGEST_PATH = 240
 _FEWEST_LINES = 12
 _MOST_REPAIRS = 8
+_MOST_NOTES = 4
 _OFFLOADED = ("trainable", "actor")
 
 
@@ -102,7 +103,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
 
     if _is_over(report) and report.wording != wording.NEUTRAL and report.subject in _OFFLOADED:
         notes += _wrap(f"Offloaded, workers on a node {sharing(report.culprits)}.", "  ")
-    notes += itertools.chain.from_iterable(_wrap(note, "  ") for note in report.notes[:2])
+    notes += itertools.chain.from_iterable(_wrap(note, "  ") for note in report.notes[:_MOST_NOTES])
     for title, found in (("Rebuilt", report.rebuilt), ("Left behind", report.left_behind)):
         if found:
             most = len(found) if room is None else _MOST_REPAIRS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from typing import Any
 
 from closure_probe.advice import param_space as heavy_config
@@ -69,9 +70,28 @@ def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = Non
         return Submit()
     notices.warn_of_unmatched(_newly_unmatched(terms, examination), examination.report)
     notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, examination.report)
-    if not publish(examination.report, terms, code, route, param_space) or not terms.settings:
+    if not publish(examination, terms, code, route, param_space) or not terms.settings:
         return Submit()
     return _apply(terms.settings, examination, route)
+
+
+def decide_again(
+    code: Any, route: Route, settings: Settings, told: Report | None
+) -> Submit | Enclose:
+    """Decide how to send code that Ray pickles later than it was given.
+
+    Its size was judged when it was given. Repairs are logged if they differ from those in `told`.
+    """
+    try:
+        examination = examine_under(settings, code, route)
+    except Exception as error:
+        failures.pass_unmeasured(error, code, None, route, settings)
+        return Submit()
+    report, repairs = examination.report, operator.attrgetter("rebuilt", "left_behind", "notes")
+    is_news = told is None or repairs(told) != repairs(report) or report.paths_with("unpicklable")
+    if is_news and not publish(examination, Terms(settings, [], set()), code, route):
+        return Submit()
+    return in_place(settings, examination, route)
 
 
 def examine_under(
@@ -97,12 +117,15 @@ def examine_under(
     return examination._replace(report=report)
 
 
-def publish(report: Report, terms: Terms, code: Any, route: Route, param_space: Any = None) -> bool:
-    """Give `report` to the listeners, and return whether to act on it.
+def publish(
+    examination: Examination, terms: Terms, code: Any, route: Route, param_space: Any = None
+) -> bool:
+    """Give the report to the listeners, and return whether to act on it.
 
     It raises if the code cannot be pickled. If Ray's own pickler disagrees with us about that, it
     returns False, and the code goes to Ray as it is.
     """
+    report = examination.report
     for listener in terms.listeners:
         listener(report)
     if found := report.paths_with("unpicklable"):
@@ -113,7 +136,7 @@ def publish(report: Report, terms: Terms, code: Any, route: Route, param_space: 
         failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
         return False
     if terms.settings:
-        notices.log_repairs(report)
+        notices.log_repairs(report, examination.plan.notes)
         notices.log_unloadable(report)
     return True
 

@@ -55,10 +55,12 @@ def warn_of_out_of_reach(named: list[Path], report: Report) -> None:
         warn_of_size(printable(headline), None)
 
 
-def log_repairs(report: Report) -> None:
+def log_repairs(report: Report, differences: list[str]) -> None:
     done = (("rebuilds", report.rebuilt), ("leaves behind", report.left_behind))
-    if said := [f"{verb} {enumerated(found, _NAMED_REPAIRS)}" for verb, found in done if found]:
-        _log(f"For {report.name}, closure_probe {'; and '.join(said)}.")
+    said = [f"{verb} {enumerated(found, _NAMED_REPAIRS)}" for verb, found in done if found]
+    if said or differences:
+        what = "; and ".join(said) or "changes nothing"
+        _log(" ".join([f"For {report.name}, closure_probe {what}.", *differences]))
 
 
 def log_finding(report: Report) -> None:

@@ -47,11 +47,11 @@ def decide_on_value(
     examination = examination._replace(report=report)
     notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, report)
     decision: Decision = Submit()
-    if examination.plan.changes_anything:
+    if examination.plan.is_needed:
         decision = Enclose(terms.settings, examination, route)
     if report.total_bytes >= moves_from:
         decision = Offload(terms.settings, examination, route)
     is_notable = not isinstance(decision, Submit) or any(map(report.paths_with, FATAL_CODES))
-    if is_notable and not publish(report, terms, carried, route):
+    if is_notable and not publish(examination, terms, carried, route):
         return Submit(), carried
     return decision, carried

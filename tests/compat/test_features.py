@@ -149,6 +149,8 @@ def test_the_other_repairs_go_on(name):
     held["loader"] = DataLoader(range(4))
     if name in torch_code.COMPILED.names:
         held["compiled"] = torch.compile(lambda x: x, backend="eager")
+    if name in torch_code.SCRIPTED.names:
+        held["scripted"] = torch.jit.script(torch.nn.ReLU())
     with lost(name):
         report = examine(held, repair=True).report
     assert "obj['lock']" in report.rebuilt

@@ -1,8 +1,8 @@
 """Whether a worker would find a module.
 
 The driver's own `sys.path` does not say, since workers lack what the driver added at run time. A
-module that is installed, or lies in a folder that Ray gives its workers, is surely found. For any
-other, we ask a worker or a new process.
+module that is installed is surely found. On one machine, so is a module in a folder that Ray gives
+its workers. For any other module, we ask a worker on each node, or a new process.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Workers:
     import_script: bool = False
     """Whether they get the script and the import path of this process, as spawned ones do."""
     get_it_in_config: bool = False
-    """Whether they load Tune's search space, which a `Tuner` copies before it can be repaired."""
+    """Whether they load Tune's search space, which is reported on as it is before any repair."""
     sent: set[str] = field(default_factory=set)
     """The packages that `repair` sends along as source."""
 
@@ -57,7 +57,8 @@ class Workers:
             return None
         if ray_core.is_connected():
             env = json.dumps(dict(self.runtime_env or {}), sort_keys=True, default=str)
-            return _worker_finds(package, env, ray_remote.current_job())
+            nodes = ray_workers.nodes_that_may_differ()
+            return _workers_find(package, env, nodes, ray_remote.current_job())
         return _new_process_finds(package)
 
 
@@ -76,6 +77,8 @@ def is_surely_found(module: str) -> bool:
         return True  # libraries give parts of themselves names that no finder knows
     if not (getattr(sys.modules[package], "__file__", None) or ".py").endswith(".py"):
         return True
+    if ray_workers.nodes_that_may_differ():
+        return False  # Ray gives workers the names of folders, and none of their files
     folders = ray_workers.added_folders()
     if author is Author.ADDED_LIBRARY:
         folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -98,8 +101,10 @@ def _is_test_module(module: str) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _worker_finds(package: str, runtime_env: str, _job: object) -> bool | None:
-    return ray_workers.worker_finds(package, json.loads(runtime_env))
+def _workers_find(
+    package: str, runtime_env: str, nodes: tuple[str, ...], _job: object
+) -> bool | None:
+    return ray_workers.workers_find(package, json.loads(runtime_env), nodes)
 
 
 @functools.lru_cache(maxsize=256)

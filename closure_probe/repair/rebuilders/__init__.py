@@ -1,32 +1,44 @@
-"""Rebuilders say how a worker can make an object anew. There is one module for each library.
+"""Decide how a worker can make an object anew. Read `rule.py` first.
 
-Each module's `REBUILDERS` is keyed by a class's importable name, so that no library is imported. A
-rebuilder returns a reduction, or None to leave the object to pickle. If it raises, the object
-counts as unpicklable, and so is left behind.
+There is one module for each library. Its `RULES` is keyed by a class's importable name, so that no
+library is imported. An object that a rule refuses counts as unpicklable, and so is left behind.
 """
 
 from __future__ import annotations
 
-import functools
+import os
+import pickle
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from closure_probe.capture.objects.importable import goes_by_name
 from closure_probe.capture.sizing import loading
+from closure_probe.capture.sizing.counter import count, pickled_size
+from closure_probe.capture.sizing.graph import Graph
+from closure_probe.capture.sizing.reducer import Reducer
 from closure_probe.compat.classes import by_loaded_class
+from closure_probe.display import printable, shorten
+from closure_probe.errors import describe_error
+from closure_probe.repair.deferred import loaded_here, source_of
 from closure_probe.repair.rebuilders import python_objects, torch_objects, tqdm_objects
-from closure_probe.repair.rebuilders.python_objects import Rebuilder
+from closure_probe.repair.rebuilders.rule import PYTHON_REDUCERS, Rule
 
 Repair = Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]] | None]
+Reduction = tuple[Any, ...]
 
-_BUILT_IN = {**python_objects.REBUILDERS, **torch_objects.REBUILDERS, **tqdm_objects.REBUILDERS}
+_BUILT_IN = {**python_objects.RULES, **torch_objects.RULES, **tqdm_objects.RULES}
+_LOOKS, _PAUSE_SECONDS = 10, 0.002
+_LARGEST_REPAIR = 10**5
 _registered: dict[type, Repair] = {}
 
 
 def register_repair(cls: type, repair: Repair) -> None:
     """Have `repair=True` rebuild instances of `cls`, and of its subclasses, in the worker.
 
-    `repair` takes an instance, and returns `(function, args)`: the worker calls the one with the
-    other. It returns None for an instance that can travel as it is.
+    `repair` takes an instance, and returns `(function, args)`: the worker calls `function(*args)`.
+    It returns None for an instance that can travel as it is.
     """
     if not isinstance(cls, type) or not callable(repair):
         raise TypeError(
@@ -36,40 +48,125 @@ def register_repair(cls: type, repair: Repair) -> None:
 
 
 class Rebuilders:
-    """The rebuilders for one submission. The nearest class that has one wins."""
+    """Applies the rules and the user's repairs to one submission. The nearest class wins.
+
+    An object is asked about in each pass, and the first answer stands for all.
+    """
 
     def __init__(self) -> None:
         self.met: dict[int, Any] = {}
         """By `id`, what has been rebuilt."""
+        self.refusals: dict[int, tuple[object, str]] = {}
+        """By `id`, what a rule has refused, with the reason."""
         self.faults: dict[type, Exception] = {}
         """What went wrong in users' own repairs."""
-        self._by_class = by_loaded_class(_BUILT_IN) | python_objects.for_unnamed_classes()
-        self._by_class |= torch_objects.for_unnamed_classes()
-        for cls, repair in _registered.items():
-            self._by_class[cls] = functools.partial(self._apply_users, repair)
-        self._resolved: dict[type, Rebuilder | None] = {}
-        self._answers: dict[int, tuple[object, tuple[Any, ...]]] = {}
+        self._by_class: dict[type, Rule | Repair] = {
+            **by_loaded_class(_BUILT_IN),
+            **python_objects.for_unnamed_classes(),
+            **torch_objects.for_unnamed_classes(),
+            **_registered,
+        }
+        self._resolved: dict[type, Rule | Repair | None] = {}
+        self._answers: dict[int, tuple[object, Reduction | None]] = {}
+        self._makers: dict[object, Any] = {}
+        self._plain = Reducer()
 
-    def cover(self, cls: type) -> Rebuilder | None:
-        """The rebuilder for instances of `cls`, if there is one."""
+    @property
+    def has_users_repairs(self) -> bool:
+        return not all(isinstance(self.cover(type(obj)), Rule) for obj in self.met.values())
+
+    def cover(self, cls: type) -> Rule | Repair | None:
+        """The rule or repair for instances of `cls`, if there is one."""
         if cls not in self._resolved:
             nearest = next((self._by_class[b] for b in cls.__mro__ if b in self._by_class), None)
             if nearest is None and loading.trips_over_getattr(cls):
-                nearest = python_objects.rebuild_wrapper
+                nearest = python_objects.WRAPPER
             self._resolved[cls] = nearest
         return self._resolved[cls]
 
-    def reduce(self, obj: Any) -> tuple[Any, ...] | None:
-        """An object is asked about in each pass, and the first answer stands for all."""
+    def reduce(self, obj: Any) -> Reduction | None:
+        """What rebuilds `obj`, or None to leave it to pickle. It raises if a rule refuses."""
+        if id(obj) not in self._answers and id(obj) not in self.refusals:
+            if isinstance(how := self.cover(type(obj)), Rule):
+                if how.applies(obj) and (how.is_always_needed or not self._ray_can_pickle(obj)):
+                    self._apply(how, obj)
+            elif how and (answer := self._apply_users(how, obj)):
+                self._answers[id(obj)] = obj, answer
+        if id(obj) in self.refusals:
+            raise pickle.PicklingError(self.refusals[id(obj)][1])
         if id(obj) not in self._answers:
-            rebuilder = self.cover(type(obj))
-            if rebuilder is None or (reduction := rebuilder(obj)) is None:
-                return None
-            self._answers[id(obj)] = obj, reduction
+            return None
         self.met[id(obj)] = obj
         return self._answers[id(obj)][1]
 
-    def _apply_users(self, repair: Repair, obj: object) -> tuple[Any, ...] | None:
+    def reduce_weak(self, ref: weakref.ref[Any]) -> Reduction:
+        """What rebuilds a weak reference. Only the `Plan` knows whether its target travels."""
+        reduction = "new_weak", (ref(), False)
+        return tuple(self._rebuilder(PYTHON_REDUCERS).loading("reduce_weak", reduction))
+
+    def reconsider(self) -> bool:
+        """Revise the answers that depend on other objects, now that all were met. Say if any did.
+
+        A busy thread holds a lock only briefly, so all held locks get a few more looks, together. A
+        scripted module that was met before its parent has to become a part of that parent.
+        """
+        held = [
+            obj for obj, _ in self.refusals.values() if self.cover(type(obj)) is python_objects.LOCK
+        ]
+        refused = len(self.refusals)
+        for _ in range(_LOOKS if held else 0):
+            time.sleep(_PAUSE_SECONDS)
+            for lock in held:
+                if id(lock) in self.refusals and not python_objects.is_held(lock):
+                    del self.refusals[id(lock)]
+                    self._rebuild(python_objects.LOCK, lock)
+        scripts = [
+            o for o in self.met.values() if self.cover(type(o)) is torch_objects.SCRIPT_MODULE
+        ]
+        for script in scripts:
+            del self._answers[id(script)]
+        return len(self.refusals) < refused or bool(scripts)
+
+    def difference(self, obj: object, graph: Graph) -> str:
+        """How the worker's `obj` differs by design, or nothing."""
+        rule = self.cover(type(obj))
+        return rule.difference(obj, graph) if isinstance(rule, Rule) else ""
+
+    def _ray_can_pickle(self, obj: object) -> bool:
+        """It may have been taught to, as `serve.ingress` teaches it to pickle locks."""
+        try:
+            count(obj, self._plain)
+        except Exception:
+            return False
+        return True
+
+    def _apply(self, rule: Rule, obj: Any) -> None:
+        try:
+            if reason := rule.obstacle(obj):
+                raise pickle.PicklingError(reason)
+            self._rebuild(rule, obj)
+        except pickle.PicklingError as refusal:
+            self.refusals[id(obj)] = obj, str(refusal)
+        except Exception as error:
+            cause = shorten(printable(" ".join(describe_error(error).split())), 160)
+            self.refusals[id(obj)] = obj, f"it cannot be rebuilt ({cause})"
+
+    def _rebuild(self, rule: Rule, obj: Any) -> None:
+        reduction = None
+        if rule.first:
+            reduction = self._rebuilder(rule.module).loading(rule.reducer, rule.first(obj))
+        elif rule.reducer:
+            reduction = self._rebuilder(rule.module).reduce(rule.reducer, obj)
+        self._answers[id(obj)] = obj, reduction
+
+    def _rebuilder(self, module: str) -> Any:
+        if module not in self._makers:
+            self._makers[module] = loaded_here("rebuilder")(
+                "Rebuilder", source_of(module), os.getpid()
+            )
+        return self._makers[module]
+
+    def _apply_users(self, repair: Repair, obj: object) -> Reduction | None:
         """What a user's repair returns. A fault in it is noted, since measuring would hide it."""
         try:
             answer = repair(obj)
@@ -78,4 +175,18 @@ class Rebuilders:
         except Exception as error:
             self.faults[type(obj)] = error
             raise
-        return None if answer is None else (answer[0], answer[1])
+        if answer is None:
+            return None
+        if type(obj) not in self._makers:
+            self._makers[type(obj)] = _sent_along(repair, type(obj))
+        maker = self._makers[type(obj)]
+        return (maker, (answer[0], *answer[1])) if maker else (answer[0], answer[1])
+
+
+def _sent_along(repair: Any, cls: type) -> Any:
+    """What has a worker pickle `cls` with `repair` too, or None if the repair cannot travel."""
+    if goes_by_name(repair):
+        repair = f"{repair.__module__}:{repair.__qualname__}"
+    elif (pickled_size(repair) or _LARGEST_REPAIR) >= _LARGEST_REPAIR:
+        return None
+    return loaded_here("rebuilder")("Registered", repair, cls.__name__)

@@ -3,137 +3,100 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import operator
-import pickle
-import pkgutil
+import io
+import re
 import sys
 import threading
-import time
 import types
-from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
 from closure_probe.capture.objects.pickling import PROTOCOL, pickles_its_own_way
 from closure_probe.capture.sizing import loading
+from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import python_threads
-from closure_probe.repair.deferred import Deferred
+from closure_probe.display import counted
+from closure_probe.repair.rebuilders import torch_objects
+from closure_probe.repair.rebuilders.rule import Rule
+from closure_probe.repair.worker import reducers
 
-Rebuilder = Callable[[Any], tuple[Any, ...] | None]
-
-_STREAMS = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
-_LOOKS, _PAUSE_SECONDS = 10, 0.002
-
-
-def rebuild_lock(lock: Any) -> tuple[Any, ...] | None:
-    """A new lock, unless this one is held.
-
-    A busy thread holds one briefly, so we look a few times.
-    """
-    for _ in range(_LOOKS):
-        if repr(lock).startswith("<unlocked"):  # before Python 3.14 an RLock has no `locked`
-            is_plain = type(lock) is type(threading.Lock())
-            return threading.Lock if is_plain else type(lock), ()
-        time.sleep(_PAUSE_SECONDS)
-    return None
+HELD = "it is held, and nothing in the worker would release it"
 
 
-def rebuild_event(event: threading.Event) -> tuple[Any, ...] | None:
-    """A new event, which is set if this one is. The threads that wait for it stay behind."""
-    if type(event) is not threading.Event:
-        return None
-    return threading.Event, (), event.is_set() or None, None, None, lambda new, _: new.set()
+def is_held(lock: Any) -> bool:
+    return not repr(lock).startswith("<unlocked")  # before Python 3.14 an RLock has no `locked`
 
 
-def rebuild_condition(condition: threading.Condition) -> tuple[Any, ...] | None:
-    if type(condition) is not threading.Condition:
-        return None
-    return threading.Condition, (vars(condition)["acquire"].__self__,)  # its lock's method
+def _if_awaited(condition: Any) -> str:
+    has_waiters = not re.search(r", 0\)>$", threading.Condition.__repr__(condition))
+    return "a thread waits on it, and no worker could wake that thread" * has_waiters
 
 
-def refuse_if_held(semaphore: threading.BoundedSemaphore) -> None:
-    """Leave a semaphore behind if a thread holds it. Any other pickles once its lock is rebuilt."""
-    if python_threads.may_be_held(semaphore):
-        refuse(semaphore)
+def _if_at_zero(semaphore: Any, graph: Graph) -> str:
+    return "is at zero, and your threads cannot release it" * python_threads.is_at_zero(semaphore)
 
 
-def refuse_if_pending(future: Any) -> None:
-    if not future.done():
-        refuse(future)
+def _if_filled(cached: Any, graph: Graph) -> str:
+    size = cached.cache_info().currsize
+    return f"starts with an empty cache, where yours has {counted(size, 'result')}" if size else ""
 
 
-def refuse(obj: object) -> None:
-    """Have `obj` left behind. With rebuilt locks a queue or thread would pickle, and then hang."""
-    if not pickles_its_own_way(type(obj)):
-        raise pickle.PicklingError("it belongs to this process's threads")
+def _pickles_plainly(obj: object) -> bool:
+    return not pickles_its_own_way(type(obj))
 
 
-def rebuild_module(module: types.ModuleType) -> tuple[Any, ...] | None:
-    """Import it in the worker.
-
-    Cloudpickle fails on module subclasses like `torch.backends.cudnn`.
-    """
-    name = module.__name__
-    if type(module) is types.ModuleType or pickles_its_own_way(type(module)):
-        return None
-    if sys.modules.get(name) is module:
-        return importlib.import_module, (name,)
-    return (pkgutil.resolve_name, (name,)) if pkgutil.resolve_name(name) is module else None
+def _is_wrapper(obj: Any) -> bool:
+    return loading.has_plain_state(obj.__reduce_ex__(PROTOCOL))
 
 
-def rebuild_stream(stream: object) -> tuple[Any, ...] | None:
-    name = next((name for name, each in _streams().items() if each is stream), None)
-    return (operator.attrgetter(name), (sys,)) if name else None
+LOCK = Rule("reduce_lock", obstacle=lambda lock: HELD * is_held(lock))
+WRAPPER = Rule("reduce_wrapper", applies=_is_wrapper, is_always_needed=True)
+"""For an object whose `__getattr__` fails while it is being loaded."""
+
+# With rebuilt locks a queue or a thread would pickle, and its copy would wait for ever.
+_OF_THREADS = Rule(applies=_pickles_plainly, obstacle=lambda _: "it belongs to your threads")
 
 
-def rebuild_cached(cached: Any) -> tuple[Any, ...] | None:
-    """The same function under an empty cache."""
-    if goes_by_name(cached):
-        return None
-    cache = Deferred(functools.partial(functools.lru_cache, **cached.cache_parameters()))
-    return cache, (cached.__wrapped__,), vars(cached).copy()
-
-
-def rebuild_exception(error: BaseException) -> tuple[Any, ...] | None:
-    if not loading.refuses_own_args(error):
-        return None
-    return functools.partial(type(error).__new__), (type(error), *error.args), vars(error).copy()
-
-
-def rebuild_wrapper(wrapper: Any) -> tuple[Any, ...] | None:
-    """Set the attributes directly, since `__getattr__` fails on a blank instance."""
-    reduction: tuple[Any, ...] = wrapper.__reduce_ex__(PROTOCOL)
-    if not loading.has_plain_state(reduction) or any(reduction[3:]):
-        return None
-    return *reduction, lambda obj, state: object.__getattribute__(obj, "__dict__").update(state)
-
-
-def _streams() -> dict[str, Any]:
-    streams = {name: stream for name in _STREAMS if (stream := getattr(sys, name)) is not None}
-    buffers = {f"{n}.buffer": s.buffer for n, s in streams.items() if hasattr(s, "buffer")}
-    return streams | buffers
-
-
-def for_unnamed_classes() -> dict[type, Rebuilder]:
-    """The rebuilders for classes that have no public name, or that are known only at run time."""
+def for_unnamed_classes() -> dict[type, Rule]:
+    """The rules for classes that have no public name, or that are known only at run time."""
+    cached = Rule(
+        "reduce_cached",
+        applies=lambda cached: not goes_by_name(cached),
+        difference=_if_filled,
+        is_always_needed=True,
+    )
+    stream = Rule("reduce_stream", applies=reducers.reduce_stream)
     return {
-        **dict.fromkeys(map(type, _streams().values()), rebuild_stream),
-        type(threading.Lock()): rebuild_lock,
-        type(threading.RLock()): rebuild_lock,
-        type(functools.cache(len)): rebuild_cached,
+        **dict.fromkeys(map(type, reducers.streams().values()), stream),
+        # A copy of what stands in for standard input would read nothing.
+        type(sys.stdin): stream._replace(is_always_needed=type(sys.stdin) is not io.TextIOWrapper),
+        type(threading.Lock()): LOCK,
+        type(threading.RLock()): LOCK,
+        type(functools.cache(len)): cached,
     }
 
 
-REBUILDERS: dict[str, Rebuilder] = {
-    "builtins.BaseException": rebuild_exception,
-    "concurrent.futures.Executor": refuse,
-    "concurrent.futures.Future": refuse_if_pending,
-    "queue.Queue": refuse,
-    "threading.Barrier": refuse,
-    "threading.BoundedSemaphore": refuse_if_held,
-    "threading.Condition": rebuild_condition,
-    "threading.Event": rebuild_event,
-    "threading.Thread": refuse,
-    "types.ModuleType": rebuild_module,
+RULES: dict[str, Rule] = {
+    "builtins.BaseException": Rule(
+        "reduce_exception", applies=loading.refuses_own_args, is_always_needed=True
+    ),
+    "concurrent.futures.Executor": _OF_THREADS,
+    "concurrent.futures.Future": _OF_THREADS._replace(
+        applies=lambda future: _pickles_plainly(future) and not future.done()
+    ),
+    "queue.Queue": _OF_THREADS,
+    "threading.Barrier": _OF_THREADS,
+    "threading.BoundedSemaphore": Rule(
+        applies=_pickles_plainly, obstacle=lambda each: HELD * python_threads.may_be_held(each)
+    ),
+    "threading.Condition": Rule(applies=_pickles_plainly, obstacle=_if_awaited),
+    "threading.Event": Rule("reduce_event", applies=_pickles_plainly),
+    "threading.Semaphore": Rule(difference=_if_at_zero),
+    "threading.Thread": _OF_THREADS,
+    # Cloudpickle knows only plain modules, and fails on the likes of `torch.backends.cudnn`.
+    "types.ModuleType": Rule(
+        "reduce_module",
+        applies=lambda module: type(module) is not types.ModuleType and _pickles_plainly(module),
+        difference=torch_objects.if_flags_changed,
+    ),
 }

@@ -1,108 +1,132 @@
-"""Loaders with live workers, compiled and scripted code, and operators."""
+"""Loaders with live workers, compiled and scripted code, operators, and `torch.backends`."""
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import io
-import pkgutil
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.capture.objects.describers.torch_objects import storages_of
 from closure_probe.capture.objects.importable import goes_by_name
-from closure_probe.capture.objects.pickling import PROTOCOL
+from closure_probe.capture.objects.pickling import pickles_its_own_way
+from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import torch_code
-from closure_probe.paths import Step
-from closure_probe.repair.deferred import Deferred
-from closure_probe.repair.rebuilders.python_objects import Rebuilder
-from closure_probe.repair.swaps import Swap, in_reduction
+from closure_probe.compat.classes import is_a
+from closure_probe.repair.rebuilders.rule import TORCH_REDUCERS, Rule
+
+_DEFAULT_FLAGS = {
+    "cuda.matmul.allow_tf32": False,
+    "cudnn.allow_tf32": True,
+    "cudnn.benchmark": False,
+    "cudnn.deterministic": False,
+    "cudnn.enabled": True,
+    "mkldnn.deterministic": False,
+    "mkldnn.enabled": True,
+}
 
 
-def rebuild_loader(loader: Any) -> tuple[Any, ...] | None:
-    """The loader as it was before its first epoch."""
-    iterator = vars(loader).get(torch_code.LOADERS_ITERATOR)
-    if not torch_code.LOADERS.works() or iterator is None:
-        return None
-    swap = Swap(Step("attribute", torch_code.LOADERS_ITERATOR), iterator, None)
-    return in_reduction(loader.__reduce_ex__(PROTOCOL), [swap])[0]
+def if_flags_changed(module: Any, graph: Graph) -> str:
+    changed = []
+    for flag, default in _DEFAULT_FLAGS.items():
+        if f"torch.backends.{flag}".startswith(f"{module.__name__}."):
+            with contextlib.suppress(AttributeError, RuntimeError):  # torch may refuse to tell
+                if operator.attrgetter(flag)(sys.modules["torch.backends"]) != default:
+                    changed.append(f"{flag} = {not default}")
+    return f"has the worker's own flags, without your {', '.join(changed)}" if changed else ""
 
 
-def rebuild_compiled(compiled: Any) -> tuple[Any, ...] | None:
-    """Compile the original again. Torch's own pickle of a module loses some of the options."""
+def _has_workers(loader: Any) -> bool:
+    is_plain = torch_code.LOADERS.works() and not pickles_its_own_way(type(loader))
+    return is_plain and vars(loader).get(torch_code.LOADERS_ITERATOR) is not None
+
+
+def _if_shuffled(loader: Any, graph: Graph) -> str:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+    is_in_order = is_a(sampler, "torch.utils.data.SequentialSampler")
+    if is_in_order or is_a(loader.dataset, "torch.utils.data.IterableDataset"):
+        return ""
+    return "starts new workers, so its next shuffle differs from the one that yours would make"
+
+
+def _compiled(compiled: Any) -> tuple[Any, ...]:
+    """Compile the original again, and keep the attributes that the user has set."""
     parts = torch_code.compiled_parts(compiled)
-    if parts is None or goes_by_name(compiled):
-        return None
+    assert parts is not None
     make_compiler, original = parts
-    return Deferred(make_compiler), (original,)
+    torchs = vars(make_compiler()(original)).keys() - getattr(original, "__dict__", {}).keys()
+    return "compile_again", parts, {k: v for k, v in vars(compiled).items() if k not in torchs}
 
 
-def rebuild_script_function(function: Any) -> tuple[Any, ...]:
-    """Save it and load it.
-
-    It loads as a module whose `forward` lacks the defaults, so add those.
-    """
-    parameters = function.schema.arguments
+def _scripted(function: Any) -> tuple[Any, ...]:
+    sys.modules["torch"].jit.save(function, file := io.BytesIO())
     defaults = {
         each.name: (position, each.default_value)
-        for position, each in enumerate(parameters)
+        for position, each in enumerate(function.schema.arguments)
         if each.has_default_value()
     }
-
-    def with_defaults(module: Any) -> Any:
-        """This travels by value."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            missing = {name: value for name, (at, value) in defaults.items() if at >= len(args)}
-            return module.forward(*args, **missing | kwargs)
-
-        return call if defaults else module.forward
-
-    return with_defaults, (Deferred(sys.modules["torch"].jit.load, _saved(function)),)
+    attributes = {k: v for k, v in vars(function).items() if not k.startswith("__")}
+    attributes = {k: v for k, v in attributes.items() if "torchdynamo" not in k}
+    return "load_function", (file.getvalue(), function.name, defaults), attributes
 
 
-def rebuild_script_module(module: Any) -> tuple[Any, ...]:
-    """Save its code, and pickle its tensors apart so that an optimizer still shares them."""
-    torch, skeleton = sys.modules["torch"], copy.deepcopy(module)
-    tensors = dict(module.named_parameters(remove_duplicate=False))
-    tensors.update(module.named_buffers(remove_duplicate=False))
-    assign = _assigner()
-    assign(skeleton, {name: torch.empty(0) for name in tensors})
-    return assign, (Deferred(torch.jit.load, _saved(skeleton)), tensors)
+def _if_constant_is_shared(script: Any, graph: Graph) -> str:
+    """Tracing makes a constant of any tensor that is no argument, parameter or buffer."""
+    if constants := set(_constants_of(script)) - {0}:
+        tensors = (each for each in graph.objects if is_a(each, "torch.Tensor"))
+        if not constants.isdisjoint(s.data_ptr() for each in tensors for s in storages_of(each)):
+            return "has its own copy of a tensor that it was traced with, and sees no change to it"
+    return ""
 
 
-def _assigner() -> Callable[[Any, dict[str, Any]], Any]:
-    def assign(module: Any, tensors: dict[str, Any]) -> Any:
-        """This travels by value."""
-        holders = dict(module.named_modules(remove_duplicate=False))
-        for name, tensor in tensors.items():
-            holder, _, attribute = name.rpartition(".")
-            setattr(holders[holder], attribute, tensor)
-        return module
-
-    return assign
+def _constants_of(script: Any) -> Iterator[int]:
+    with contextlib.suppress(AttributeError, RuntimeError):  # a module need not have a `forward`
+        code = script.graph
+        for node in code.findAllNodes("prim::Constant"):
+            if node.output().type().kind() == "TensorType":
+                yield from (each.data_ptr() for each in storages_of(node.output().toIValue()))
 
 
-def _saved(script: Any) -> Deferred:
-    sys.modules["torch"].jit.save(script, file := io.BytesIO())
-    return Deferred(io.BytesIO, file.getvalue())
-
-
-def rebuild_operator(operator: object) -> tuple[Any, ...]:
-    return pkgutil.resolve_name, (f"torch:ops.{operator}",)
-
-
-def for_unnamed_classes() -> dict[type, Rebuilder]:
-    """The rebuilders for `torch.ops.aten.add` and the like, whose classes have no public name."""
+def for_unnamed_classes() -> dict[type, Rule]:
+    """The rules for `torch.ops.aten.add` and the like, whose classes have no public name."""
     if (torch := sys.modules.get("torch")) is None:
         return {}
     examples = torch.ops.aten.add, torch.ops.aten.add.Tensor
-    return dict.fromkeys(map(type, examples), rebuild_operator)
+    return dict.fromkeys(map(type, examples), Rule("reduce_operator"))
 
 
-REBUILDERS: dict[str, Rebuilder] = {
-    "torch.jit.ScriptFunction": rebuild_script_function,
-    "torch.jit.ScriptModule": rebuild_script_module,
-    "torch.utils.data.DataLoader": rebuild_loader,
-    "types.FunctionType": rebuild_compiled,
-    torch_code.COMPILED_MODULE: rebuild_compiled,
+SCRIPT_MODULE = Rule(
+    "reduce_script_module",
+    TORCH_REDUCERS,
+    applies=lambda module: torch_code.SCRIPTED.works(),
+    difference=_if_constant_is_shared,
+)
+
+RULES: dict[str, Rule] = {
+    "torch.jit.ScriptFunction": Rule(
+        "reduce_function", TORCH_REDUCERS, first=_scripted, difference=_if_constant_is_shared
+    ),
+    "torch.jit.ScriptModule": SCRIPT_MODULE,
+    "torch.utils.data.DataLoader": Rule(
+        "reduce_loader",
+        TORCH_REDUCERS,
+        _has_workers,
+        difference=_if_shuffled,
+        is_always_needed=True,
+    ),
+    torch_code.COMPILED_MODULE: Rule(
+        applies=torch_code.has_own_hooks,
+        difference=lambda *_: (
+            "lacks the hooks that were added after torch.compile, as on plain Ray"
+        ),
+        is_always_needed=True,
+    ),
+    "types.FunctionType": Rule(
+        "reduce_function",
+        TORCH_REDUCERS,
+        applies=lambda each: torch_code.compiled_parts(each) and not goes_by_name(each),
+        first=_compiled,
+    ),
 }

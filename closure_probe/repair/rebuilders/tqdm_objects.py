@@ -1,32 +1,25 @@
-"""Progress bars."""
+"""Progress bars. One goes on from its count, and is drawn on the worker's standard error."""
 
 from __future__ import annotations
 
-import functools
-import sys
 from typing import Any
 
-from closure_probe.repair.deferred import Deferred
-from closure_probe.repair.rebuilders.python_objects import Rebuilder
-
-_WIDGETS = ("container", "disp", "displayed")
-
-
-def rebuild_bar(bar: Any) -> tuple[Any, ...] | None:
-    """The same bar at the same count, drawn on the worker's standard error."""
-    state, cls = vars(bar).copy(), type(bar)
-    if "fp" not in state:
-        return None  # it was made disabled
-    plain = sys.modules["tqdm.std"].tqdm
-    if "container" in state:  # a notebook's
-        cls, state = plain, {k: v for k, v in state.items() if k not in _WIDGETS}
-        state.update(gui=False, ncols=None)
-    stream = Deferred(getattr, sys, "stderr")
-    state.update(fp=stream, sp=Deferred(plain.status_printer, stream))
-    state.update(last_print_t=state["start_t"] - 0.001)  # not drawn yet, so unused it stays silent
-    if state["dynamic_miniters"]:
-        state.update(miniters=0)  # and its first update is drawn
-    return functools.partial(cls.__new__), (cls,), state
+from closure_probe.capture.sizing.graph import Graph
+from closure_probe.repair.rebuilders.rule import Rule
+from closure_probe.repair.worker import reducers
 
 
-REBUILDERS: dict[str, Rebuilder] = {"tqdm.std.tqdm": rebuild_bar}
+def _if_drawn_elsewhere(bar: Any, graph: Graph) -> str:
+    is_on_stream = any(bar.fp == stream for stream in reducers.streams().values())
+    if is_on_stream and "container" not in vars(bar):
+        return ""
+    return "is a plain bar on the worker's standard error, and not where yours is drawn"
+
+
+RULES: dict[str, Rule] = {
+    "tqdm.std.tqdm": Rule(
+        "reduce_bar",
+        applies=lambda bar: "fp" in vars(bar),  # a disabled bar has none
+        difference=_if_drawn_elsewhere,
+    )
+}

@@ -1,0 +1,30 @@
+"""What `repair` does with the instances of one class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from closure_probe.capture.sizing.graph import Graph
+
+PYTHON_REDUCERS = "closure_probe.repair.worker.reducers"
+TORCH_REDUCERS = "closure_probe.compat.torch_reducers"
+
+
+class Rule(NamedTuple):
+    """A rule either carries all of an object's state, or names the difference, or refuses."""
+
+    reducer: str = ""
+    """The function that pickles it, here and again in a worker. Without one, pickle does."""
+    module: str = PYTHON_REDUCERS
+    """Where that function is. The module travels as text."""
+    applies: Callable[[Any], object] = lambda obj: True
+    """Whether the rule is for this instance."""
+    obstacle: Callable[[Any], str] = lambda obj: ""
+    """Why it has to be left behind, in words that follow "because". Empty if it does not."""
+    difference: Callable[[Any, Graph], str] = lambda obj, graph: ""
+    """How the worker's object differs by design, in words that follow its path. Empty if not."""
+    first: Callable[[Any], tuple[Any, ...]] | None = None
+    """What pickles it here, if `reducer` can only pickle the worker's object."""
+    is_always_needed: bool = False
+    """Whether the rule holds even if Ray can pickle the object, as when loading it would fail."""
