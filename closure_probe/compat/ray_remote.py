@@ -50,6 +50,12 @@ PACKING = names.Feature(
 )
 NAMES = (SUBMIT_TASK, SUBMIT_ACTOR, *NEEDED_TO_MEASURE, *PACKING.names)
 
+_RAYS_HELPERS = frozenset(
+    {"ActorLocationTracker", "AutoscalingCoordinatorActor", "AutoscalingRequester", "MemActor"}
+    | {"ShuffleFileServer", "StatsActor", "StatsSummaryActor", "UsageCollectionActor"}
+    | {"PlacementGroupCleaner", "TrainStateActor"}
+)
+"""The detached actors that Data and Train start under the user's job. They only keep records."""
 _CLIENT_KEY = "__ray_client_mode_key__"
 
 
@@ -209,7 +215,8 @@ def job_may_outlive_process() -> bool:
         return True
     job = ray_core.worker().current_job_id.hex()
     detached = (actor for actor in actors().values() if actor["IsDetached"])
-    return any(actor["JobID"] == job and actor["State"] != "DEAD" for actor in detached)
+    live = (actor for actor in detached if actor["JobID"] == job and actor["State"] != "DEAD")
+    return any(actor["ActorClassName"].lstrip("_") not in _RAYS_HELPERS for actor in live)
 
 
 def connection_held() -> Any:
