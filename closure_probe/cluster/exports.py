@@ -11,12 +11,14 @@ from typing import Any
 
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.cluster.entry_point import exported_route
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import envelope, with_worker_code
 from closure_probe.cluster.keeper import Lease
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker.resize_note import make_annotator
+from closure_probe.cluster.worker.ticket import load_task
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
+from closure_probe.repair.deferred import Deferred
 from closure_probe.report.wording import remedy
 from closure_probe.submission.decision import Enclose, Offload, Pack, decide
 from closure_probe.submission.route import Route
@@ -100,6 +102,8 @@ class _Nested:
         else:
             payload.put(code, substitute, pins_refs=True)
             ticket = payload.ticket(copy_on_write=shares)
+            if not ray_remote.is_actor_class(remote):
+                ticket = with_worker_code(Deferred(load_task, ticket))
         ray_remote.export(remote, state, ticket, make_annotator(copy_on_write=shares))
 
     def _reduce(self, held: Any) -> tuple[Any, ...] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 from collections.abc import Sequence
@@ -29,17 +30,41 @@ class Ticket(NamedTuple):
 
 def redeem(*fields: Any) -> Any:
     """Fetch the payload for a ticket's fields, and rebuild the object."""
+    ticket = Ticket(*fields)
+    plain = _archived(ticket) or _fetched(ticket)
+    return unpack(plain, ticket.if_no_gpu, store_holders() if ticket.copy_on_write else ())
+
+
+def _fetched(ticket: Ticket, tries_left: int = 2) -> Any:
     import ray
 
-    ticket = Ticket(*fields)
-    plain = _archived(ticket)
-    if plain is None:
-        try:
-            plain, _ = ray.get(pickle.loads(ticket.ref))
-        except ray.exceptions.ObjectLostError as error:
-            if (plain := _archived(ticket)) is None:  # it may have moved there just now
-                raise RuntimeError(ticket.if_gone) from error
-    return unpack(plain, ticket.if_no_gpu, store_holders() if ticket.copy_on_write else ())
+    try:
+        return ray.get(pickle.loads(ticket.ref))[0]
+    except ray.exceptions.ObjectFetchTimedOutError:
+        if not tries_left:
+            raise
+        return _fetched(ticket, tries_left - 1)
+    except ray.exceptions.ObjectLostError as error:
+        if (plain := _archived(ticket)) is None:  # it may have moved there just now
+            raise RuntimeError(ticket.if_gone) from error
+        return plain
+
+
+def load_task(pickled: bytes) -> Any:
+    """Load a task's function. If that fails, return a function that tries again at each call.
+
+    Ray would keep the error, and raise it for every later task on this worker.
+    """
+    with contextlib.suppress(Exception):
+        return pickle.loads(pickled)
+    loaded: list[Any] = []
+
+    def load_and_call(*args: Any, **kwargs: Any) -> Any:
+        if not loaded:
+            loaded.append(pickle.loads(pickled))
+        return loaded[0](*args, **kwargs)
+
+    return load_and_call
 
 
 def unpack(plain: Any, if_no_gpu: str, share_with: Sequence[int] = ()) -> Any:
