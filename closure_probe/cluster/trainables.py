@@ -67,11 +67,14 @@ def prepared(
 
 
 def _stand_in(real: type, decision: Pack, payload: Payload | None) -> type:
+    loads_late = decision.examination.plan.has_users_repairs
     if payload is None:
-        return make_stand_in(real, envelope(real, decision), copy_on_write=False)
+        ticket = envelope(real, decision)
+        return make_stand_in(real, ticket, copy_on_write=False, loads_late=loads_late)
     shares = decision.settings.copy_on_write
     payload.put(real, pins_refs=False)
-    stand_in = make_stand_in(real, payload.ticket(copy_on_write=shares), copy_on_write=shares)
+    ticket = payload.ticket(copy_on_write=shares)
+    stand_in = make_stand_in(real, ticket, copy_on_write=shares, loads_late=loads_late)
     payload.announce()
     return stand_in
 

@@ -14,6 +14,9 @@ from closure_probe.compat.ray_core import is_connected
 TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainable"
 """Where a new `Tuner` pickles its trainable, only to see whether it can. No hook runs sooner."""
 
+TUNER_FIT = "ray.tune.impl.tuner_internal:TunerInternal.fit"
+"""Where a `Tuner` deep-copies its `param_space`, which no public attribute gives us before that."""
+
 PARAMETERS = Feature(
     "list or check the values of an earlier tune.with_parameters",
     (
@@ -35,7 +38,7 @@ PACKING = Feature(
         "ray.experimental.internal_kv:_internal_kv_put",
     ),
 )
-NAMES = (TUNER_VALIDATION, *PARAMETERS.names, *PACKING.names)
+NAMES = (TUNER_VALIDATION, TUNER_FIT, *PARAMETERS.names, *PACKING.names)
 
 _WRAPPER_MODULES = ("ray.tune.trainable.util", "ray.tune.trainable.function_trainable")
 _PICKLED_REF_BYTES = 200
@@ -165,6 +168,18 @@ def registered_meanwhile(name: str, trainable: Any) -> Iterator[None]:
             internal_kv._internal_kv_put(key, pickled, overwrite=True)
 
 
+RUN_FUNCTION = "_trainable_func"
+"""The method in which the class of a function trainable calls the function, on its own thread."""
+
+
+def is_plain_function_class(cls: type) -> bool:
+    """Whether `cls` is a function trainable's class, and sets up and steps as Tune's own does."""
+    from ray.tune.trainable import FunctionTrainable
+
+    methods = "__init__", "setup", "step", "reset", "cleanup"
+    return all(getattr(cls, name) is getattr(FunctionTrainable, name) for name in methods)
+
+
 def working_methods(cls: type) -> tuple[str, ...]:
     """The methods in which a trainable class runs the user's code, in the order of their calls."""
-    return ("_trainable_func",) if hasattr(cls, "_trainable_func") else ("setup", "step")
+    return (RUN_FUNCTION,) if hasattr(cls, RUN_FUNCTION) else ("setup", "step")

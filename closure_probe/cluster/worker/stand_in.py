@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.cluster.worker.resize_note import make_annotator
+from closure_probe.compat import ray_tune
 from closure_probe.submission.session import SESSION
 
 
@@ -26,8 +27,14 @@ def original_of(obj: Any) -> Any:
     return SESSION.originals.get(obj._closure_probe_token) if is_stand_in(obj) else None
 
 
-def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
-    """A small class that behaves as `real` does. `ticket` is a pickle that loads as `real`."""
+def make_stand_in(
+    real: Any, ticket: bytes, *, copy_on_write: bool, loads_late: bool = False
+) -> type:
+    """A small class that behaves as `real` does. `ticket` is a pickle that loads as `real`.
+
+    Tune runs a function trainable on a new thread for each trial. With `loads_late`, each trial
+    loads the function on that thread, which an object such as a SQLite connection needs.
+    """
     from ray.tune.trainable import FunctionTrainable, Trainable
 
     token, name = uuid.uuid4().hex, real.__name__
@@ -35,6 +42,7 @@ def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
     base = FunctionTrainable if issubclass(real, FunctionTrainable) else Trainable
     methods, class_methods, attributes = _members(real, base)
     annotate = make_annotator(copy_on_write=copy_on_write)
+    run_function = ray_tune.RUN_FUNCTION
     redeemed: list[Any] = []
 
     def real_class() -> Any:
@@ -87,9 +95,19 @@ def make_stand_in(real: Any, ticket: bytes, *, copy_on_write: bool) -> type:
                 raise AttributeError(f"type object {name!r} has no attribute {attribute!r}")
             return getattr(real_class(), attribute)
 
+    def load_and_run(self: Any, *args: Any) -> Any:
+        try:
+            return getattr(pickle.loads(ticket), run_function)(self, *args)
+        except RuntimeError as error:
+            annotate(error)
+            raise
+
     members: dict[str, Any] = {method: forwarder(method) for method in methods}
+    members.update(__init__=__init__, __getattr__=__getattr__)
+    if loads_late and ray_tune.is_plain_function_class(real):
+        members = {run_function: load_and_run}
     members.update({method: class_forwarder(method) for method in class_methods})
-    members.update(__init__=__init__, __getattr__=__getattr__, _closure_probe_token=token)
+    members.update(_closure_probe_token=token)
     members.update(__module__=real.__module__, __qualname__=real.__qualname__, __doc__=real.__doc__)
     if real.__repr__ is not object.__repr__:  # Ray labels an actor's output with it
         members.update(__repr__=__repr__)
