@@ -3,36 +3,45 @@
 Tune copies a trial's config into each result and each of its files. So under `repair` it gets a
 label in place of each value that is heavy, or that needs repairing. To Tune that is one more opaque
 object, which its searchers and schedulers pass on as they would have passed the value.
+
+Values that share objects move together, light ones too. `shared_parts` keeps what they share.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from closure_probe import paths
 from closure_probe.advice.param_space import HEAVY_BYTES
-from closure_probe.capture.sizing.counter import pickled_size
+from closure_probe.capture.objects.wrappers import carrier
+from closure_probe.cluster import shared_parts
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.search_spaces import Rewriter, is_plain
+from closure_probe.cluster.shared_parts import Objects, Owners, Parts
 from closure_probe.cluster.worker import labels
 from closure_probe.compat import ray_core, ray_tune
-from closure_probe.compat.classes import is_a
 from closure_probe.paths import Path
 from closure_probe.sizes import format_size
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Offload, Pack
 from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
-from closure_probe.submission.values import decide_on_value
+from closure_probe.submission.values import decide_on_values
 from closure_probe.tree import Wording
 
 _ROUTE = Route("config value", Wording("This is one value in its param_space.", ""))
-_PLAIN = (int, float, bool, type(None))
-_SECTIONS = (dict, list, tuple)
-_MOST_KEYS = 256  # a longer dict is data, and no section of a config
+
+
+def may_move_values(trainable: Any) -> bool:
+    """Whether the settings in force move values out of the config of `trainable`."""
+    terms = SESSION.terms_for(trainable)
+    settings = terms.settings if terms and not ray_core.is_client() else None
+    is_wanted = bool(settings and settings.repair and settings.on_oversize == "offload")
+    return is_wanted and not ray_tune.PACKING.why_lost()
 
 
 class MovedValues:
@@ -42,22 +51,36 @@ class MovedValues:
         self._until_done = until_done
         self._values: dict[str, Any] = {}
         self._tickets: dict[str, bytes] = {}
-        self._labels: dict[int, Any] = {}
+        self._labels: dict[int, Any] = {}  # by the `id` of each value
+        self._groups: list[tuple[list[str], Objects]] = []
+        """The paths of values that moved together, and what they hold. Only samplers need this."""
         self._make_label = labels.label_class()
         self._swap = labels.swapper()
 
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def applies_to(self, trainable: Any) -> bool:
-        terms = SESSION.terms_for(trainable)
-        settings = terms.settings if terms and not ray_core.is_client() else None
-        return bool(settings and settings.repair and settings.on_oversize == "offload")
-
     def out_of(self, config: dict[Any, Any], trainable: Any) -> dict[Any, Any]:
         """A copy of `config` with labels in it, or `config` itself if nothing moves."""
-        light: dict[Any, Any] = self._section(config, paths.PARAM_SPACE, trainable)
-        return light if self else config
+        found: dict[int, tuple[str, Any]] = {}
+        samplers: list[Any] = []
+        Rewriter(
+            lambda path, value: found.setdefault(id(value), (str(path), value)),
+            lambda path, sampler: samplers.append(sampler),
+        ).section(config)
+        values, could_share = dict(found.values()), len(found) > 1 or bool(samplers)
+        held = shared_parts.objects_in_each(values if could_share else {})
+        owners = shared_parts.owners_of_shared(held)
+        for group in shared_parts.connected(values, set(owners.values())):
+            objects = {key: obj for path in group for key, obj in held.get(path, {}).items()}
+            parts = Parts({key: obj for key, obj in objects.items() if key in owners}, owners)
+            if self._move({path: values[path] for path in group}, parts, trainable) and samplers:
+                self._groups.append((group, objects))
+        if not self:
+            return config
+        rewriter = Rewriter(lambda _, value: self._labels.get(id(value), value), self._sampler)
+        light: dict[Any, Any] = rewriter.section(config)
+        return light
 
     def configured(self, real: type) -> type:
         """The subclass of a trainable class that gets the values back."""
@@ -72,83 +95,80 @@ class MovedValues:
                 result["config"] = self._with_values(result["config"])
 
     def _with_values(self, config: Any) -> Any:
-        return self._swap(config, lambda each: self._values.get(labels.path_of(each), each))
+        def value_of(each: Any) -> Any:
+            path = labels.path_of(each)
+            return getattr(each, "carried", self._values).get(path, each) if path else each
 
-    def _lighten(self, value: Any, path: Path, trainable: Any) -> Any:
-        if type(value) in _PLAIN or (type(value) is str and len(value) < HEAVY_BYTES):
-            return value
-        if _is_domain(value):
-            return self._domain(value, path, trainable)
-        if _has_search(value) or _is_section(value):
-            return self._section(value, path, trainable)
-        if id(value) not in self._labels:
-            self._labels[id(value)] = self._move(value, path, trainable)
-        return self._labels[id(value)]
+        return self._swap(config, value_of)
 
-    def _section(self, section: Any, path: Path, trainable: Any) -> Any:
-        if not isinstance(section, dict):
-            return type(section)(self._each(section, path, trainable))
-        light = section.copy()
-        for key, value in section.items():
-            below = path / paths.item(key)
-            is_grid = key == "grid_search" and type(value) in (list, tuple)
-            light[key] = (self._each if is_grid else self._lighten)(value, below, trainable)
-        return light
+    def _sampler(self, path: Path, sample: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the function of a `sample_from`, so that it sees values and not labels."""
 
-    def _each(self, values: Iterable[Any], path: Path, trainable: Any) -> list[Any]:
-        return [self._lighten(v, path / paths.item(n), trainable) for n, v in enumerate(values)]
+        def sampler(*spec: Any) -> Any:
+            result = sample(*map(self._with_values, spec))
+            if is_plain(result) or id(result) in self._labels:
+                return self._labels.get(id(result), result)
+            return self._with_what_it_shares(str(path), result, spec)
 
-    def _domain(self, domain: Any, path: Path, trainable: Any) -> Any:
-        light = copy.copy(domain)
-        if ray_tune.is_choice(domain):
-            light.categories = self._each(
-                domain.categories, path / paths.attribute("categories"), trainable
-            )
-        elif ray_tune.stays_on_driver(domain):
-            light.func = lambda *spec: domain.func(*map(self._with_values, spec))
-        return light
+        return sampler
 
-    def _move(self, value: Any, path: Path, trainable: Any) -> Any:
-        """The label for `value`, or `value` itself if it is to stay."""
-        decision, carried = decide_on_value(path, value, _ROUTE, trainable, moves_from=HEAVY_BYTES)
+    def _with_what_it_shares(self, path: str, result: Any, spec: Any) -> Any:
+        """`result`, or a label that carries it together with the moved values that it refers to.
+
+        Ray then pickles all of those with the config, so an optimizer that was made for a moved
+        model still has that model's weights.
+        """
+        present, objects = set[str](), shared_parts.objects_in(result)
+
+        def note(each: Any) -> Any:
+            present.add(labels.path_of(each))
+            return each
+
+        self._swap(spec, note)
+        tied = (group for group, held in self._groups if shared_parts.share_anything(objects, held))
+        if not (paths := present.intersection(each for group in tied for each in group)):
+            return result
+        label = self._make_label(path, type(result).__name__)
+        label.carried = {path: result, **{each: self._values[each] for each in paths}}
+        return label
+
+    def _move(self, values: dict[str, Any], parts: Parts, trainable: Any) -> bool:
+        """Pack a group of values and give each a label, or return False if they are to stay."""
+        decision, _ = decide_on_values(values, _ROUTE, trainable, moves_from=HEAVY_BYTES)
         if not isinstance(decision, Pack):
-            return value
+            return False
+        report, payloads, tickets = decision.report, list[Payload](), {}
         try:
-            self._tickets[str(path)] = self._ticket(carried, decision)
+            for path, value in values.items():
+                its_own = _referring(decision, parts, frozenset([path]))
+                tickets[path] = self._ticket(carrier({path: value}), its_own, payloads)
+            for owners, part in parts.complete_ones():
+                its_own = _referring(decision, parts, owners)
+                tickets[shared_parts.name_of_part(owners)] = self._ticket(part, its_own, payloads)
         except Exception as error:
-            failures.pass_unmoved(error, decision.report, _ROUTE)
-            return value
-        self._values[str(path)] = value
-        size = format_size(decision.report.total_bytes)
-        return self._make_label(str(path), f"{type(value).__name__}, {size}")
-
-    def _ticket(self, carried: Any, decision: Pack) -> bytes:
-        if not isinstance(decision, Offload):
-            return envelope(carried, decision)
-        ray_tune.auto_init()
-        payload = self._until_done.enter_context(contextlib.closing(Payload(decision)))
-        payload.put(carried, pins_refs=False)
-        payload.announce()
-        return payload.ticket(copy_on_write=decision.settings.copy_on_write)
-
-
-def _is_domain(value: object) -> bool:
-    return is_a(value, "ray.tune.search.sample.Domain")
-
-
-def _has_search(value: Any) -> bool:
-    """Whether a container has something inside that Tune is to choose."""
-    if not isinstance(value, dict) and type(value) not in _SECTIONS:
-        return _is_domain(value)
-    if isinstance(value, dict) and "grid_search" in value:
+            failures.pass_unmoved(error, report, _ROUTE)
+            return False
+        if payloads:
+            Payload.announce(*payloads)
+        self._tickets.update(tickets)
+        self._values.update(values)
+        for path, value in values.items():
+            size = report[path].bytes if len(values) > 1 and path in report else report.total_bytes
+            what = f"{type(value).__name__}, {format_size(size)}"
+            self._labels[id(value)] = self._make_label(path, what)
         return True
-    items = value.values() if isinstance(value, dict) else value
-    return not set(map(type, items)) <= {*_PLAIN, str} and any(map(_has_search, items))
+
+    def _ticket(self, obj: Any, decision: Pack, payloads: list[Payload]) -> bytes:
+        if not isinstance(decision, Offload):
+            return envelope(obj, decision)
+        ray_tune.auto_init()
+        payloads.append(self._until_done.enter_context(contextlib.closing(Payload(decision))))
+        payloads[-1].put(obj, pins_refs=False)
+        return payloads[-1].ticket(copy_on_write=decision.settings.copy_on_write)
 
 
-def _is_section(value: Any) -> bool:
-    """Whether to move only the heavy values in a dict, because the rest of it is light."""
-    if type(value) is not dict or len(value) > _MOST_KEYS:
-        return False
-    sizes = (pickled_size(each) or 0 for each in value.values() if type(each) not in _PLAIN)
-    return sum(size for size in sizes if size < HEAVY_BYTES) < HEAVY_BYTES
+def _referring(decision: Pack, parts: Parts, inside: Owners) -> Pack:
+    """The decision for one value or part, whose pickle only refers to what more values share."""
+    plan = copy.copy(decision.examination.plan)
+    plan.twins = plan.twins | parts.references_from(inside)
+    return dataclasses.replace(decision, examination=decision.examination._replace(plan=plan))

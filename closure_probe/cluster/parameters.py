@@ -7,14 +7,13 @@ import operator
 import pickle
 from typing import Any
 
-from closure_probe import paths
 from closure_probe.capture.objects.wrappers import layers
 from closure_probe.cluster.envelope import envelope
 from closure_probe.compat import ray_core, ray_store, ray_tune
 from closure_probe.repair.deferred import Deferred
 from closure_probe.submission.decision import Pack
 from closure_probe.submission.route import Route
-from closure_probe.submission.values import decide_on_value
+from closure_probe.submission.values import decide_on_values
 from closure_probe.tree import Wording
 
 _WORDING = Wording("This is a value that it was given through tune.with_parameters.", "")
@@ -28,9 +27,7 @@ def prepared(name: str, value: object, trainable: Any) -> object:
     if ray_store.is_ref(value) or type(value) is Deferred:
         return value
     route = Route("parameter", _WORDING, is_stored=True, can_enclose=not ray_core.is_client())
-    decision, carried = decide_on_value(
-        paths.variable(name), value, route, trainable, moves_from=math.inf
-    )
+    decision, carried = decide_on_values({name: value}, route, trainable, moves_from=math.inf)
     if not isinstance(decision, Pack):
         return value
     loaded = Deferred(pickle.loads, envelope(carried, decision))

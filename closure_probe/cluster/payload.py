@@ -58,9 +58,10 @@ class Payload:
             raise _does_not_fit(parcel.nbytes, self._decision.report) from error
         self._stored_bytes, self._gpu_bytes = parcel.nbytes, parcel.gpu_bytes()
 
-    def announce(self) -> None:
-        """Log what moved, once nothing more can go wrong."""
-        notices.log_moved(self._decision.report, self._stored_bytes, *self._gpu_bytes)
+    def announce(self, *others: Payload) -> None:
+        """Log what moved, once nothing more can go wrong. `others` have the rest of its report."""
+        sizes = ((each._stored_bytes, *each._gpu_bytes) for each in (self, *others))
+        notices.log_moved(self._decision.report, *map(sum, zip(*sizes, strict=True)))
 
     def ticket(self, *, copy_on_write: bool) -> bytes:
         """A pickle that loads as the object. It does not keep the object stored."""

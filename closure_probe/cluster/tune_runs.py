@@ -7,7 +7,7 @@ import copy
 from typing import Any
 
 from closure_probe.cluster import parameters, trainables
-from closure_probe.cluster.configs import MovedValues
+from closure_probe.cluster.configs import MovedValues, may_move_values
 from closure_probe.cluster.entry_point import exported_route
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
 from closure_probe.compat import ray_tune
@@ -29,7 +29,7 @@ class Run:
         self._options, self._until_done = options, until_done
         self._can_pack = not ray_tune.PACKING.why_lost()
         # Tune knows a trainable by its name, so two experiments could not get different values.
-        self._may_move_values = self._can_pack and count == 1
+        self._is_alone = count == 1
         self.moved = MovedValues(until_done)
 
     def prepare(self, given: Any) -> Any:
@@ -85,7 +85,7 @@ class Run:
             What makes the subclass that fetches those values again, or None if none is needed.
         """
         parameters.check_unflushed(trainable)
-        if not (self._may_move_values and self.moved.applies_to(trainable)):
+        if not (self._is_alone and may_move_values(trainable)):
             return None
         if isinstance(options.get("config"), dict):
             options["config"] = self.moved.out_of(options["config"], trainable)

@@ -120,7 +120,7 @@ def _report(remote: Any, name: str, value: object) -> None:
     terms, code = SESSION.terms_for(remote), layers(remote)[-1]
     if terms is None or terms.settings is None:
         return
-    report = examine_under(terms.settings, carrier(name, value), _ROUTE).report
+    report = examine_under(terms.settings, carrier({name: value}), _ROUTE).report
     finding = Finding(
         CODE,
         name,

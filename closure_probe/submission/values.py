@@ -8,7 +8,6 @@ from typing import Any
 
 from closure_probe.advice import FATAL_CODES
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of
-from closure_probe.paths import Path
 from closure_probe.submission import failures, notices
 from closure_probe.submission.decision import (
     Decision,
@@ -22,18 +21,18 @@ from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
 
 
-def decide_on_value(
-    path: Path, value: object, route: Route, owner: Any, *, moves_from: float
+def decide_on_values(
+    values: dict[str, Any], route: Route, owner: Any, *, moves_from: float
 ) -> tuple[Decision, Callable[[], dict[str, Any]]]:
-    """Decide on a value that the trainable `owner` will be given.
+    """Decide on values, by path, that the trainable `owner` will be given together.
 
-    No budget applies. The value is offloaded if it takes `moves_from` bytes or more, and the
+    No budget applies. They are offloaded if they take `moves_from` bytes or more, and the
     listeners get a report only if something has to be done.
 
     Returns:
-        The decision, and the function that was measured: it captures the value under `path`.
+        The decision, and the function that was measured: calling it returns `values`.
     """
-    carried, terms = carrier(str(path), value), SESSION.terms_for(owner)
+    carried, terms = carrier(values), SESSION.terms_for(owner)
     if terms is None or terms.settings is None:
         return Submit(), carried
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+from collections.abc import Mapping
 from typing import Any
 
 from closure_probe.compat import ray_remote, ray_tune
@@ -53,12 +54,9 @@ def is_forwarder(obj: object) -> bool:
     return type(obj) is types.FunctionType and obj.__code__.co_name == "probed_trainable"
 
 
-def carrier(path: str, value: object) -> functools.partial[dict[str, Any]]:
-    """Wrap `value` in a `partial`, so that reports call it `path` when it is measured or packed.
-
-    Calling the result gives `{path: value}`.
-    """
-    return functools.partial(lambda **given: given, **{path: value})
+def carrier(values: Mapping[str, object]) -> functools.partial[dict[str, Any]]:
+    """Wrap values in a `partial`, so that reports call each by its key. Calling it returns them."""
+    return functools.partial(lambda **given: given, **values)
 
 
 def call_method(obj: object) -> types.FunctionType | None:

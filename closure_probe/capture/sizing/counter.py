@@ -74,6 +74,10 @@ class DryPickler:
         """Count objects as written already. `memo` has the slot and the object for each `id`."""
         self._pickler.memo = memo
 
+    def written(self) -> dict[int, Any]:
+        """By `id`, each object that has been pickled, other than numbers and None."""
+        return {key: obj for key, (_, obj) in self._pickler.memo.copy().items()}
+
     def dump(self, obj: object) -> None:
         """Pickle `obj`. What an earlier call wrote is only referred to."""
         try:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
+import threading
 from collections.abc import Callable
 from typing import Any
+
+from closure_probe.compat import ray_tune
 
 
 def label_class() -> type:
@@ -64,33 +68,56 @@ def swapper() -> Callable[[Any, Callable[[Any], Any]], Any]:
 def configured_class(real: Any, tickets: dict[str, bytes], *, asks_for_resources: bool) -> type:
     """A subclass of `real` whose config has the values, and whose results have the labels.
 
-    `tickets[path]` is a pickle of a function that returns `{path: value}`.
+    `tickets[path]` is a pickle of a function that returns `{path: value}`. The other tickets load
+    as lists of the objects that several values share.
     """
-    from ray.tune.trainable import FunctionTrainable, Trainable
+    from ray.tune.trainable import Trainable
 
-    swap, labels_module = swapper(), __name__
-    is_function = issubclass(real, FunctionTrainable)  # its `setup` ignores the config
-    is_early = real.__init__ is not Trainable.__init__  # the user's own may read it
+    swap, labels_module, run_function = swapper(), __name__, ray_tune.RUN_FUNCTION
+    is_early = real.__init__ is not Trainable.__init__  # the user's own may read the config
 
     def with_values(config: Any, labels: dict[int, Any]) -> Any:
         """Put the values into `config`. `labels` gains the label of each, by the value's `id`."""
         values: dict[str, Any] = {}
+        load_part = functools.cache(lambda name: pickle.loads(tickets[name]))
+
+        def note_carried(label: Any) -> Any:
+            if type(label).__module__ == labels_module:
+                values.update(getattr(label, "carried", {}))
+            return label
 
         def fetch(label: Any) -> Any:
             if type(label).__module__ != labels_module:
                 return label
-            path = label.closure_probe_path
-            if path not in tickets:
-                raise RuntimeError(
-                    f"closure_probe moved {path} out of this experiment's files. To restore the "
-                    "experiment, give it the same param_space again."
-                )
-            if path not in values:
+            if (path := label.closure_probe_path) not in values:
+                if path not in tickets:
+                    raise RuntimeError(
+                        f"closure_probe moved {path} out of this experiment's files. To restore "
+                        "the experiment, give it the same param_space again."
+                    )
                 values[path] = pickle.loads(tickets[path])()[path]
-                labels[id(values[path])] = label, values[path]
+            labels[id(values[path])] = label, values[path]
             return values[path]
 
-        return swap(config, fetch)
+        thread = vars(threading.current_thread())
+        thread["closure_probe_get_shared"] = lambda name, position: load_part(name)[position]
+        try:
+            return swap(swap(config, note_carried), fetch)
+        finally:
+            del thread["closure_probe_get_shared"]
+
+    def with_labels(metrics: Any, labels: dict[int, Any]) -> Any:
+        if "config" in metrics:
+            metrics["config"] = swap(metrics["config"], lambda v: labels.get(id(v), (v,))[0])
+        return metrics
+
+    def run(self: Any, config: Any) -> Any:
+        """A function gets its values on its own thread, which a SQLite connection needs."""
+        labels: dict[int, Any] = {}
+        plainly = functools.partial(type(self).get_auto_filled_metrics, self)
+        self.get_auto_filled_metrics = lambda *a, **k: with_labels(plainly(*a, **k), labels)
+        self.config = with_values(config, labels)
+        return getattr(real, run_function)(self, self.config)
 
     def __init__(self: Any, config: Any = None, *args: Any, **kwargs: Any) -> None:
         self._closure_probe_labels = labels = {}  # type: ignore[var-annotated]
@@ -99,26 +126,23 @@ def configured_class(real: Any, tickets: dict[str, bytes], *, asks_for_resources
     def setup(self: Any, config: Any) -> Any:
         """Tune gives this a deep copy, which costs nothing while the labels are still in it."""
         self.config = with_values(self.config, self._closure_probe_labels)
-        return real.setup(self, config if is_function else with_values(config, {}))
+        return real.setup(self, with_values(config, {}))
 
     def reset(self: Any, new_config: Any, *args: Any, **kwargs: Any) -> Any:
         self._closure_probe_labels = labels = {}  # type: ignore[var-annotated]
         return real.reset(self, with_values(new_config, labels), *args, **kwargs)
 
     def get_auto_filled_metrics(self: Any, *args: Any, **kwargs: Any) -> Any:
-        metrics, labels = (
-            real.get_auto_filled_metrics(self, *args, **kwargs),
-            self._closure_probe_labels,
-        )
-        if "config" in metrics:
-            metrics["config"] = swap(metrics["config"], lambda v: labels.get(id(v), (v,))[0])
-        return metrics
+        metrics = real.get_auto_filled_metrics(self, *args, **kwargs)
+        return with_labels(metrics, self._closure_probe_labels)
 
     def default_resource_request(cls: type, config: Any) -> Any:
         return real.default_resource_request(with_values(config, {}))
 
     methods = __init__, setup, reset, get_auto_filled_metrics
     members: dict[str, Any] = {method.__name__: method for method in methods}
+    if ray_tune.is_plain_function_class(real):
+        members = {run_function: run}
     if asks_for_resources:
         members["default_resource_request"] = classmethod(default_resource_request)
     members["__module__"] = real.__module__
