@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import pickle
 from typing import Any
 
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.late_code import LateCode
 from closure_probe.cluster.worker import proxies
 from closure_probe.compat import ray_core, ray_libraries
+from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.report.wording import remedy
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Enclose, decide
 from closure_probe.submission.route import Route
+from closure_probe.submission.session import SESSION
 from closure_probe.tree import Wording
 
 TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
@@ -60,7 +64,7 @@ def _fit(fit: Any, trainer: Any, /, route: Route = _TRAINING_LOOP) -> Any:
     if pickled := _enclosed(loop, beside, route):
         # Train's own records and callbacks keep the settings, and the loop brings all of it.
         shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
-        proxy = proxies.training_loop(loop, pickled, [*beside])
+        proxy = proxies.training_loop(loop, functools.partial(pickle.loads, pickled), [*beside])
         trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
     return fit(trainer)
 
@@ -72,8 +76,8 @@ def _fit(fit: Any, trainer: Any, /, route: Route = _TRAINING_LOOP) -> Any:
 def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any) -> Any:
     beside = {name: options[name] for name in _MAP_ARGUMENTS if options.get(name) is not None}
     route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
-    if pickled := _enclosed(fn, beside, route):
-        fn = proxies.map_function(fn, pickled, [*beside])
+    if fetch := _taken_later(fn, beside, route):
+        fn = proxies.map_function(fn, fetch, [*beside])
         options = {name: value for name, value in options.items() if name not in beside}
     return apply(dataset, fn, *args, **options)
 
@@ -81,8 +85,8 @@ def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any
 @DATA.intercepts("ray.data.dataset:Dataset.add_column")
 def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **options: Any) -> Any:
     route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
-    if pickled := _enclosed(fn, {}, route):
-        fn = proxies.function(fn, pickled)
+    if fetch := _taken_later(fn, {}, route):
+        fn = proxies.function(fn, fetch)
     return add(dataset, col, fn, *args, **options)
 
 
@@ -104,3 +108,23 @@ def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> bytes | None:
     except Exception as error:
         failures.pass_unmoved(error, decision.report, route)
         return None
+
+
+def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | None:
+    """Report on a function that Ray Data will pickle only when the dataset runs.
+
+    The result stands for the code and the data `beside` it. It is None if Ray can take them as is.
+    """
+    terms = SESSION.terms_for(code)
+    if terms is None or not callable(code) or ray_core.is_rays_own(code):
+        return None
+    both, settings = functools.partial(code, **beside) if beside else code, terms.settings
+    try:
+        decision = decide(both, route, owner=code)
+    except UnpicklableCaptureError:
+        if settings is None or settings.on_oversize == "raise":
+            raise
+        return LateCode(both, route, settings, None)  # it may pickle by then
+    if isinstance(decision, Enclose):
+        return LateCode(both, route, decision.settings, decision.report)
+    return LateCode(both, route, settings, None) if settings and settings.changes_pickle else None

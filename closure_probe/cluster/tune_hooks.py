@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import pickle
 from typing import Any
 
 from closure_probe.capture.sizing.counter import pickled_size
-from closure_probe.cluster import parameters, trainables
+from closure_probe.cluster import configs, parameters, search_spaces, trainables
 from closure_probe.cluster.entry_point import (
     GRPC_LIMIT,
     LARGEST_MESSAGE,
@@ -88,6 +90,22 @@ def _validate(validate: Any, tuner: Any, /, trainable: Any, *args: Any, **option
     return validate(tuner, trainable, *args, **options)
 
 
+@TUNE.intercepts(ray_tune.TUNER_FIT)
+def _fit(fit: Any, tuner: Any, /) -> Any:
+    """Under `repair`, have a `Tuner` pass the user's own values on to `tune.run`.
+
+    Its deep copy would fail on a lock, and would part a scripted model from its optimizer.
+    """
+    space = getattr(tuner, "param_space", None)
+    if not isinstance(space, dict) or not configs.may_move_values(tuner.trainable):
+        return fit(tuner)
+    tuner.param_space = search_spaces.uncopied(space)
+    try:
+        return fit(tuner)
+    finally:
+        tuner.param_space = space
+
+
 @TUNE.intercepts("ray.tune.tuner:Tuner.__init__")
 def _construct(construct: Any, tuner: Any, /, trainable: Any = None, **options: Any) -> Any:
     """Decide early under Ray Client, where a new `Tuner` uploads its trainable at once."""
@@ -122,7 +140,8 @@ def _register_env(register: Any, /, name: str, env_creator: Any) -> Any:
     if callable(env_creator) and not ray_core.is_rays_own(env_creator):
         route = dataclasses.replace(_ENVIRONMENT, can_enclose=not ray_core.is_client())
         if isinstance(decision := decide(env_creator, route), Enclose):
-            env_creator = proxies.function(env_creator, envelope(env_creator, decision))
+            fetch = functools.partial(pickle.loads, envelope(env_creator, decision))
+            env_creator = proxies.function(env_creator, fetch)
     return register(name, env_creator)
 
 

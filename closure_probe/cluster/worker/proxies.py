@@ -1,31 +1,33 @@
 """What Ray's libraries get in place of repaired code.
 
-They unpickle and pickle code again on its way, which a rebuilt lock would not survive. So a proxy
-holds our pickle as bytes, and loads it where it is first called. If data goes with the code, such
-as `fn_kwargs`, the pickle is of a `partial` that has it under those names.
+They unpickle and pickle code again on its way, in processes that never run it. So a proxy fetches
+the code where it is first called. If data goes with the code, such as `fn_kwargs`, what is fetched
+is a `partial` that has the data under those names.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import layers, name_of
 from closure_probe.cluster.worker.forwarder import forwarder
 
+Fetch = Callable[[], Any]
+"""Returns the code, as by unpickling it."""
 
-def function(code: Any, pickled: bytes) -> Any:
+
+def function(code: Any, fetch: Fetch) -> Any:
     """A function that does what `code` does."""
-    load = _loader(pickled, ())
+    load = _loader(fetch, ())
     return _named_like(code, forwarder(lambda *args, **kwargs: load()[0](*args, **kwargs), code))
 
 
-def training_loop(loop: Any, pickled: bytes, beside: Sequence[str]) -> Any:
+def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
     """A loop that brings its own config, where the pickle has one."""
-    load = _loader(pickled, beside)
+    load = _loader(fetch, beside)
     parameters = inspect.signature(loop).parameters.values()
     variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
     takes_config = any(p.default is p.empty and p.kind not in variadic for p in parameters)
@@ -37,9 +39,9 @@ def training_loop(loop: Any, pickled: bytes, beside: Sequence[str]) -> Any:
     return _named_like(loop, run)
 
 
-def map_function(fn: Any, pickled: bytes, beside: Sequence[str]) -> Any:
+def map_function(fn: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
     """A function or class for Ray Data that brings its own arguments."""
-    load = _loader(pickled, beside)
+    load = _loader(fetch, beside)
 
     def call(real: Any, item: Any) -> Any:
         _, data = load()
@@ -57,13 +59,13 @@ def map_function(fn: Any, pickled: bytes, beside: Sequence[str]) -> Any:
     return type(fn.__name__, (), {"__init__": __init__, "__call__": method})
 
 
-def _loader(pickled: bytes, beside: Sequence[str]) -> Callable[[], tuple[Any, dict[str, Any]]]:
+def _loader(fetch: Fetch, beside: Sequence[str]) -> Callable[[], tuple[Any, dict[str, Any]]]:
     """A function that returns the code and the data beside it, which it loads once."""
     loaded: list[tuple[Any, dict[str, Any]]] = []
 
     def load() -> tuple[Any, dict[str, Any]]:
         if not loaded:
-            code, data = pickle.loads(pickled), {}
+            code, data = fetch(), {}
             if beside:  # a `partial` of the user's has merged with ours
                 own = code.keywords.copy()
                 data = {name: own.pop(name) for name in beside}
