@@ -37,9 +37,12 @@ def activate():
 
 
 def _built(torch, compiler):
-    """The folder for the import path. It is called site-packages, so traces see a library there."""
-    sources = sorted([*HERE.glob("native/*"), *HERE.glob("site/*.py"), torch / "version.py"])
-    key = hashlib.sha256(b"".join([bytes(torch), *map(Path.read_bytes, sources)])).hexdigest()
+    """The folder for the import path. It is called site-packages, so traces see a library there.
+
+    It serves every environment that has this build of torch, as it holds no path to any.
+    """
+    sources = [*sorted([*HERE.glob("native/*"), *HERE.glob("site/*.py")]), torch / "version.py"]
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
     site = BUILDS / key[:16] / "site-packages"
     if not site.exists():
         site.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +50,7 @@ def _built(torch, compiler):
         shutil.copytree(HERE / "site", scratch, dirs_exist_ok=True)
         command = [compiler, "-std=c++20", "-shared", "-fPIC", "-w", f"-I{torch / 'include'}"]
         command += [HERE / "native" / "library.cpp", "-o", scratch / "devices.so"]
-        command += [f"-L{torch / 'lib'}", f"-Wl,-rpath,{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
+        command += [f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
         subprocess.run(command, check=True)
         scratch.rename(site)
     return site

@@ -15,6 +15,8 @@ _PROPERTIES = types.SimpleNamespace(total_memory=CAPACITY, multi_processor_count
 @functools.cache
 def native():
     """The compiled half. Loading it registers the devices, which has to precede torch's import."""
+    [torch] = importlib.machinery.PathFinder.find_spec("torch").submodule_search_locations
+    ctypes.CDLL(os.path.join(torch, "lib", "libtorch_cpu.so"))  # what devices.so links to
     library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "devices.so"), os.RTLD_GLOBAL)
     for counter in (library.allocated_bytes, library.reserved_bytes, library.peak_bytes):
         counter.restype = ctypes.c_size_t
