@@ -8,6 +8,7 @@ import textwrap
 
 import local_ray
 import pytest
+import ray_head
 import simulated_cuda
 from hypothesis import HealthCheck, settings
 
@@ -96,19 +97,23 @@ def hooks_in_place():
     ]
 
 
+@pytest.fixture(scope="session")
+def ray_address():
+    """Where this pytest process's Ray, with two CPUs, listens."""
+    with ray_head.started(num_gpus=2 if is_simulated() else None) as address:
+        yield address
+
+
 @pytest.fixture(scope="module")
-def cluster():
-    """A Ray with two CPUs, for all of a module's tests."""
+def cluster(ray_address):
+    """A job of its own on that Ray, for all of a module's tests, with nothing stored yet."""
     import ray
     from ray import tune
 
-    options = {"include_dashboard": False, "object_store_memory": 2**30, "log_to_driver": False}
-    ray.init(num_cpus=2, num_gpus=2 if is_simulated() else None, **options)
-    with pytest.MonkeyPatch.context() as patch:
+    with ray_head.joined(ray_address), pytest.MonkeyPatch.context() as patch:
         if not hasattr(tune, "RunConfig"):  # Ray 2.10 has it only in Train
             patch.setattr(tune, "RunConfig", ray.train.RunConfig, raising=False)
         yield
-    ray.shutdown()
 
 
 @pytest.fixture

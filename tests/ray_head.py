@@ -1,0 +1,47 @@
+"""One Ray for many modules of tests, as starting it takes longer than most of them do.
+
+Another process starts and owns it. So a module can join as a new job and leave again, which ends
+the job's workers and frees its objects. Between such modules, pytest is not connected to Ray.
+"""
+
+import contextlib
+import subprocess
+import sys
+
+_OWNER = """
+import sys, ray
+
+options = {{"include_dashboard": False, "object_store_memory": 2**30, "log_to_driver": False}}
+ray.init(num_cpus=2, num_gpus={num_gpus}, **options)
+print("address", ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def started(num_gpus):
+    """Give the address of a new Ray. It ends when its owner's input closes, even if pytest dies."""
+    command = [sys.executable, "-c", _OWNER.format(num_gpus=num_gpus)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as owner:
+        said = next((line for line in owner.stdout if line.startswith("address ")), None)
+        assert said, "Ray did not start"
+        yield said.split()[1]
+        owner.communicate()
+
+
+@contextlib.contextmanager
+def joined(address):
+    """Be a job on that Ray. It starts with an empty store, and leaves no named actor behind."""
+    import ray
+    from helpers import eventually, stored_mib
+
+    ray.init(address, log_to_driver=False)
+    try:
+        assert eventually(lambda: stored_mib() < 1), "an earlier job left objects in the store"
+        yield
+        for actor in ray.util.list_named_actors(all_namespaces=True):  # Data and Train detach some
+            with contextlib.suppress(ValueError):  # it has ended since
+                ray.kill(ray.get_actor(**actor))
+    finally:
+        ray.shutdown()
