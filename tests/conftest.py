@@ -117,6 +117,12 @@ def cluster(ray_address):
 
 
 @pytest.fixture
+def running_ray(ray_address, monkeypatch):
+    """The test's scripts join that Ray when they connect, and do not start their own."""
+    monkeypatch.setenv("RAY_ADDRESS", ray_address)
+
+
+@pytest.fixture
 def script(tmp_path):
     """Run source as `__main__` in a new process, where nothing is probed and Ray is not started."""
 

@@ -39,7 +39,7 @@ def with_marks(page):
 
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])
-def test_the_snippets_run(page, script, tmp_path):
+def test_the_snippets_run(page, script, running_ray, tmp_path):
     source = WHAT_THE_README_ASSUMES if page.name == "README.md" else ""
     for block in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", block):

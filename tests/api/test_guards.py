@@ -173,7 +173,7 @@ def test_the_signature_of_run_stays():
         assert inspect.signature(tune.run) == before
 
 
-def test_leaving_restores_ray_exactly_and_a_guard_can_come_before_init(script):
+def test_leaving_restores_ray_exactly_and_a_guard_can_come_before_init(script, running_ray):
     script("""
         import contextlib, numpy as np, ray, closure_probe as cp
         from ray import tune

@@ -308,7 +308,7 @@ def test_an_unknown_path_suggests_a_near_one():
         cp.measure(Learner().train)["self.fishr"]
 
 
-def test_parameters_are_not_counted_before_or_after_ray_starts(script):
+def test_parameters_are_not_counted_before_or_after_ray_starts(script, running_ray):
     script("""
         import numpy as np, ray, closure_probe as cp
         from ray import tune
@@ -316,7 +316,7 @@ def test_parameters_are_not_counted_before_or_after_ray_starts(script):
         train = tune.with_parameters(lambda config, data: None, data=np.zeros(10**6))
         before = cp.measure(train)
         assert not ray.is_initialized()
-        ray.init(num_cpus=1, include_dashboard=False)
+        ray.init()
         after = cp.measure(train)
         assert after.total_bytes == len(ray.cloudpickle.dumps(train)) < 5000
         assert abs(before.total_bytes - after.total_bytes) < 500

@@ -94,12 +94,12 @@ def test_run_is_as_python_would_run_it(cli, tmp_path, target):
     assert (ours.stdout, ours.stderr) == (plain.stdout, "")
 
 
-def test_run_rescues_an_unchanged_script_and_saves_its_report(cli, tmp_path):
+def test_run_rescues_an_unchanged_script_and_saves_its_report(cli, running_ray, tmp_path):
     train = """
         import numpy as np, ray
         from ray import tune
 
-        ray.init(num_cpus=2, include_dashboard=False)
+        ray.init()
         data = np.ones(110 * 2**17)
         analysis = tune.run(lambda config: {"n": data.sum()}, num_samples=2)
         assert [trial.last_result["n"] for trial in analysis.trials] == [len(data)] * 2

@@ -53,7 +53,7 @@ def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script)
     """)
 
 
-def test_workers_do_not_need_closure_probe(script, tmp_path):
+def test_workers_do_not_need_closure_probe(script, running_ray, tmp_path):
     venv.create(tmp_path / "bare")
     paths = sysconfig.get_paths(vars={"base": tmp_path / "bare", "platbase": tmp_path / "bare"})
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
@@ -63,7 +63,7 @@ def test_workers_do_not_need_closure_probe(script, tmp_path):
         import importlib.util, sys, ray, torch, closure_probe as cp
         from ray import tune
 
-        ray.init(num_cpus=1, include_dashboard=False, runtime_env={"py_executable": sys.argv[1]})
+        ray.init(runtime_env={"py_executable": sys.argv[1]})
         data = torch.ones(2**23)
 
         @cp.probe
@@ -126,7 +126,7 @@ RESTORABLE = """
             if sys.argv[2] == "start" and result["training_iteration"] == 2:
                 os.kill(os.getpid(), signal.SIGINT)
 
-    ray.init(num_cpus=1, include_dashboard=False)
+    ray.init(include_dashboard=False)
     trainable = cp.probe(train) if how == "probe" else train
     with cp.guard() if how == "guard" else contextlib.nullcontext():
         if phase == "start":
@@ -145,8 +145,8 @@ RESTORABLE = """
 
 
 @pytest.mark.parametrize("how", ["guard", "probe"])
-def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, how):
-    script(RESTORABLE, how, "start")
+def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, ray_address, how):
+    script(RESTORABLE, how, "start", env={"RAY_ADDRESS": ray_address})
     script(RESTORABLE, how, "restore")
 
 
