@@ -43,6 +43,12 @@ def pytest_configure(config):
         config.stash[NO_GPU] = obstacle
 
 
+def pytest_collection_finish():
+    """Spare each later `gc.collect()` a walk through all of torch and Ray."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip(f"needs a GPU: {item.config.stash[NO_GPU]}")
