@@ -1,11 +1,13 @@
 """Shared by the tests. Trainables must not use any of it: workers cannot import this module."""
 
+import gc
 import time
 
 import numpy as np
 
 import closure_probe as cp
 from closure_probe.measuring.examination import examine
+from closure_probe.submission.session import SESSION
 from closure_probe.transport.packer import pack
 
 try:
@@ -83,3 +85,19 @@ def eventually(condition, seconds=20):
             return False
         time.sleep(0.1)
     return True
+
+
+def let_unneeded_payloads_go():
+    """Wait until the library has freed each task's and actor's payload that it takes for unneeded.
+
+    It looks at the payloads in order, so that is when it lets go of one that was submitted last.
+    """
+    import ray
+
+    if SESSION.leases:
+        task = ray.remote(num_cpus=0)(lambda: 0)
+        with cp.guard(0):
+            ray.get(task.remote())
+        last = SESSION.leases[-1]
+        del task
+        assert eventually(lambda: gc.collect() is None or last not in SESSION.leases)

@@ -8,13 +8,12 @@ import concurrent.futures
 import gc
 import os
 import random
-import time
 import uuid
 
 import numpy as np
 import pytest
 import ray
-from helpers import eventually
+from helpers import eventually, let_unneeded_payloads_go
 
 import closure_probe as cp
 
@@ -146,7 +145,7 @@ class Program:
         gc.collect()
 
     def idle(self, a, b, c):
-        time.sleep(0.6)  # long enough for a payload to be freed
+        let_unneeded_payloads_go()
 
 
 def pick(things, number):

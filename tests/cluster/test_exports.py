@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 import threading
-import time
 
 import pytest
 import ray
@@ -137,10 +136,14 @@ FIRST_DRIVER = """
 """
 
 
+def latest_job():
+    return max(ray._private.state.jobs(), key=lambda job: job["StartTime"])
+
+
 @pytest.mark.parametrize(("mib", "waits", "expected"), [(11, "", [1, 7]), (110, "yes", [1, 2])])
 def test_a_detached_actor_serves_the_next_driver(script, mib, waits, expected):
     script(FIRST_DRIVER, ray.get_runtime_context().gcs_address, f"server {mib}", mib, waits)
-    time.sleep(3)
+    assert eventually(lambda: latest_job()["IsDead"])
     server = ray.get_actor(f"server {mib}", namespace="shared")
     try:
         assert ray.get(server.two.remote(), timeout=60) == expected

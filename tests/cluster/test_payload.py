@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+WITH_HELPERS = {"PYTHONPATH": str(Path(__file__).parents[1])}
+
 
 def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script):
     script("""
@@ -218,8 +220,9 @@ def test_where_the_disk_is_full_too_ray_gets_what_it_accepts_and_the_rest_is_ref
 
 
 def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
-    script("""
-        import gc, time, numpy as np, ray, closure_probe as cp
+    source = """
+        import gc, numpy as np, ray, closure_probe as cp
+        from helpers import eventually, stored_mib
         from ray.cluster_utils import Cluster
 
         head = {"num_cpus": 0, "include_dashboard": False}
@@ -232,24 +235,25 @@ def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
                 result = ray.remote(lambda: data + 1).remote()
             ray.wait([result], fetch_local=False)
             gc.collect()
-            time.sleep(2)
+            assert eventually(lambda: stored_mib() < 17)  # only the result is left
             cluster.remove_node(first)
             cluster.add_node(num_cpus=1)
             assert ray.get(result, timeout=120)[0] == 2
         finally:
             ray.shutdown()
             cluster.shutdown()
-    """)
+    """
+    script(source, env=WITH_HELPERS)
 
 
 @pytest.mark.slow
 def test_with_rays_zero_copy_flag_all_promises_hold(script):
     source = """
-        import gc, resource, time, ray, torch, closure_probe as cp
+        import gc, resource, ray, torch, closure_probe as cp
+        from helpers import eventually, stored_mib
         from ray import tune
-        from ray._private import internal_api
 
-        context = ray.init(num_cpus=1, include_dashboard=False)
+        ray.init(num_cpus=1, include_dashboard=False)
         ray.put(0)
         rnn, base = torch.nn.LSTM(64, 64), torch.ones(2**15, 2**10)
         flat = torch.nn.utils.parameters_to_vector(rnn.parameters()).detach()
@@ -283,8 +287,6 @@ def test_with_rays_zero_copy_flag_all_promises_hold(script):
             trials = tune.run(train, num_samples=2).trials
         assert [trial.last_result["score"] for trial in trials] == [(expected, True)] * 2
         assert base.min() == 1
-        time.sleep(3)
-        state = internal_api.get_state_from_address(context.address_info["gcs_address"])
-        assert internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used < 2**20
+        assert eventually(lambda: stored_mib() < 1)
     """
-    script(source, env={"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"})
+    script(source, env={**WITH_HELPERS, "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"})

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import ray
-from helpers import eventually, numbers, stored_mib
+from helpers import eventually, let_unneeded_payloads_go, numbers, stored_mib
 
 import closure_probe as cp
 
@@ -91,7 +91,7 @@ def test_the_payload_outlives_the_function_while_a_task_is_pending(tmp_path):
     with cp.guard():
         pending = make_task(20).remote(3, gate.remote())
     gc.collect()
-    time.sleep(1)
+    let_unneeded_payloads_go()
     assert stored_mib() > 19
     (tmp_path / "open").touch()
     assert ray.get(pending) == 3
@@ -103,7 +103,7 @@ def test_an_actor_restarts_after_its_class_is_gone():
         actor = make_actor(20).options(max_restarts=1, max_task_retries=1).remote()
     assert ray.get(actor.get.remote(1)) == 2
     gc.collect()
-    time.sleep(1)
+    let_unneeded_payloads_go()
     with pytest.raises(ray.exceptions.RayActorError):
         ray.get(actor.die.options(max_task_retries=0).remote())
     assert ray.get(actor.get.options(max_task_retries=-1).remote(1)) == 2
