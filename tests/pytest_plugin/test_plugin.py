@@ -26,7 +26,8 @@ def run(pytester, monkeypatch):
 
     def run(tests, *args, extra=""):
         pytester.makepyfile(test_it=MODEL.format(extra=extra) + tests)
-        return pytester.runpytest_subprocess("-p", "closure_probe", *args)
+        # Or pytest rewrites the assertions of the whole library, in every run.
+        return pytester.runpytest_subprocess("-p", "closure_probe", "--assert=plain", *args)
 
     return run
 
