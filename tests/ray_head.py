@@ -36,6 +36,9 @@ def joined(address):
     import ray
     from helpers import eventually, stored_mib
 
+    # Tune keeps what `with_parameters` got in earlier tests, to store it at the next `ray.init`.
+    on_init = ray._private.worker._post_init_hooks
+    on_init[:] = [hook for hook in on_init if "_ParameterRegistry" not in repr(hook)]
     ray.init(address, log_to_driver=False)
     try:
         assert eventually(lambda: stored_mib() < 1), "an earlier job left objects in the store"
