@@ -13,6 +13,7 @@ import sys, ray
 
 options = {{"include_dashboard": False, "object_store_memory": 2**30, "log_to_driver": False}}
 ray.init(num_cpus=2, num_gpus={num_gpus}, **options)
+ray._private.worker._global_node.kill_log_monitor()  # it polls every past worker's log files
 print("address", ray.get_runtime_context().gcs_address, flush=True)
 sys.stdin.read()
 """
