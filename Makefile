@@ -7,27 +7,31 @@ TORCH ?= torch==2.13.0
 
 BIN := $(abspath $(VENV))/bin
 LOCAL := $(BIN)/python docs/examples/local_ray.py $(BIN)/python
+IN_PARALLEL := $(LOCAL) -m pytest -n 2 --dist worksteal
 GPU_PYTHON := $(or $(CUDA_PYTHON),$(BIN)/python)
 ON_GPU := PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) docs/examples/local_ray.py $(GPU_PYTHON)
 FETCH := $(BIN)/hf download --include '*.json' --include '*.txt' --include model.safetensors
 # Collecting the others would need packages that a bare machine lacks.
 CUDA_TESTS := $(shell grep -rlE 'mark\.cuda|def test.*\bdevice\b' tests --include 'test_*.py')
 
-.PHONY: demo test test-all integrations matrix cuda lint docs bench clean
+.PHONY: demo test test-slow test-all integrations matrix cuda lint docs bench clean
 .SECONDARY:
 
 demo: $(VENV)/.demo
 	$(LOCAL) docs/examples/continual_learning.py
 
 # Two processes that each spin a thread for every core take several times as long.
-test: export OMP_NUM_THREADS = 1
-test: $(VENV)/.test
-	$(LOCAL) -m pytest -m "not slow and not cuda" -n 2 --dist loadfile
-	$(LOCAL) -m pytest -m "not slow and cuda" -n 2 --dist loadfile --simulated-cuda $(CUDA_TESTS)
+test test-slow: export OMP_NUM_THREADS = 1
+# The tests start hundreds of processes, and each would compile the library anew.
+test test-slow: export PYTHONDONTWRITEBYTECODE =
 
-test-all: $(VENV)/.test
-	$(LOCAL) -m pytest -m "not integration and not cuda"
-	$(LOCAL) -m pytest -m "not integration and cuda" --simulated-cuda
+test: WHICH = not slow
+test-slow: WHICH = slow and not integration
+test test-slow: $(VENV)/.test
+	$(IN_PARALLEL) -m "$(WHICH) and not cuda"
+	$(IN_PARALLEL) -m "$(WHICH) and cuda" --simulated-cuda $(CUDA_TESTS)
+
+test-all: test test-slow
 
 # The tests run without a network, so the models are fetched first.
 integrations: $(VENV)/.integrations
