@@ -113,6 +113,7 @@ def test_the_log_says_what_is_staged_and_what_a_workers_gpu_needs(cluster, caplo
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_two_trials_with_half_a_gpu_each(cluster):
     weights = torch.ones(MIB).cuda()
 

@@ -181,7 +181,7 @@ def run_and_list_leftovers(steps):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in range(40)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 1)) for n in range(40)]
 )
 def test_a_guard_changes_no_result_and_leaves_no_more_in_the_store(cluster, seed):
     expected, leftovers = run_and_list_leftovers(steps_from(seed))

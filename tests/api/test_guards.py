@@ -72,6 +72,7 @@ def test_no_budget_lets_through_what_ray_would_count_twice():
     assert guard.reports[0].budget_bytes < 50 * 10**6
 
 
+@pytest.mark.slow
 def test_the_largest_trainable_that_is_let_through_does_run():
     with cp.guard("1GB", "raise") as guard:
         with pytest.raises(cp.ClosureTooLargeError):

@@ -31,7 +31,7 @@ def forest():
     ("make", "share"),
     [
         (lambda: [torch.ones(4 * MIB), pd.DataFrame({"n": numbers(16)}), bytes(32 * MIB)], 0.5),
-        (lambda: [np.ones(20_000) for _ in range(600)], 1),
+        pytest.param(lambda: [np.ones(20_000) for _ in range(600)], 1, marks=pytest.mark.slow),
         pytest.param(polars_frame, 1, marks=HEAVY),
         pytest.param(forest, 0, marks=HEAVY),
     ],

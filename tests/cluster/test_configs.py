@@ -78,6 +78,7 @@ def test_a_restored_tuner_needs_its_param_space_again(cluster, tmp_path):
     assert bytes_in(tmp_path) < 10**6
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_passes_configs_between_trials(cluster, tmp_path):
     class Climber(tune.Trainable):
         def step(self):

@@ -66,7 +66,7 @@ def test_warn(cluster, submit):
         submit(numbers(2))
 
 
-@pytest.mark.parametrize("submit", [fit, map_batches])
+@pytest.mark.parametrize("submit", [fit, pytest.param(map_batches, marks=pytest.mark.slow)])
 def test_what_ray_stores_itself_is_not_moved_twice(cluster, submit, caplog):
     with cp.guard("1MB") as guard, caplog.at_level(logging.WARNING, "closure_probe"):
         submit(numbers(2))
@@ -75,6 +75,7 @@ def test_what_ray_stores_itself_is_not_moved_twice(cluster, submit, caplog):
     assert guard.reports[0].subject == SUBJECTS[submit]
 
 
+@pytest.mark.slow
 def test_a_deployment_is_reported_and_not_moved(cluster):
     with cp.guard("1MB"), pytest.warns(cp.ClosureSizeWarning, match="outlives this process"):
         deploy(numbers(2))
@@ -200,6 +201,7 @@ def test_datas_functions_are_repaired_with_their_arguments(cluster):
         assert sorted(row["id"] for row in rows.take_all()) == [1, 1, 11, 11, 21, 21]
 
 
+@pytest.mark.slow
 def test_a_training_loop_is_repaired_with_its_config(cluster, tmp_path):
     import ray.train
     from ray.train.torch import TorchTrainer

@@ -9,6 +9,7 @@ import pytest
 WITH_HELPERS = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
+@pytest.mark.slow
 def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script):
     script("""
         import os, time, numpy as np, ray, closure_probe as cp
@@ -146,6 +147,7 @@ RESTORABLE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["guard", "probe"])
 def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, ray_address, how):
     script(RESTORABLE, how, "start", env={"RAY_ADDRESS": ray_address})
@@ -190,6 +192,7 @@ def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
     """)
 
 
+@pytest.mark.slow
 def test_a_payload_larger_than_the_store_goes_to_disk_as_rays_own_objects_do(script):
     script("""
         import ray, torch, closure_probe as cp
@@ -219,6 +222,7 @@ def test_where_the_disk_is_full_too_ray_gets_what_it_accepts_and_the_rest_is_ref
     """)
 
 
+@pytest.mark.slow
 def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
     source = """
         import gc, numpy as np, ray, closure_probe as cp

@@ -36,7 +36,7 @@ def is_freed():
 
 
 @linux
-@pytest.mark.parametrize("copy_on_write", [True, False])
+@pytest.mark.parametrize("copy_on_write", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_trials_share_what_they_read_and_keep_their_writes(copy_on_write):
     tensor, array = torch.ones(25 * MIB), np.ones(10 * MIB)
 
@@ -69,6 +69,7 @@ def test_growing_a_shared_tensor_names_the_switch_and_the_switch_works():
     assert scores(cp.probe(train, budget=0, copy_on_write=False)) == [2**21]
 
 
+@pytest.mark.slow
 def test_loader_workers_by_fork_and_by_spawn():
     dataset = torch.utils.data.TensorDataset(torch.ones(1000, 256))
 
@@ -201,7 +202,9 @@ def test_population_based_training():
     assert results == [40, 40]  # the idle trial took over the other's checkpoint
 
 
-@pytest.mark.parametrize("searcher", [HyperOptSearch, OptunaSearch])
+@pytest.mark.parametrize(
+    "searcher", [HyperOptSearch, pytest.param(OptunaSearch, marks=pytest.mark.slow)]
+)
 def test_searchers_with_asha_a_generator_and_resources_by_config(searcher):
     data = numbers(1)
 
@@ -274,6 +277,7 @@ def test_it_looks_and_behaves_as_on_plain_ray_also_in_a_reused_actor(tmp_path):
     assert offloaded[0][:2] == [1, 2]
 
 
+@pytest.mark.slow
 def test_registered_names_and_run_experiments(guard):
     data = numbers(60)
     tune.register_trainable("named", lambda config: {"score": int(data[1])})
@@ -292,6 +296,7 @@ def test_registered_names_and_run_experiments(guard):
     assert is_freed()
 
 
+@pytest.mark.slow
 def test_a_registration_too_large_for_grpc_lives_in_the_store():
     data = np.zeros(550 * MIB, "u1")
     tune.register_trainable("huge", lambda config: {"score": len(data)})
@@ -315,6 +320,7 @@ def test_the_name_of_a_finished_run_can_be_run_again_as_on_plain_ray():
         assert scores("finished") == [value]
 
 
+@pytest.mark.slow
 def test_the_name_of_a_finished_run_that_ray_would_refuse_says_what_to_do():
     def finished(config, data=None):
         return {"score": 1}
@@ -355,7 +361,7 @@ def test_a_stand_in_has_its_class_attributes_and_methods():
     assert seen[1][2] < 100_000
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.slow), "after"])
 @pytest.mark.parametrize("kind", ["trainable", "task"])
 def test_ctrl_c_around_the_put_frees_the_payload_and_leaves_all_usable(monkeypatch, kind, moment):
     data = numbers(20)

@@ -72,7 +72,12 @@ def test_freeing_older_tensors_lowers_the_level():
 
 @cuda
 @pytest.mark.parametrize(
-    "make", [step_faults.temporaries, step_faults.mask_indexing, step_faults.retained_graph]
+    "make",
+    [
+        step_faults.temporaries,
+        step_faults.mask_indexing,
+        pytest.param(step_faults.retained_graph, marks=pytest.mark.slow),
+    ],
 )
 def test_the_peak_of_a_step(make):
     with torch.device("cuda"):

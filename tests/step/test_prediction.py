@@ -51,7 +51,7 @@ def moving_peak(size):
     ("make_step", "size"),
     [
         (lambda size: lambda: torch.ones(MIB), 512),
-        (step_faults.mask_indexing, 64),
+        pytest.param(step_faults.mask_indexing, 64, marks=slow),
         pytest.param(step_faults.retained_graph, 128, marks=slow),
         (attention, 1024),
         (unrolled, 128),

@@ -360,8 +360,15 @@ def test_a_real_failure_keeps_its_type_and_carries_the_report(script):
     """)
 
 
-@pytest.mark.parametrize("budget", [0, "10MB"], ids=["offloaded", "within budget"])
-@pytest.mark.parametrize("kind", ["function", "class"])
+@pytest.mark.parametrize(
+    ("kind", "budget"),
+    [
+        pytest.param("function", 0, id="function-offloaded"),
+        pytest.param("function", "10MB", id="function-within budget", marks=pytest.mark.slow),
+        pytest.param("class", 0, id="class-offloaded", marks=pytest.mark.slow),
+        pytest.param("class", "10MB", id="class-within budget"),
+    ],
+)
 def test_the_report_reaches_the_driver_from_a_trial(cluster, kind, budget):
     from ray import tune
 
