@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 import local_ray
 import pytest
@@ -50,6 +51,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and time.time() > float(os.getenv("SLOW_UNTIL", "inf")):
+        pytest.skip("too little time was left for this slow test; `make test-slow` runs it")
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip(f"needs a GPU: {item.config.stash[NO_GPU]}")
     if item.get_closest_marker("hardware") and is_simulated():
