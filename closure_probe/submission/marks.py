@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.objects.wrappers import MARK, call_method, is_class, layers
+from closure_probe.capture.objects.wrappers import MARK, is_class, is_code, layers
 from closure_probe.submission.settings import Settings
 
 
@@ -30,8 +30,8 @@ def _holders(code: Any) -> Iterator[Any]:
     """Everything that could carry a probe of `code`, from the outside in."""
     stack = layers(code)
     yield from stack
-    yield call_method(stack[-1])
+    yield inspect.getattr_static(type(stack[-1]), "__call__", None)
     yield from (layer.__self__ for layer in stack if type(layer) is types.MethodType)
     if is_class(stack[-1]):
         members = (member for base in stack[-1].__mro__ for member in vars(base).values())
-        yield from (member for member in members if type(member) is types.FunctionType)
+        yield from filter(is_code, members)

@@ -88,6 +88,7 @@ SUBMISSIONS = {
     "subclass": lambda: type("Sub", (strict(trainable_class()),), {}),
     "wrapped class": lambda: tune.with_resources(strict(trainable_class()), {"cpu": 1}),
     "step method": lambda: trainable_class(step=strict(lambda self: {})),
+    "step method from a module": lambda: trainable_class(step=strict(Model.train)),
 }
 
 
