@@ -68,7 +68,8 @@ def test_a_ticket_that_outlives_its_payload_fails_at_once_and_says_why():
         worker = ray._private.worker.global_worker
         name = ray._private.function_manager.make_function_table_key
         row = name(b"RemoteFunction", worker.current_job_id, key)
-        ray.cloudpickle.loads(worker.function_actor_manager.fetch_registered_method(row).function)
+        pickled = worker.function_actor_manager.fetch_registered_method(row).function
+        ray.cloudpickle.loads(pickled)()
 
     with pytest.raises(RuntimeError, match="Submit the task itself again"):
         ray.get(load.remote(), timeout=30)
