@@ -20,15 +20,18 @@ import os
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
 from closure_probe.capture.objects.importable import Workers, package_of
 from closure_probe.capture.objects.module_state import changed_since_import
 from closure_probe.capture.objects.variables import nested_code
+
+K = TypeVar("K")
 
 MOST_DATA_BYTES = 5 * 10**6
 """How much one submission takes along of its packages' data files."""
@@ -67,7 +70,7 @@ class Sources:
             if is_wanted and (source := _source_of(name)):
                 self.by_module[name] = source
                 self.missing.update([package] * is_missing)
-                pending += _needed_with(name, source)
+                pending += self._needed_with(name, source)
         self._workers.sent.update(map(package_of, self.by_module))
         return module in self.by_module
 
@@ -120,9 +123,34 @@ class Sources:
             or _author_of(package) is not Author.USER
         ):
             return False
-        loaded = (name for name in sys.modules.copy() if package_of(name) == package)
-        files = (getattr(_spec_of(name), "origin", None) or "" for name in loaded)
+        files = (getattr(_spec_of(name), "origin", None) or "" for name in self._loaded[package])
         return sum(map(os.path.getsize, filter(os.path.isfile, files))) <= _LARGEST_SPARE_PACKAGE
+
+    def _needed_with(self, module: str, source: Source) -> Iterator[str]:
+        """A module's package, its imports, and the loaded modules that it could import by name."""
+        if parent := module.rpartition(".")[0]:
+            yield parent
+        else:
+            yield from self._loaded[module]
+            yield from self._users_packages[_folder_of(module)]
+        yield from _imports_in(source.code, parent if source.folders is None else module)
+
+    @functools.cached_property
+    def _loaded(self) -> defaultdict[str, list[str]]:
+        """The names of the loaded modules, by package."""
+        return _grouped(sys.modules.copy(), package_of)
+
+    @functools.cached_property
+    def _users_packages(self) -> defaultdict[str | None, list[str]]:
+        """The user's loaded packages and top-level modules, by the folder that they lie in."""
+        return _grouped(filter(authors.is_users_module, self._loaded), _folder_of)
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], K]) -> defaultdict[K, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
 
 
 def _author_of(package: str) -> Author | None:
@@ -153,18 +181,6 @@ def imported_by(code: types.CodeType, package: str | None) -> Iterator[str]:
                     module = importlib.util.resolve_name("." * level.argval + step.argval, package)
                     yield module
                     yield from (f"{module}.{name}" for name in names.argval or ())
-
-
-def _needed_with(module: str, source: Source) -> Iterator[str]:
-    """A module's package and its imports, and the loaded modules that it could import by name."""
-    if parent := module.rpartition(".")[0]:
-        yield parent
-    else:
-        loaded, folder = sys.modules.copy(), _folder_of(module)
-        yield from (name for name in loaded if name.startswith(f"{module}."))
-        beside = (name for name in loaded if "." not in name and _folder_of(name) == folder)
-        yield from (name for name in beside if authors.is_users_module(name))
-    yield from _imports_in(source.code, parent if source.folders is None else module)
 
 
 @functools.lru_cache(maxsize=1024)
