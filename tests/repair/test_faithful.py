@@ -282,3 +282,14 @@ def test_a_registered_repair_goes_on_working_from_a_worker(cluster, monkeypatch)
 
     with cp.guard(repair=True):
         assert ray.get(ray.remote(rename_and_pass_on).remote(2)) == "first again again again"
+
+
+def test_a_loader_that_reads_in_order_shifts_no_random_numbers():
+    list(loader := DataLoader(range(4), num_workers=1, persistent_workers=True))
+
+    def draw_after(rows):
+        torch.manual_seed(0)
+        return list(rows), torch.rand(1)
+
+    assert draw_after(arrived(loader)[0]) == draw_after(loader)
+    assert loader.generator is None

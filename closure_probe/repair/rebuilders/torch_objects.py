@@ -13,7 +13,7 @@ from closure_probe.capture.objects.describers.torch_objects import storages_of
 from closure_probe.capture.objects.importable import goes_by_name
 from closure_probe.capture.objects.pickling import pickles_its_own_way
 from closure_probe.capture.sizing.graph import Graph
-from closure_probe.compat import torch_code
+from closure_probe.compat import torch_code, torch_reducers
 from closure_probe.compat.classes import is_a
 from closure_probe.repair.rebuilders.rule import TORCH_REDUCERS, Rule
 
@@ -43,12 +43,28 @@ def _has_workers(loader: Any) -> bool:
     return is_plain and vars(loader).get(torch_code.LOADERS_ITERATOR) is not None
 
 
-def _if_shuffled(loader: Any, graph: Graph) -> str:
+def _is_shuffled(loader: Any) -> bool:
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
     is_in_order = is_a(sampler, "torch.utils.data.SequentialSampler")
-    if is_in_order or is_a(loader.dataset, "torch.utils.data.IterableDataset"):
-        return ""
-    return "starts new workers, so its next shuffle differs from the one that yours would make"
+    return not is_in_order and not is_a(loader.dataset, "torch.utils.data.IterableDataset")
+
+
+def _without_workers(loader: Any) -> tuple[Any, ...]:
+    """Reduce a loader so that starting its workers again shifts no random numbers.
+
+    New workers draw a seed, and live ones do not. From torch's default generator, that draw would
+    change all that follows, such as dropout. So the loader gets a generator of its own.
+    """
+    name, args, state = torch_reducers.reduce_loader(loader)
+    if loader.generator is None and not _is_shuffled(loader):
+        torch = sys.modules["torch"]
+        state["generator"] = torch.Generator().manual_seed(torch.initial_seed())
+    return name, args, state
+
+
+def _if_shuffled(loader: Any, graph: Graph) -> str:
+    said = "starts new workers, so its next shuffle differs from the one that yours would make"
+    return said if _is_shuffled(loader) else ""
 
 
 def _compiled(compiled: Any) -> tuple[Any, ...]:
@@ -113,6 +129,7 @@ RULES: dict[str, Rule] = {
         "reduce_loader",
         TORCH_REDUCERS,
         _has_workers,
+        first=_without_workers,
         difference=_if_shuffled,
         is_always_needed=True,
     ),
