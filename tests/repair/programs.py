@@ -63,7 +63,7 @@ class Program:
             self.add("layer", layer, lambda p: any(p["layer"] is m for m in p["model"].modules()))
         if self.sometimes():
             weight = self.choose.choice(list(model.parameters()))
-            self.add("weight", weight, lambda parts: parts["weight"].tolist())
+            self.add("weight", weight, lambda parts: parts["weight"].flatten().tolist())
         if self.sometimes():
             model.temperature = self.add("notes", own_list())
             self.probes["notes"] = lambda parts: parts["model"].temperature is parts["notes"]

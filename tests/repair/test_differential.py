@@ -18,6 +18,9 @@ from .programs import program_from
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+ROUNDED = ("training", "weight")
+"""TorchScript optimises a function once it has run, which changes the last bits of its results."""
+
 TRAINING = ("loss", "loader", "model")
 NOTED_AS = {"training": TRAINING, "weight": TRAINING, "calls": ("model",)}
 """Whose notes may explain a difference in what a probe sees. By default they are its own part's."""
@@ -105,7 +108,7 @@ def check(seed, route):
         if "closure_probe left it behind" in str(seen):
             assert name in program.may_be_left, seen
             assert any(f"['{each}']" in seen for each in program.may_be_left)
-        elif seen != (pytest.approx(here[name], 1e-4, 1e-6) if name == "training" else here[name]):
+        elif seen != (pytest.approx(here[name], 1e-4, 1e-6) if name in ROUNDED else here[name]):
             paths = [f"['{each}']" for each in NOTED_AS.get(name, [name])] + [f"backends.{name}"]
             assert any(path in notes for path in paths), (name, here[name], seen, notes)
 
