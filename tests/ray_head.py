@@ -15,7 +15,7 @@ options = {{"include_dashboard": False, "object_store_memory": 2**30, "log_to_dr
 ray.init(num_cpus=2, num_gpus={num_gpus}, **options)
 ray._private.worker._global_node.kill_log_monitor()  # it polls every past worker's log files
 print("address", ray.get_runtime_context().gcs_address, flush=True)
-sys.stdin.read()
+sys.stdin.readline()
 """
 
 
@@ -28,7 +28,7 @@ def started(num_gpus):
         said = next((line for line in owner.stdout if line.startswith("address ")), None)
         assert said, "Ray did not start"
         yield said.split()[1]
-        owner.communicate()
+        owner.communicate("\n")  # a forked child, such as a loader's worker, may keep the pipe open
 
 
 @contextlib.contextmanager
