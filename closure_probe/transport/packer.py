@@ -19,6 +19,7 @@ from closure_probe.capture.sizing.reducer import is_copied_array
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.repair.deferred import Deferred
+from closure_probe.transport.pool import TINY_BYTES, pooled
 from closure_probe.transport.views import View, number_copies, without_repeats
 from closure_probe.transport.worker.loader import Landmarks
 from closure_probe.transport.worker.mapper import address_of
@@ -37,6 +38,8 @@ def pack(
     substitute: Substitute | None = None,
     changes: Changes | None = None,
     named: Mapping[int, tuple[object, str]] | None = None,
+    *,
+    pools_small: bool = False,
 ) -> Parcel:
     """Pickle `obj` as `pickler_class` would, into a skeleton and the blobs that it refers to.
 
@@ -46,9 +49,10 @@ def pack(
         substitute: Is asked first about each object other than built-in data.
         changes: How else the pickle is to differ from the plain one.
         named: By `id`, the objects that an error in loading can name, each with its path.
+        pools_small: Let workers map small tensors and arrays too, at the price of one copy here.
     """
     skeleton, changes, named = io.BytesIO(), changes or Changes(), named or {}
-    holes = _Holes(set(pickler_class.dispatch_table))
+    holes = _Holes(set(pickler_class.dispatch_table), TINY_BYTES if pools_small else SMALL_BYTES)
     met: dict[int, tuple[object, str]] = {}
 
     def plainly(held: Any) -> Any:
@@ -69,6 +73,8 @@ def pack(
     finally:
         del pickler.reduce  # the cycle would keep all that was pickled alive
     slots, blobs = without_repeats(holes.slots(), holes.blobs)
+    if pools_small:
+        slots, blobs = pooled(slots, blobs)
     return Parcel(PickleBuffer(skeleton.getbuffer()), slots, blobs, landmarks)
 
 
@@ -108,8 +114,9 @@ class _Hole(NamedTuple):
 class _Holes:
     """Leaves a hole in the pickle for each piece of memory, and collects the pieces once each."""
 
-    def __init__(self, customised: set[type]) -> None:
+    def __init__(self, customised: set[type], smallest_array: int) -> None:
         """The pickler has reducers of its own for the `customised` classes."""
+        self._smallest_array = smallest_array
         self.blobs: list[PickleBuffer] = []
         self._blob_numbers: dict[Hashable, int] = {}
         self._offered: dict[int, _Hole] = {}
@@ -137,7 +144,7 @@ class _Holes:
         if (columns := polars_frames.as_arrow(obj)) is not None:
             return polars_frames.rebuilder(), (columns,)
         if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
-            return self._reduce_buffer(obj) if _size(obj) >= SMALL_BYTES else None
+            return self._reduce_buffer(obj) if _size(obj) >= self._smallest_array else None
         return None
 
     def is_in_band(self, buffer: PickleBuffer) -> bool:

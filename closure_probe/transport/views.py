@@ -58,6 +58,7 @@ def without_repeats(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], li
     renumbered = {old: new for new, old in enumerate(kept)}
     places = (inside.get(slot.blob, (slot.blob, slot.part)) for slot in slots)
     moved = [
-        s._replace(blob=renumbered[n], part=p) for s, (n, p) in zip(slots, places, strict=True)
+        slot._replace(blob=renumbered[blob], part=part, copy=slot.copy if slot.dtype else number)
+        for number, (slot, (blob, part)) in enumerate(zip(slots, places, strict=True))
     ]
     return moved, [blobs[number] for number in kept]

@@ -6,6 +6,7 @@ array, and the *blobs* of memory that fill the holes. Each hole has a `Slot` tha
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from closure_probe.transport.worker.loader import Landmarks, load
 from closure_probe.transport.worker.mapper import PrivateMapper
 
 SMALL_BYTES = 2**16
-"""Anything smaller is copied: that costs little, and a copied storage can still grow."""
+"""Anything smaller is copied unless it is pooled. That costs little, and a copy can still grow."""
 BUFFER_ALIGNMENT = 8
 
 
@@ -30,6 +31,8 @@ class Slot(NamedTuple):
     gpu: int | None = None
     part: slice | None = None
     """The bytes of the blob to take, if not all."""
+    is_pooled: bool = False
+    """Whether the blob is a pool, of which no two storages or arrays take the same bytes."""
 
 
 class Parcel(NamedTuple):
@@ -84,13 +87,17 @@ class Parcel(NamedTuple):
         gpus = self.gpus
         placement = place(gpus, _torch().cuda.device_count()) if gpus else {}
         storages: dict[tuple[int, int], Any] = {}
+        blobs = [memoryview(blob).cast("B") for blob in self.blobs]
+        pool = mapper.map(blobs[-1]) if any(slot.is_pooled for slot in self.slots) else None
+        pool_storage = functools.cache(lambda: _storage_over(pool))
         for slot in self.slots:
-            blob = memoryview(self.blobs[slot.blob]).cast("B")[slot.part or slice(None)]
+            part = slot.part or slice(None)
+            blob, is_mapped = blobs[slot.blob][part], slot.is_pooled and pool is not None
             if slot.dtype is None:
-                yield mapper.map(blob, BUFFER_ALIGNMENT) or bytearray(blob)
+                yield pool[part] if pool and is_mapped else _buffer(blob, mapper)
                 continue
             if (slot.blob, slot.copy) not in storages:
-                storage = _host_storage(blob, mapper)
+                storage = pool_storage()[part] if is_mapped else _host_storage(blob, mapper)
                 if slot.gpu is not None:
                     device = f"cuda:{placement[slot.gpu]}"
                     storage = _torch().UntypedStorage(blob.nbytes, device=device).copy_(storage)
@@ -105,13 +112,20 @@ def place(gpus: Collection[int], available: int) -> dict[int, int]:
     return {gpu: rank % available for rank, gpu in enumerate(sorted(gpus))}
 
 
+def _buffer(blob: memoryview, mapper: PrivateMapper) -> memoryview | bytearray:
+    return (blob.nbytes >= SMALL_BYTES and mapper.map(blob, BUFFER_ALIGNMENT)) or bytearray(blob)
+
+
 def _host_storage(blob: memoryview, mapper: PrivateMapper) -> Any:
-    torch = _torch()
     if blob.nbytes >= SMALL_BYTES and (mapped := mapper.map(blob)):
-        return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
-    storage = torch.UntypedStorage(blob.nbytes)
+        return _storage_over(mapped)
+    storage = _torch().UntypedStorage(blob.nbytes)
     host_memory(storage)[:] = blob
     return storage
+
+
+def _storage_over(memory: Any) -> Any:
+    return _torch().frombuffer(memory, dtype=_torch().uint8).untyped_storage()
 
 
 def _torch() -> Any:

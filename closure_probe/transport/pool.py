@@ -1,0 +1,45 @@
+"""Gather small tensors and arrays in one blob, so that a worker can map them all at once.
+
+Linux allows a process too few mappings to give each its own, and Ray stores many small buffers
+slowly. Every piece gets bytes of its own in the pool, so no two can see each other's writes.
+"""
+
+from __future__ import annotations
+
+from pickle import PickleBuffer
+from typing import Any
+
+from closure_probe.transport.worker.parcel import SMALL_BYTES, Slot
+
+TINY_BYTES = 1024
+"""Anything smaller is never pooled: its Python objects would be about as large."""
+
+_ALIGNMENT = 64
+
+
+def pooled(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], list[Any]]:
+    """Copy the memory of the small slots into a new last blob, and drop the blobs left unused."""
+    places: dict[tuple[int, int], slice] = {}
+    pieces, end = [], 0
+    for slot in slots:
+        piece = blobs[slot.blob].raw()[slot.part or slice(None)]
+        is_small = TINY_BYTES <= piece.nbytes < SMALL_BYTES and slot.gpu is None
+        if is_small and (slot.blob, slot.copy) not in places:
+            places[slot.blob, slot.copy] = slice(end, end + piece.nbytes)
+            pieces.append(piece)
+            end += piece.nbytes + -piece.nbytes % _ALIGNMENT
+    if not places:
+        return slots, blobs
+    pool = memoryview(bytearray(end))
+    for place, piece in zip(places.values(), pieces, strict=True):
+        pool[place] = piece
+
+    kept = sorted({slot.blob for slot in slots if (slot.blob, slot.copy) not in places})
+    renumbered = {old: new for new, old in enumerate(kept)}
+    moved = [
+        Slot(len(kept), place.start, slot.dtype, part=place, is_pooled=True)
+        if (place := places.get((slot.blob, slot.copy)))
+        else slot._replace(blob=renumbered[slot.blob])
+        for slot in slots
+    ]
+    return moved, [*map(blobs.__getitem__, kept), PickleBuffer(pool)]
