@@ -36,10 +36,10 @@ def pooled(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], list[Any]]:
 
     kept = sorted({slot.blob for slot in slots if (slot.blob, slot.copy) not in places})
     renumbered = {old: new for new, old in enumerate(kept)}
-    moved = [
-        Slot(len(kept), place.start, slot.dtype, part=place, is_pooled=True)
-        if (place := places.get((slot.blob, slot.copy)))
-        else slot._replace(blob=renumbered[slot.blob])
-        for slot in slots
-    ]
-    return moved, [*map(blobs.__getitem__, kept), PickleBuffer(pool)]
+
+    def moved(slot: Slot) -> Slot:
+        if place := places.get((slot.blob, slot.copy)):
+            return Slot(len(kept), place.start, slot.dtype, part=place, is_pooled=True)
+        return slot._replace(blob=renumbered[slot.blob])
+
+    return [*map(moved, slots)], [*map(blobs.__getitem__, kept), PickleBuffer(pool)]
