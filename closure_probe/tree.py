@@ -10,7 +10,7 @@ FOLDED = "folded"
 """The kind of the one child that stands for all the small items of a long container."""
 
 STORED = "stored"
-"""The kind of data given to `tune.with_parameters`, which is shown and never counted."""
+"""The kind of the root of `stored`, and of a parameter's empty node in the code's tree."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,7 +34,7 @@ class Node:
     children: tuple[Node, ...] = field(default=(), repr=False)
     """Largest first, with the folded small items last."""
     shared_bytes: int = 0
-    """The part of `bytes` that offloaded trials on one machine share. Each copies the rest."""
+    """The part of `bytes` that workers on a node share, if it is stored or offloaded."""
     cycles_at: tuple[str, ...] = ()
     """The paths in `also_at` that lead back to this object through its own parts."""
 
@@ -133,11 +133,22 @@ class Measurement:
     """How rebuilt objects differ by design, and why advice that might be expected is missing."""
     renamed: tuple[tuple[str, str], ...] = ()
     """Pairs of path prefixes: as an earlier release spelled one, and as this release does."""
+    stored: Node | None = None
+    """A tree of its own for what Ray stores by itself: parameters, and captured references."""
+    stored_culprits: tuple[Node, ...] = ()
+    """The few disjoint nodes that explain the weight of `stored`, largest first."""
+    share_saves_bytes: int = 0
+    """What each worker copies, and would share under `share=True`."""
 
     @property
     def total_bytes(self) -> int:
         """The length of the pickle that Ray would make."""
         return self.root.bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of `stored`, which is outside `total_bytes`."""
+        return self.stored.bytes if self.stored else 0
 
     def paths_with(self, code: str) -> list[str]:
         """The paths of the findings that have that code."""

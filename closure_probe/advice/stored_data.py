@@ -122,7 +122,7 @@ class StoredObject:
         if self._data is None:
             return (contents.buffers if (contents := contents_of(self._stored)) else []), []
         stream, buffers = ray_store.pickled_parts(self._data)
-        return buffers, list(_saved_storages(stream))
+        return buffers, list(saved_storages(stream))
 
     def _has_python_data(self, obj: object) -> bool:
         """Whether a container in `obj` has numbers or texts, such as labels, that may be its alone.
@@ -160,7 +160,8 @@ def _memory_of(obj: Any) -> memoryview | None:
     return None
 
 
-def _saved_storages(stream: memoryview) -> Iterator[memoryview]:
+def saved_storages(stream: memoryview) -> Iterator[memoryview]:
+    """The storages in a pickle, in the form that `torch.save` gives them."""
     position = 0
     while match := _SAVED_STORAGE.search(stream, position):
         start, position = match.span()

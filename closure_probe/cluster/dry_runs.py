@@ -9,6 +9,7 @@ from typing import Any
 from closure_probe.cluster import hooks
 from closure_probe.cluster.detours import intercepted
 from closure_probe.cluster.imports import on_import
+from closure_probe.measuring.stored import UNSTORED
 from closure_probe.report import Report
 from closure_probe.submission.session import Watch
 
@@ -41,8 +42,11 @@ def _disarm(stack: contextlib.ExitStack) -> None:
     def init(_init: Any, /, *args: Any, **options: Any) -> Any:
         return contextlib.nullcontext()
 
-    def put(_put: Any, /, *args: Any, **options: Any) -> Any:
-        return ray.ObjectRef.from_random()
+    def put(_put: Any, /, value: object, **options: Any) -> Any:
+        ref = ray.ObjectRef.from_random()
+        UNSTORED[ref.binary()] = value
+        return ref
 
+    stack.callback(UNSTORED.clear)
     stack.enter_context(intercepted(ray.init, init))
     stack.enter_context(intercepted(ray.put, put))

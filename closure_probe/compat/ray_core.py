@@ -75,12 +75,12 @@ def unpinned_refs() -> Iterator[list[Any]]:
 
 
 @contextlib.contextmanager
-def dry_run() -> Iterator[None]:
-    """Pickle only to measure: pin no reference, and let reducers know that nothing is sent."""
+def dry_run() -> Iterator[list[Any]]:
+    """Pickle only to measure: as `unpinned_refs`, and let reducers know that nothing is sent."""
     token = _is_dry.set(True)
     try:
-        with unpinned_refs():
-            yield
+        with unpinned_refs() as refs:
+            yield refs
     finally:
         _is_dry.reset(token)
 

@@ -19,9 +19,10 @@ NAMES = (
     "ray._raylet:split_buffer",
     "ray._raylet:unpack_pickle5_buffers",
 )
-READING = Feature("tell which captured data is in the object store already", NAMES)
+READING = Feature("look into the objects in its store", NAMES)
 
 _PATIENCE_MS = 1000
+_NOTHING = memoryview(b"")
 
 
 def ref_class() -> Any:
@@ -46,15 +47,34 @@ def local_bytes(ref: Any) -> memoryview | None:
     return None
 
 
+def sizes_of(refs: list[Any]) -> dict[Any, int]:
+    """The size of each object that exists already, as far as this process knows."""
+    ray = sys.modules["ray"]
+    with contextlib.suppress(ray.exceptions.RayError):
+        if ray_core.is_connected():
+            found = ray.experimental.get_local_object_locations(refs).items()
+            return {ref: size for ref, each in found if (size := each["object_size"] or 0) > 0}
+    return {}
+
+
+def outer_part(stored: memoryview) -> memoryview:
+    """The msgpack inside `local_bytes`."""
+    from ray._raylet import split_buffer
+
+    return memoryview(split_buffer(stored.obj)[0])
+
+
 def pickled_parts(stored: memoryview) -> tuple[memoryview, list[memoryview]]:
     """The pickle inside `local_bytes`, and its out-of-band buffers."""
     from ray._raylet import split_buffer, unpack_pickle5_buffers
 
     _, pickled = split_buffer(stored.obj)
     if not len(pickled):
-        return memoryview(b""), []
+        return _NOTHING, []
     stream, buffers = unpack_pickle5_buffers(pickled)
-    return memoryview(stream).cast("B"), [memoryview(b).cast("B") for b in buffers if len(b)]
+    return memoryview(stream).cast("B"), [
+        memoryview(b).cast("B") if len(b) else _NOTHING for b in buffers
+    ]
 
 
 def as_stored(value: object) -> bytes:

@@ -1,7 +1,8 @@
 """A live object or a pickle file goes in, and a `Report` comes out.
 
 Read `examination.py` first, which joins `capture`, `advice` and `repair` for a live object.
-`objects` and `files` have the public functions, `measure` and `explain`.
+`stored` adds the data that Ray stores by itself. `objects` and `files` have the public
+functions, `measure` and `explain`.
 """
 
 from closure_probe.measuring.files import explain

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,13 +12,15 @@ from typing import Any, NamedTuple
 from closure_probe import paths
 from closure_probe.advice import Advice, advise
 from closure_probe.advice.culprits import find_culprits
+from closure_probe.capture.naming import shared_memory
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.memory_sizes import memory_sizes
 from closure_probe.capture.naming.nodes import freeze
+from closure_probe.capture.naming.shared_memory import Sharing
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.objects.pickling import loads_its_own_way
-from closure_probe.capture.objects.wrappers import layers, name_of, stored_parameters
+from closure_probe.capture.objects.wrappers import carrier, layers, name_of, stored_parameters
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
 from closure_probe.capture.sizing.totals import weigh
@@ -25,8 +29,10 @@ from closure_probe.compat.picklers import is_ray_in_use
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.legacy.paths import renamed
+from closure_probe.measuring.stored import with_stored
 from closure_probe.repair.plan import Plan
 from closure_probe.report import Report, wording
+from closure_probe.report.text import OFFLOADED
 from closure_probe.tree import STORED, Finding, Node
 
 
@@ -38,7 +44,9 @@ class Examination(NamedTuple):
     named: dict[int, tuple[object, str]]
     """By `id`, the objects that could fail to load, each with its path."""
     findings_on_code: tuple[Finding, ...]
-    """The report's findings, without those on the search space."""
+    """The report's findings, without those on the search space and on stored data."""
+    shareable_bytes: int = 0
+    """What workers would share of the object itself, under `share=True`."""
 
     @property
     def runs_users_code_to_load(self) -> bool:
@@ -57,11 +65,13 @@ def examine(
     memory: bool = False,
     is_standard: bool = False,
     is_pickled_next: bool = False,
+    sharing: Sharing = shared_memory.when_offloaded,
 ) -> Examination:
     """Measure `obj` as `measure` does, with `repair` and `leave` applied.
 
     `is_standard` follows the standard pickler in place of Ray's. `is_pickled_next` says that `obj`
     is really being submitted, so Ray will pickle it next. See `weigh` for why that matters.
+    `sharing` is that of the way by which it travels.
     """
     on_ray = not is_standard and (is_pickled_next or bool(param_space) or is_ray_in_use())
     workers = Workers(
@@ -88,16 +98,32 @@ def examine(
             space = Capture(graph, paths.PARAM_SPACE, its_workers)
             captures.callback(space.close)
         advice = advise(code, space)
-        report = _report(code, space, plan, advice, memory)
-        return Examination(report, plan, _named(code) if is_pickled_next else {}, advice.on_code)
+        is_rays = sharing is shared_memory.by_ray
+        is_enclosed = is_rays and plan.is_needed  # we pickle it then, and it loads as a copy
+        actual = shared_memory.never if is_enclosed else sharing
+        report = _report(code, space, plan, advice, memory, actual)
+        shareable = shared_memory.shared_bytes(code, shared_memory.under_share)[code.root]
+        if on_ray and (is_rays or (subject in OFFLOADED and sharing is not shared_memory.never)):
+            saved = max(shareable - report.root.shared_bytes, 0)
+            report = dataclasses.replace(report, share_saves_bytes=saved)
+        stored = sharing if sharing is shared_memory.under_share else shared_memory.by_ray
+        of_value = functools.partial(examine, repair=repair, leave=leave, sharing=stored)
+        report = with_stored(report, code, lambda values: of_value(carrier(values)).report)
+        named = _named(code) if is_pickled_next else {}
+        return Examination(report, plan, named, advice.on_code, shareable)
 
 
 def _report(
-    trainable: Capture, space: Capture | None, plan: Plan, advice: Advice, memory: bool
+    trainable: Capture,
+    space: Capture | None,
+    plan: Plan,
+    advice: Advice,
+    memory: bool,
+    sharing: Sharing,
 ) -> Report:
     obj = trainable.root.value
     root, entries = freeze(
-        trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj)
+        trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj), sharing
     )
     space_root = None
     if space:

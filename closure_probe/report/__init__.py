@@ -37,7 +37,8 @@ class Report(Measurement):
 
     @functools.cached_property
     def _by_path(self) -> dict[str, Node]:
-        nodes = [node for root in (self.root, self.param_space) if root for node in root.walk()]
+        roots = filter(None, (self.stored, self.root, self.param_space))
+        nodes = [node for root in roots for node in root.walk()]
         aliases = {path: node for node in nodes for path in node.also_at}
         current = aliases | {node.path: node for node in nodes}
         former = {

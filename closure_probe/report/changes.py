@@ -44,6 +44,8 @@ def changes_between(older: Measurement, newer: Measurement) -> tuple[Change, ...
     respell = functools.partial(legacy.current_path, newer)
     changes = _changes(older.root, newer.root, respell)
     changes += _changes(older.param_space, newer.param_space, respell)
+    if older.stored and newer.stored:  # a report of an earlier release has none
+        changes += _changes(older.stored, newer.stored, respell)
     smallest = sum(abs(change.delta_bytes) for change in changes) // 1000
     notable = (change for change in changes if abs(change.delta_bytes) >= smallest)
     return tuple(sorted(notable, key=lambda change: (-change.delta_bytes, change.path)))

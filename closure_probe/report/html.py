@@ -14,7 +14,7 @@ from closure_probe.display import printable
 from closure_probe.report import text
 from closure_probe.report.changes import Comparison
 from closure_probe.sizes import format_change, format_size
-from closure_probe.tree import Finding, Measurement
+from closure_probe.tree import Finding, Measurement, Node
 
 _MOST_FINDINGS = _MOST_REPAIRS = 200
 
@@ -91,25 +91,12 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> s
 def report_page(report: Measurement, comparison: Comparison | None = None) -> str:
     title, lead = text.headline(report)
     if comparison is None:
-        rows = [
-            [
-                _link(n.path),
-                format_size(n.bytes),
-                format_size(n.retained_bytes),
-                format_size(n.shared_bytes),
-                escape(text.what(n)),
-            ]
-            for n in report.culprits
-        ]
-        summary = table(
-            "Culprits",
-            ["Path", "Size", "Saved if dropped", "Shared if offloaded", "What it is"],
-            rows,
-        )
+        summary = _nodes_table("Culprits", "Shared if offloaded", report.culprits)
+        summary += _nodes_table("Stored by Ray", "Shared by workers", report.stored_culprits)
         repairs = _repair_rows(report.rebuilt, "rebuilt")
         repairs += _repair_rows(report.left_behind, "left behind")
         summary += table("In the worker", ["Path", "It is"], repairs)
-        summary += table("Notes", ["Note"], [[escape(note)] for note in report.notes])
+        summary += table("Notes", ["Note"], [[escape(note)] for note in _notes(report)])
     else:
         title, summary = text.diff_headline(comparison), _changes_table(comparison)
     data = json.dumps(_data(report, comparison), separators=(",", ":")).replace("<", "\\u003c")
@@ -118,6 +105,23 @@ def report_page(report: Measurement, comparison: Comparison | None = None) -> st
         f'<script type="application/json" id="data">{data}</script>'
     )
     return page(title, lead, body, ["explorer.js"])
+
+
+def _nodes_table(title: str, shared: str, nodes: Sequence[Node]) -> str:
+    rows = [
+        [
+            _link(node.path),
+            *map(format_size, (node.bytes, node.retained_bytes, node.shared_bytes)),
+            escape(text.what(node)),
+        ]
+        for node in nodes
+    ]
+    return table(title, ["Path", "Size", "Saved if dropped", shared, "What it is"], rows)
+
+
+def _notes(report: Measurement) -> list[str]:
+    stored = text.stored_headline(report) if report.stored_bytes else ""
+    return [*filter(None, (stored, text.share_offer(report))), *report.notes]
 
 
 def _repair_rows(found: Sequence[str], outcome: str) -> list[list[str]]:
@@ -151,7 +155,7 @@ def _data(report: Measurement, comparison: Comparison | None) -> dict[str, Any]:
             *(depth, printable(node.path), printable(text.what(node, None)), printable(node.kind)),
             *(node.bytes, node.retained_bytes, node.memory_bytes, [*map(printable, node.also_at)]),
         ]
-        for root in filter(None, (report.root, report.param_space))
+        for root in filter(None, (report.root, report.param_space, report.stored))
         for depth, node in root.walk_with_depth()
     ]
     changes = comparison and [[printable(c.path), c.delta_bytes] for c in comparison.changes]

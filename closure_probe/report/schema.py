@@ -47,6 +47,16 @@ def to_dict(report: Measurement) -> dict[str, Any]:
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "nodes": _rows(report.root),
         "param_space": _rows(report.param_space) if report.param_space else None,
+        **(_stored_rows(report.stored, report) if report.stored else {}),
+        **({"share_saves_bytes": report.share_saves_bytes} if report.share_saves_bytes else {}),
+    }
+
+
+def _stored_rows(stored: Node, report: Measurement) -> dict[str, Any]:
+    return {
+        "stored_bytes": stored.bytes,
+        "stored_culprits": [node.path for node in report.stored_culprits],
+        "stored": _rows(stored),
     }
 
 
@@ -89,7 +99,17 @@ def _fields(data: dict[str, Any]) -> dict[str, Any]:
         "wording": _wording(data["wording"]) if "wording" in data else None,
         **{name: _texts(data, name) for name in _OPTIONAL_TEXTS if name in data},
         "renamed": _renamed(_get(data, "renamed", dict)) if "renamed" in data else (),
+        **(_stored_fields(data) if "stored" in data else {}),
+        "share_saves_bytes": _get({"share_saves_bytes": 0, **data}, "share_saves_bytes", int),
     }
+
+
+def _stored_fields(data: dict[str, Any]) -> dict[str, Any]:
+    stored, culprits = _tree(_get(data, "stored", list)), _texts(data, "stored_culprits")
+    by_path = {node.path: node for node in stored.walk()}
+    if _get(data, "stored_bytes", int) != stored.bytes or not by_path.keys() >= set(culprits):
+        raise ValueError("its stored total or culprits do not match its stored nodes")
+    return {"stored": stored, "stored_culprits": tuple(by_path[path] for path in culprits)}
 
 
 def _renamed(row: dict[str, Any]) -> tuple[tuple[str, str], ...]:

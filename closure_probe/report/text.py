@@ -23,7 +23,9 @@ _LONGEST_PATH = 240
 _FEWEST_LINES = 12
 _MOST_REPAIRS = 8
 _MOST_NOTES = 4
-_OFFLOADED = ("trainable", "actor")
+OFFLOADED = ("trainable", "actor")
+"""The subjects whose workers map what is offloaded."""
+_WORTH_SHARING = 10**7
 
 
 def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
@@ -31,7 +33,8 @@ def render(report: Measurement, max_lines: int | None = MAX_LINES) -> str:
         raise ValueError(f"max_lines must be None or at least {_FEWEST_LINES}, not {max_lines}.")
     head = [*map(printable, headline(report)), ""]
     room = None if max_lines is None else max_lines - len(head)
-    table = _culprit_table(report, None if room is None else room // 2)
+    stored = _stored_table(report, None if room is None else room // 8)
+    table = _culprit_table(report, None if room is None else (room - len(stored)) // 2) + stored
     advice = advice_lines(
         report.findings, None if room is None else room - len(table) - 2, _general_advice(report)
     )
@@ -93,15 +96,12 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     names = [shorten(printable(node.path), _PATH_WIDTH) for node in report.culprits]
     width = max(map(columns_of, names), default=0)
 
-    def row(size: int, text: str) -> str:
-        return f"  {format_size(size):>10} {size / max(whole, 1):>4.0%}  {text}"
-
     notes = []
     if stored := [node.path for node in report.root.children if node.kind == STORED]:
         listed = shorten(printable(", ".join(stored)), 50)
         notes.append(f"  Already in the object store, and not counted: {listed}")
 
-    if _is_over(report) and report.wording != wording.NEUTRAL and report.subject in _OFFLOADED:
+    if _is_over(report) and report.wording != wording.NEUTRAL and report.subject in OFFLOADED:
         notes += _wrap(f"Offloaded, workers on a node {sharing(report.culprits)}.", "  ")
     notes += itertools.chain.from_iterable(_wrap(note, "  ") for note in report.notes[:_MOST_NOTES])
     for title, found in (("Rebuilt", report.rebuilt), ("Left behind", report.left_behind)):
@@ -113,7 +113,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
     rest = whole
     for node, name in zip(report.culprits, names, strict=True):
         block = [
-            row(node.bytes, f"{padded(name, width)}  {printable(what(node))}"),
+            _row(node.bytes, whole, f"{padded(name, width)}  {printable(what(node))}"),
             *_sharing(node),
         ]
         if room is not None and len(lines) + len(block) + len(notes) + 1 > room:
@@ -121,8 +121,48 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
         lines += block
         rest -= node.bytes
     if rest:
-        lines.append(row(rest, "(everything else)"))
+        lines.append(_row(rest, whole, "(everything else)"))
     return lines + notes
+
+
+def _stored_table(report: Measurement, most_rows: int | None) -> list[str]:
+    """The data that Ray stores by itself, and what `share=True` would save."""
+    lines: list[str] = []
+    if report.stored_bytes:
+        nodes = report.stored_culprits[:most_rows]
+        names = [shorten(printable(node.path), _PATH_WIDTH) for node in nodes]
+        width = max(map(columns_of, names), default=0)
+        lines += "", stored_headline(report)
+        lines += (
+            _row(node.bytes, report.stored_bytes, f"{padded(name, width)}  {printable(what(node))}")
+            for node, name in zip(nodes, names, strict=True)
+        )
+    return lines + _wrap(share_offer(report), "  ")
+
+
+def stored_headline(report: Measurement) -> str:
+    copied = report.stored_bytes - (report.stored.shared_bytes if report.stored else 0)
+    return (
+        f"It also brings {format_size(report.stored_bytes)} that Ray stores apart. "
+        f"Each worker that loads this copies {format_size(copied)}."
+    )
+
+
+def share_offer(report: Measurement) -> str:
+    """Offer `share=True` where it would save much. Otherwise this is empty."""
+    if report.share_saves_bytes < _WORTH_SHARING:
+        return ""
+    where = ", around the call of tune.with_parameters," * any(
+        node.kind == STORED for node in report.root.children
+    )
+    return (
+        f"guard(share=True){where} would save each worker {format_size(report.share_saves_bytes)}. "
+        "Without it, workers copy the tensors that Ray stores, and any under 64 KiB."
+    )
+
+
+def _row(size: int, whole: int, text: str) -> str:
+    return f"  {format_size(size):>10} {size / max(whole, 1):>4.0%}  {text}"
 
 
 def enumerated(found: Sequence[str], most: int) -> str:

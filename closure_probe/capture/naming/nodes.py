@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from closure_probe import paths
 from closure_probe.capture.naming.entries import Capture, Entry
-from closure_probe.capture.naming.shared_memory import shared_bytes
+from closure_probe.capture.naming.shared_memory import Sharing, shared_bytes, when_offloaded
 from closure_probe.tree import FOLDED, Node
 
 MOST_CHILDREN = 256
@@ -18,7 +18,10 @@ _MOST_SMALL_PARTS = 500  # in one tree
 
 
 def freeze(
-    capture: Capture, memory: Mapping[Entry, int] | None = None, extra: Sequence[Node] = ()
+    capture: Capture,
+    memory: Mapping[Entry, int] | None = None,
+    extra: Sequence[Node] = (),
+    sharing: Sharing = when_offloaded,
 ) -> tuple[Node, dict[int, Entry]]:
     """The frozen tree of a capture, and by each node's `id` the entry that it was made from.
 
@@ -37,7 +40,7 @@ def freeze(
             small_parts -= len(parts_of[entry])
 
     nodes: dict[Entry, Node] = {}
-    shared = shared_bytes(capture)
+    shared = shared_bytes(capture, sharing)
     for entry in reversed(shown):
         children = [nodes[child] for child in _listed(entry)]
         retained = capture.retained_bytes(entry)

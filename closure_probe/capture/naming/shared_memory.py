@@ -1,10 +1,12 @@
-"""How much of each entry offloaded trials will share, which is what `transport` maps."""
+"""How much of each entry the workers on a node will share. That depends on how it travels."""
 
 from __future__ import annotations
 
 import collections
+import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.naming.entries import Capture, Entry
@@ -14,7 +16,10 @@ from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import loaded_class
 
-_SMALLEST_BYTES = 2**16
+Sharing = Callable[[Any], int]
+"""From one object to the bytes of its own memory that workers share."""
+
+_SMALL_BYTES, _TINY_BYTES = 2**16, 1024  # as in `transport`
 _KEEP_THEIR_BUFFERS = (
     "builtins",
     "collections",
@@ -26,8 +31,25 @@ _KEEP_THEIR_BUFFERS = (
 )
 
 
-def shared_bytes(capture: Capture) -> collections.Counter[Entry]:
-    """The bytes that trials will share of each entry, with its children.
+def when_offloaded(obj: Any) -> int:
+    return size if (size := _mapped_bytes(obj)) >= _SMALL_BYTES else 0
+
+
+def under_share(obj: Any) -> int:
+    return size if (size := _mapped_bytes(obj)) >= _TINY_BYTES else 0
+
+
+def by_ray(obj: Any) -> int:
+    """Ray's store shares the buffers that pickle offers out of band, and a tensor offers none."""
+    return obj.raw().nbytes if type(obj) is pickle.PickleBuffer else 0
+
+
+def never(obj: Any) -> int:
+    return 0
+
+
+def shared_bytes(capture: Capture, sharing: Sharing) -> collections.Counter[Entry]:
+    """The bytes that workers will share of each entry, with its children.
 
     Unsampled items are taken to be shared in the same proportion as the sampled ones.
     """
@@ -35,9 +57,9 @@ def shared_bytes(capture: Capture) -> collections.Counter[Entry]:
     if sys.platform != "linux":
         return shared
     for vertex, obj in enumerate(graph.objects):
-        if (size := _mapped_bytes(obj)) >= _SMALLEST_BYTES and not _is_copied_in(graph, vertex):
+        if (size := sharing(obj)) and not _is_copied_in(graph, vertex):
             shared[capture.owner(vertex)] += size
-    for entry in capture.of_kind("frame"):
+    for entry in capture.of_kind("frame") if sharing in (when_offloaded, under_share) else ():
         if polars_frames.is_shareable(entry.value):
             shared[entry] = entry.bytes
     for entry in reversed(capture.entries):

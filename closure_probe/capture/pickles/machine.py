@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from closure_probe.capture.pickles.opcodes import Malformed, Reader
 from closure_probe.compat import pickled_names as known
+
+BUFFER = "PickleBuffer"
 
 _HEAD = 256  # this many items of every container are kept
 _FOLDED_BELOW = 4096
@@ -21,7 +23,7 @@ _DATA = {
     "BYTEARRAY8": "bytearray",
 }
 _INTEGERS = ("BININT1", "BININT2", "BININT")
-_OTHER_ATOMS = {"NONE", "NEWTRUE", "NEWFALSE", "BINFLOAT", "NEXT_BUFFER", "EXT1", "EXT2", "EXT4"}
+_OTHER_ATOMS = {"NONE", "NEWTRUE", "NEWFALSE", "BINFLOAT", "EXT1", "EXT2", "EXT4"}
 _OTHER_ATOMS |= {"INT", "LONG", "FLOAT", "STRING", "UNICODE", "PERSID"}
 _PASSED_OVER = ("PROTO", "FRAME", "READONLY_BUFFER")
 _FROM_MARK = -1
@@ -81,11 +83,23 @@ Item = tuple[Any, int]
 """A value on the stack, and the bytes to charge to the object that takes it."""
 
 
-def play(reader: Reader, storages: Mapping[str, int], *, is_nested: bool = False) -> Any:
-    """Play the next pickle, and return its shadow. `storages` sizes an archive's other files."""
-    machine, widths = _Machine(dict(storages)), dict[Shadow, int | None]()
+def play(
+    reader: Reader,
+    storages: Mapping[str, int],
+    buffers: Iterable[int] = (),
+    *,
+    is_nested: bool = False,
+    most_opcodes: int | None = None,
+) -> Any:
+    """Play the next pickle, and return its shadow.
+
+    `storages` sizes an archive's other files, and `buffers` the data that is out of band.
+    """
+    machine, widths = _Machine(dict(storages), iter(buffers)), dict[Shadow, int | None]()
     try:
-        for name, argument, size in reader.opcodes():
+        for count, (name, argument, size) in enumerate(reader.opcodes()):
+            if count == most_opcodes:
+                raise Malformed("has too many objects to list")
             machine.step(name, argument, size)
             if name == "BUILD" and is_joblib_array(built := machine.stack[-1][0]) and not is_nested:
                 _pass_array(built, reader, widths)
@@ -125,8 +139,8 @@ def _item_size(dtype: Shadow) -> int | None:
 
 
 class _Machine:
-    def __init__(self, storages: dict[str, int]) -> None:
-        self._storages = storages
+    def __init__(self, storages: dict[str, int], buffers: Iterator[int]) -> None:
+        self._storages, self._buffers = storages, buffers
         self.stack: list[Item] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -144,6 +158,8 @@ class _Machine:
                 stack.append((Shadow(_DATA[name], size), 0))
             else:
                 stack.append((argument.decode(errors="replace") if name in _TEXTS else None, size))
+        elif name == "NEXT_BUFFER":
+            stack.append((Shadow(BUFFER, size + next(self._buffers, 0)), 0))
         elif name in _INTEGERS:
             stack.append((_number(argument, signed=name == "BININT"), size))
         elif name in _OTHER_ATOMS:
@@ -153,11 +169,11 @@ class _Machine:
         elif name in _MAKERS:
             type_name, count = _MAKERS[name]
             made = Shadow(type_name, size)
-            _fill(made, self._take(count), in_pairs=name == "DICT")
+            fill(made, self._take(count), in_pairs=name == "DICT")
             stack.append((made, 0))
         elif name in _FILLERS:
             items = self._take(_FILLERS[name])
-            _fill(self._top(size), items, in_pairs=name.startswith("SET"))
+            fill(self._top(size), items, in_pairs=name.startswith("SET"))
         elif name not in _PASSED_OVER:
             self._step_on_objects(name, argument or b"", size)
 
@@ -170,7 +186,7 @@ class _Machine:
         elif name in ("OBJ", "INST"):  # an instance of a class of Python 2's old style
             made, given = Shadow("", size), self._take(_FROM_MARK)
             made.call = _global(argument) if name == "INST" else _adopt(made, given.pop(0))
-            _fill(args := Shadow("tuple", 0), given, in_pairs=False)
+            fill(args := Shadow("tuple", 0), given, in_pairs=False)
             made.args = _adopt(made, (args, 0))
             stack.append((made, 0))
         elif name == "BUILD":
@@ -237,7 +253,7 @@ def _adopt(holder: Shadow, item: Item) -> Any:
     return value
 
 
-def _fill(container: Shadow, items: list[Item], *, in_pairs: bool) -> None:
+def fill(container: Shadow, items: list[Item], *, in_pairs: bool) -> None:
     """Add items to a container. Past the first `_HEAD`, small ones only add to `folded`."""
     keys = items[::2] if in_pairs else [(container.count + n, 0) for n in range(len(items))]
     for key, item in zip(keys, items[1::2] if in_pairs else items, strict=True):

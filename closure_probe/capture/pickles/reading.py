@@ -25,9 +25,12 @@ def graph_of(file: BinaryIO) -> Graph:
             reader.check_ended()
     except opcodes.Malformed as error:
         raise FormatError(f"{file.name} {error}.") from None
-    if type(result) is not Shadow:
-        result = Shadow(type(result).__name__, 0)
-    graph = _graph(result)
+    return graph_below(result, total)
+
+
+def graph_below(root: Any, total: int) -> Graph:
+    """The graph of a shadow or plain value, whose sizes add up to `total`."""
+    graph = _graph(root if type(root) is Shadow else Shadow(type(root).__name__, 0))
     settle(graph, total)
     return graph
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from closure_probe import paths
 from closure_probe.capture.objects.describers.description import Description
-from closure_probe.capture.pickles.machine import Global, Shadow, is_joblib_array
+from closure_probe.capture.pickles.machine import BUFFER, Global, Shadow, is_joblib_array
 from closure_probe.compat import pickled_names as known
 from closure_probe.display import counted, dimensions
 from closure_probe.paths import Path
 
 _NOTABLE_BYTES = 1024
 _LEAF_KINDS = {"str": "text", "bytes": "bytes", "bytearray": "bytes", "int": "object"}
+_LEAF_KINDS[BUFFER] = "bytes"
 _FREE_NAMES = -2  # a code object is made from (..., co_freevars, co_cellvars)
 
 Members = dict[Path, object]

@@ -50,6 +50,8 @@ class Graph:
     """The vertices to which a reference takes two bytes."""
     too_deep: int | None = None
     """Where the nesting passed what pickle can follow. The graph may end there."""
+    refs: list[Any] = field(default_factory=list)
+    """Ray's `ObjectRef`s in the pickle, sampled or not."""
 
     def add(self, obj: object, parent: int) -> int:
         vertex = self.vertices[id(obj)] = len(self.sizes)

@@ -36,12 +36,13 @@ def weigh(
     """
     is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
     reducer, graph = reducer or Reducer(), None
-    with ray_core.dry_run():
+    with ray_core.dry_run() as refs:
         if is_safe or is_pickled_next:
             with contextlib.suppress(RecursionError):
                 graph = _sampled(root, Sample(reducer, omit, _SAMPLED_DEPTH))
         graph = graph or walk(root, Sample(reducer, omit, deepest=None))
         settle(graph, _length(graph, reducer, omit))
+    graph.refs = refs
     if graph.too_deep is not None:
         graph.failures[graph.too_deep] = (
             "it is nested more deeply than pickle can follow, which is as far as the recursion "
