@@ -12,8 +12,8 @@ from closure_probe.submission import settings
 from closure_probe.version import __version__
 
 _EPILOG = """exit codes:
-  0  done, and within the budget if one was given
-  1  over the budget, or unpicklable
+  0  done, and within any budget that was given
+  1  over a budget, or unpicklable
   2  bad usage, or a file that cannot be read
 `run` exits as the program does, unless it is a --dry-run."""
 
@@ -33,6 +33,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             del options.program[0]
         if not options.program:
             parser.error("run needs a script, or -m and a module")
+        if options.stored_budget is not None and not options.dry_run:
+            parser.error("run takes --stored-budget only with --dry-run")
     if options.output and options.format is None:
         by_suffix = {".json": "json", ".html": "html", ".htm": "html"}
         options.format = by_suffix.get(options.output.suffix.lower(), "text")
@@ -49,6 +51,9 @@ def _size(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--budget", type=_size, metavar="SIZE", help="such as 10MB or '1.5 GiB'")
+    shared.add_argument(
+        "--stored-budget", type=_size, metavar="SIZE", help="for data that Ray stores by itself"
+    )
     shared.add_argument(
         "--format", choices=("text", "json", "html"), help="default: by -o's suffix, or text"
     )

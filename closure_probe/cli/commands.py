@@ -20,6 +20,7 @@ from closure_probe.display import printable
 from closure_probe.measuring import measure
 from closure_probe.measuring.files import explain_file, open_pickle
 from closure_probe.report import Diff, Report, files
+from closure_probe.sizes import format_apart
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
 
@@ -39,7 +40,7 @@ def inspect(options: argparse.Namespace) -> int:
         report = dataclasses.replace(report, budget_bytes=options.budget)
     shown = report.diff(Report.load(options.older)) if options.command == "diff" else report
     _write(shown, options.format, output, sys.stdout)
-    is_over = options.budget is not None and report.total_bytes > options.budget
+    is_over = _is_over(report, options)
     is_broken = options.command == "measure" and report.paths_with("unpicklable")
     return OVER_BUDGET if is_over or is_broken else 0
 
@@ -94,8 +95,16 @@ def _dry_run(start: Callable[[], object], options: argparse.Namespace, output: P
     if report is None:
         return complain("the program submitted nothing to Ray, so there is no report.")
     _write(report, options.format, output, sys.stdout)
-    is_over = options.budget is not None and report.total_bytes > options.budget
-    return OVER_BUDGET if is_over or report.paths_with("unpicklable") else 0
+    return OVER_BUDGET if _is_over(report, options) or report.paths_with("unpicklable") else 0
+
+
+def _is_over(report: Report, options: argparse.Namespace) -> bool:
+    """Whether it is over either budget. An excess of stored data is also said, on stderr."""
+    if options.stored_budget is not None and report.stored_bytes > options.stored_budget:
+        sizes = format_apart(report.stored_bytes, options.stored_budget)
+        complain("the stored data is {}, over its budget of {}.".format(*sizes))
+        return True
+    return options.budget is not None and report.total_bytes > options.budget
 
 
 def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) -> None:

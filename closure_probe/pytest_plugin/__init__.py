@@ -29,7 +29,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "closure_budget(budget, parts=None): check all that the test submits to Ray against these.",
+        "closure_budget(budget, parts=None, stored=None): "
+        "check all that the test submits to Ray against these.",
     )
     config.stash[_SETTINGS] = settings.Settings.read(config)
     if not hasattr(config, "workerinput"):  # under xdist, only the controller collects results

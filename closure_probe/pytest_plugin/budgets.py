@@ -20,19 +20,24 @@ class Budget:
     total_bytes: int
     parts: Mapping[str, int]
     """By path pattern, in which `*` stands for any text and everything else for itself."""
+    stored_bytes: int | None = None
 
     @classmethod
-    def parse(cls, total: Size, parts: Mapping[str, Size] | None = None) -> Budget:
+    def parse(cls, total: Size, parts: Mapping[str, Size] | None, stored: Size | None) -> Budget:
         parts = {} if parts is None else parts
         if not isinstance(parts, Mapping) or not all(isinstance(key, str) for key in parts):
             raise TypeError("parts must map patterns to sizes, as in {'self.*_loader': '100kB'}.")
-        return cls(parse_size(total), {key: parse_size(size) for key, size in parts.items()})
+        sizes = {key: parse_size(size) for key, size in parts.items()}
+        return cls(parse_size(total), sizes, None if stored is None else parse_size(stored))
 
     def breaches(self, report: Report) -> list[str]:
         """One sentence for each way in which `report` is outside this budget."""
         found = [f"Ray cannot pickle {path}." for path in report.paths_with("unpicklable")]
         if report.total_bytes > self.total_bytes:
             found.append(_over(report.name, report.total_bytes, self.total_bytes))
+        if self.stored_bytes is not None and report.stored_bytes > self.stored_bytes:
+            what = f"The stored data of {report.name}"
+            found.append(_over(what, report.stored_bytes, self.stored_bytes))
         for pattern, allowed in self.parts.items():
             matches = list(_outermost_matches(report, pattern))
             if not matches and allowed:  # with a budget of 0, no match is the goal

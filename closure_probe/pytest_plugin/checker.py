@@ -30,15 +30,20 @@ class Checker:
         self.results: dict[str, dict[str, Any]] = {}
         """Each measured trainable's size and outline, by name, as values that xdist can send."""
         self._item, self._settings = item, settings
-        self._default = Budget(settings.budget_bytes, {})
+        self._default = Budget(settings.budget_bytes, {}, settings.stored_bytes)
         if marker := item.get_closest_marker("closure_budget"):
             self._default = self._budget(*marker.args, **marker.kwargs)
 
     def __call__(
-        self, trainable: object, budget: Size | None = None, parts: Mapping[str, Size] | None = None
+        self,
+        trainable: object,
+        budget: Size | None = None,
+        parts: Mapping[str, Size] | None = None,
+        *,
+        stored: Size | None = None,
     ) -> Report:
         __tracebackhide__ = True
-        allowed = self._budget(budget, parts)
+        allowed = self._budget(budget, parts, stored=stored)
         report = dataclasses.replace(measure(trainable), budget_bytes=allowed.total_bytes)
         if failure := self._failure(report, allowed):
             pytest.fail(failure)
@@ -69,22 +74,27 @@ class Checker:
             self._item.warn(pytest.PytestWarning(said))
 
     def _budget(
-        self, budget: Size | None = None, parts: Mapping[str, Size] | None = None
+        self,
+        budget: Size | None = None,
+        parts: Mapping[str, Size] | None = None,
+        *,
+        stored: Size | None = None,
     ) -> Budget:
-        total = self._default.total_bytes if budget is None else budget
-        return Budget.parse(total, self._default.parts if parts is None else parts)
+        return Budget.parse(
+            self._default.total_bytes if budget is None else budget,
+            self._default.parts if parts is None else parts,
+            self._default.stored_bytes if stored is None else stored,
+        )
 
     def _failure(self, report: Report, budget: Budget) -> str:
         """Record the report, and return why the test fails, if it does."""
         numbered = (f"{report.name} #{number}" for number in itertools.count(2))
         name = next(n for n in itertools.chain([report.name], numbered) if n not in self.results)
-        self.results[name] = {
-            "bytes": report.total_bytes,
-            "outline": baselines.outline(report.root),
-        }
-        self._item.user_properties.append((printable(f"closure_bytes:{name}"), report.total_bytes))
+        trees = {name: report}
+        if report.stored and report.stored_bytes:
+            trees[f"{name} (stored)"] = Report(f"The stored data of {report.name}", report.stored)
         try:
-            growth = self._growth(name, report)
+            growth = next(filter(None, [self._record(*each) for each in trees.items()]), None)
         except FormatError as error:
             return printable(str(error))
 
@@ -100,7 +110,13 @@ class Checker:
             paragraphs.append(f"To explore it, open {printable(_saved_page(growth or report))}")
         return "\n\n".join(paragraphs)
 
-    def _growth(self, name: str, report: Report) -> Diff | None:
+    def _record(self, name: str, report: Report) -> Diff | None:
+        """Note a size for the baseline, and return how it grew if that is past the tolerance."""
+        self.results[name] = {
+            "bytes": report.total_bytes,
+            "outline": baselines.outline(report.root),
+        }
+        self._item.user_properties.append((printable(f"closure_bytes:{name}"), report.total_bytes))
         recorded = self._settings.recorded.get(self._item.nodeid, {}).get(name)
         if recorded is None or self._settings.update:
             return None

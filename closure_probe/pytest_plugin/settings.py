@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _OPTIONS = {
     "closure_budget": ("SIZE", DEFAULT_BUDGET, "the budget where a test gives none"),
+    "closure_stored_budget": ("SIZE", "none", "the same, for data that Ray stores by itself"),
     "closure_baseline": ("FILE", "closure-baseline.json", "the file of recorded sizes"),
     "closure_tolerance": ("GROWTH", "5%", "how far a closure may outgrow its baseline"),
 }
@@ -41,6 +42,7 @@ def add_options(parser: pytest.Parser) -> None:
 @dataclass(frozen=True)
 class Settings:
     budget_bytes: int
+    stored_bytes: int | None
     baseline: Path
     largest_allowed: Callable[[int], int]
     """From a recorded size to the largest that passes."""
@@ -64,6 +66,7 @@ class Settings:
         )
         return cls(
             setting("closure_budget", parse_size),
+            setting("closure_stored_budget", lambda s: None if s == "none" else parse_size(s)),
             setting("closure_baseline", base.joinpath),
             setting("closure_tolerance", baselines.parse_tolerance),
             config.getoption("closure_update"),
