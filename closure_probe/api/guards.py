@@ -40,6 +40,7 @@ def guard(
     trace_memory: bool = False,
     repair: bool = False,
     leave: Iterable[str] = (),
+    share: bool = False,
 ) -> Guard:
     """Measure all code that is submitted to Ray inside a `with` block, and act if it is large.
 
@@ -57,8 +58,13 @@ def guard(
             leave the rest behind as placeholders that raise when they are used. Heavy values in a
             `param_space` move to the object store.
         leave: Patterns for paths to leave behind in the same way, such as "self.*_history".
+        share: Have the workers on a node also share the data that Ray stores by itself: values of
+            `tune.with_parameters`, and what Train and Data are given. Small tensors are shared too,
+            and a repeated argument is stored once. A shared tensor cannot grow.
     """
-    return Guard(Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave))
+    return Guard(
+        Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave, share)
+    )
 
 
 def install(
@@ -69,10 +75,11 @@ def install(
     trace_memory: bool = False,
     repair: bool = False,
     leave: Iterable[str] = (),
+    share: bool = False,
 ) -> Guard:
     """Enter a `guard` that lasts until `uninstall`. Installing again replaces it."""
     replacement = Guard(
-        Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave)
+        Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave, share)
     )
     uninstall()
     return SESSION.installed.enter_context(replacement)

@@ -31,6 +31,7 @@ def probe(
     trace_memory: bool = ...,
     repair: bool = ...,
     leave: Iterable[str] = ...,
+    share: bool = ...,
 ) -> T: ...
 
 
@@ -43,6 +44,7 @@ def probe(
     trace_memory: bool = ...,
     repair: bool = ...,
     leave: Iterable[str] = ...,
+    share: bool = ...,
 ) -> Callable[[T], T]: ...
 
 
@@ -56,6 +58,7 @@ def probe(
     trace_memory: bool = False,
     repair: bool = False,
     leave: Iterable[str] = (),
+    share: bool = False,
 ) -> Any:
     """Measure a trainable, task or actor class whenever it is submitted, and act if it is large.
 
@@ -65,7 +68,9 @@ def probe(
     A class, or the result of `@ray.remote`, is marked and returned. Anything else gets a function
     that only calls it.
     """
-    settings = Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave)
+    settings = Settings.parse(
+        budget, on_oversize, copy_on_write, trace_memory, repair, leave, share
+    )
     if trainable is _BARE:
         return functools.partial(_probed, settings)
     return _probed(settings, trainable)

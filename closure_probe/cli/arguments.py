@@ -77,7 +77,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--on-oversize", choices=get_args(settings.OnOversize), help="default: offload"
     )
-    run.add_argument("--no-copy-on-write", action="store_true", help="give each trial a full copy")
+    memory = run.add_mutually_exclusive_group()
+    memory.add_argument(
+        "--no-copy-on-write", action="store_true", help="give each trial a full copy"
+    )
+    memory.add_argument("--share", action="store_true", help="also share what Ray stores by itself")
     run.add_argument("--trace-memory", action="store_true", help="explain out-of-memory in trials")
     run.add_argument(
         "--repair", action="store_true", help="rebuild, or leave behind, what cannot travel"

@@ -79,6 +79,7 @@ def run(options: argparse.Namespace) -> int:
             trace_memory=options.trace_memory,
             repair=options.repair,
             leave=options.leave,
+            share=options.share,
         )
     except (UsageError, ImportError) as error:
         return complain(str(error))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-import pickle
 from typing import Any
 
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import enclosed
 from closure_probe.report import Report
 from closure_probe.submission.decision import Enclose, decide_again
 from closure_probe.submission.route import Route
@@ -29,4 +28,4 @@ class LateCode:
         if not isinstance(decision, Enclose):
             return functools.partial, (operator.getitem, (self._code,), 0)
         self._report = decision.report
-        return functools.partial, (pickle.loads, envelope(self._code, decision))
+        return functools.partial, (enclosed(self._code, decision),)

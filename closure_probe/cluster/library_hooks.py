@@ -1,16 +1,17 @@
-"""Handlers for Ray Train, Data and Serve. They measure and repair code, and never offload it."""
+"""Handlers for Ray Train, Data and Serve. They measure, repair and share, and never offload."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import pickle
 from typing import Any
 
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.late_code import LateCode
 from closure_probe.cluster.worker import proxies
+from closure_probe.cluster.worker.proxies import Fetch
+from closure_probe.cluster.worker.resize_note import Annotate, make_annotator
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.report.wording import remedy
@@ -61,10 +62,10 @@ def _fit_v1(fit: Any, trainer: Any, /) -> Any:
 def _fit(fit: Any, trainer: Any, /, route: Route = _TRAINING_LOOP) -> Any:
     loop, config = ray_libraries.training_loop(trainer)
     beside = {"train_loop_config": config} if config else {}
-    if pickled := _enclosed(loop, beside, route):
+    if fetch := _enclosed(loop, beside, route):
         # Train's own records and callbacks keep the settings, and the loop brings all of it.
         shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
-        proxy = proxies.training_loop(loop, functools.partial(pickle.loads, pickled), [*beside])
+        proxy = proxies.training_loop(loop, fetch, [*beside], _annotator(loop))
         trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
     return fit(trainer)
 
@@ -77,7 +78,7 @@ def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any
     beside = {name: options[name] for name in _MAP_ARGUMENTS if options.get(name) is not None}
     route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
     if fetch := _taken_later(fn, beside, route):
-        fn = proxies.map_function(fn, fetch, [*beside])
+        fn = proxies.map_function(fn, fetch, [*beside], _annotator(fn))
         options = {name: value for name, value in options.items() if name not in beside}
     return apply(dataset, fn, *args, **options)
 
@@ -96,15 +97,15 @@ def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **option
     return deploy(name, replica_config, *args, **options)
 
 
-def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> bytes | None:
-    """Decide on `code` with the data `beside` it. Return our pickle of both, if Ray needs one."""
+def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> Fetch | None:
+    """Decide on `code` with the data `beside` it. Return what fetches both, if we pack them."""
     if not callable(code) or ray_core.is_rays_own(code):
         return None
     both = functools.partial(code, **beside) if beside else code
     if not isinstance(decision := decide(both, route, owner=code), Enclose):
         return None
     try:
-        return envelope(both, decision)
+        return enclosed(both, decision)
     except Exception as error:
         failures.pass_unmoved(error, decision.report, route)
         return None
@@ -127,4 +128,11 @@ def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | 
         return LateCode(both, route, settings, None)  # it may pickle by then
     if isinstance(decision, Enclose):
         return LateCode(both, route, decision.settings, decision.report)
-    return LateCode(both, route, settings, None) if settings and settings.changes_pickle else None
+    if settings and (settings.changes_pickle or settings.share):
+        return LateCode(both, route, settings, None)
+    return None
+
+
+def _annotator(code: Any) -> Annotate:
+    terms = SESSION.terms_for(code)
+    return make_annotator(copy_on_write=bool(terms and terms.settings and terms.settings.share))

@@ -1,40 +1,79 @@
-"""The values that are given to `tune.with_parameters`."""
+"""The values that are given to `tune.with_parameters`.
+
+Tune stores each value at once, or at `ray.init()` if that is still to come. We store it at the same
+moment, packed if it is to be repaired or shared, and Tune takes the reference in its place.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
-import pickle
+from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import layers
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
+from closure_probe.measuring.stored import MEASURED, Part
 from closure_probe.repair.deferred import Deferred
-from closure_probe.submission.decision import Pack
+from closure_probe.submission import failures
+from closure_probe.submission.decision import Decision, Pack
 from closure_probe.submission.route import Route
-from closure_probe.submission.values import decide_on_values
+from closure_probe.submission.session import SESSION
+from closure_probe.submission.settings import Settings
+from closure_probe.submission.values import decide_on_values, decide_on_values_again
 from closure_probe.tree import Wording
 
 _WORDING = Wording("This is a value that it was given through tune.with_parameters.", "")
 
 
-def prepared(name: str, value: object, trainable: Any) -> object:
-    """Return `value`, or something that loads as `value` repaired.
+def attached(attach: Callable[..., Any], trainable: Any, values: dict[str, Any]) -> Any:
+    """Call `tune.with_parameters`, which is `attach`. Raise if a value cannot be pickled."""
+    import ray
 
-    Raise if it cannot be pickled.
-    """
-    if ray_store.is_ref(value) or type(value) is Deferred:
-        return value
-    route = Route("parameter", _WORDING, is_stored=True, can_enclose=not ray_core.is_client())
-    decision, carried = decide_on_values({name: value}, route, trainable, moves_from=math.inf)
-    if not isinstance(decision, Pack):
-        return value
-    loaded = Deferred(pickle.loads, envelope(carried, decision))
-    return Deferred(operator.getitem, Deferred(loaded), name)
+    if not ray.is_initialized():
+        wrapper = attach(trainable, **values)
+        check_unflushed(wrapper)
+        return wrapper
+    for name, value in values.items():
+        if not ray_store.is_ref(value):
+            values[name] = _stored(name, *decide_on_values({name: value}, _route(), trainable))
+    return attach(trainable, **values)
 
 
 def check_unflushed(trainable: Any) -> None:
-    """Prepare the values given before `ray.init()`, when there may have been no guard yet."""
+    """Check the values that wait for `ray.init()`, and have the settings apply to them then."""
+    terms = SESSION.terms_for(trainable)
+    if terms is None or terms.settings is None:
+        return
     for wrapper in filter(ray_tune.is_wrapper, layers(trainable)):
-        ray_tune.replace_unflushed(wrapper, lambda name, value: prepared(name, value, trainable))
+        store = functools.partial(_stored_late, terms.settings)
+        for name, value in ray_tune.intercept_flush(wrapper, store).items():
+            decide_on_values({name: value}, _route(), trainable)
+
+
+def _stored_late(settings: Settings, name: str, value: object) -> object:
+    return _stored(name, *decide_on_values_again({name: value}, _route(), settings))
+
+
+def _stored(name: str, decision: Decision, carried: Callable[[], dict[str, Any]]) -> object:
+    """A reference to the one value in `carried`, or that value if we have nothing to do with it."""
+    import ray
+
+    value = carried()[name]
+    if decision.report is None or ray_core.is_client():
+        return value
+    if isinstance(decision, Pack):
+        try:
+            unpacked = Deferred(enclosed(carried, decision))
+            value = Deferred(operator.getitem, Deferred(unpacked), name)
+        except Exception as error:
+            failures.pass_unmoved(error, decision.report, decision.route)
+            return value
+    ref = ray.put(value)
+    MEASURED[ref.binary()] = Part.of(decision.report)
+    return ref
+
+
+def _route() -> Route:
+    return Route("parameter", _WORDING, is_stored=True, can_enclose=not ray_core.is_client())

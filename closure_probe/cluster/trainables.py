@@ -11,6 +11,7 @@ from closure_probe.capture.objects.wrappers import stored_parameters
 from closure_probe.cluster import gpus
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.worker.resize_note import annotated_class
 from closure_probe.cluster.worker.stand_in import make_stand_in
 from closure_probe.cluster.worker.traced_class import traced_class
 from closure_probe.compat import ray_core, ray_tune
@@ -35,9 +36,11 @@ def prepared(
         keeps_name: Tune leaves the result in its registry, from where it can be run again.
         configured: Makes the subclass that fetches what was moved out of the config.
     """
-    refinements = [
-        *filter(None, (traced_class if decision.settings.trace_memory else None, configured))
-    ]
+    settings = decision.settings
+    refinements: list[Refinement] = [traced_class] if settings.trace_memory else []
+    if settings.share and stored_parameters(trainable) and not isinstance(decision, Offload):
+        refinements.append(annotated_class)  # an offloaded one has its stand-in for that
+    refinements += filter(None, [configured])
     if isinstance(decision, Submit) and not refinements:
         yield trainable
         return

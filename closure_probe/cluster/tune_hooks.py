@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import pickle
 from typing import Any
 
 from closure_probe.capture.sizing.counter import pickled_size
@@ -15,7 +13,7 @@ from closure_probe.cluster.entry_point import (
     LARGEST_MESSAGE,
     EntryPoint,
 )
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.tune_runs import Run, decide_on, is_trainable, looked_up
 from closure_probe.cluster.worker import proxies
 from closure_probe.compat import ray_core, ray_tune
@@ -128,9 +126,8 @@ def _run_experiments(run: Any, /, experiments: Any, *args: Any, **options: Any) 
 
 @TUNE.intercepts("ray.tune.trainable.util:with_parameters")
 def _with_parameters(attach: Any, /, trainable: Any, **values: Any) -> Any:
-    """Decide on each value now, since Tune puts it in the object store at once."""
     if is_trainable(trainable):
-        values = {name: parameters.prepared(name, v, trainable) for name, v in values.items()}
+        return parameters.attached(attach, trainable, values)
     return attach(trainable, **values)
 
 
@@ -140,8 +137,7 @@ def _register_env(register: Any, /, name: str, env_creator: Any) -> Any:
     if callable(env_creator) and not ray_core.is_rays_own(env_creator):
         route = dataclasses.replace(_ENVIRONMENT, can_enclose=not ray_core.is_client())
         if isinstance(decision := decide(env_creator, route), Enclose):
-            fetch = functools.partial(pickle.loads, envelope(env_creator, decision))
-            env_creator = proxies.function(env_creator, fetch)
+            env_creator = proxies.function(env_creator, enclosed(env_creator, decision))
     return register(name, env_creator)
 
 

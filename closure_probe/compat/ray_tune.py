@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.names import Feature
 from closure_probe.compat.ray_core import is_connected
+from closure_probe.compat.ray_store import is_ref
 
 TUNER_VALIDATION = "ray.tune.impl.tuner_internal:TunerInternal._validate_trainable"
 """Where a new `Tuner` pickles its trainable, only to see whether it can. No hook runs sooner."""
@@ -22,6 +24,7 @@ PARAMETERS = Feature(
     (
         "ray.tune.registry:_ParameterRegistry.__init__@to_flush",
         "ray.tune.registry:_ParameterRegistry.__init__@references",
+        "ray._private.worker:_post_init_hooks",
     ),
 )
 PACKING = Feature(
@@ -75,13 +78,25 @@ def stored_parameters(wrapper: Any) -> dict[str, Any]:
     return {name: held[key] for name, key in keys.items() if key in held}
 
 
-def replace_unflushed(wrapper: Any, replace: Callable[[str, Any], Any]) -> None:
-    """Pass through `replace` each keyword of `with_parameters` that waits for `ray.init()`."""
+def intercept_flush(wrapper: Any, replace: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Have the values that wait for `ray.init()` pass through `replace` before Tune stores them.
+
+    Returns:
+        Those values by keyword, or nothing if they were intercepted before.
+    """
     registry, keys = _parameter_registry(wrapper)
     waiting = registry.get("to_flush", {})
-    waiting.update(
-        {key: replace(name, waiting[key]) for name, key in keys.items() if key in waiting}
-    )
+    names = {key: name for name, key in keys.items() if key in waiting and not is_ref(waiting[key])}
+    hooks = sys.modules["ray._private.worker"]._post_init_hooks if names else []
+    if any(getattr(hook, "waiting", None) is waiting for hook in hooks):
+        return {}
+
+    def before_flush() -> None:
+        waiting.update({k: replace(name, waiting[k]) for k, name in names.items() if k in waiting})
+
+    vars(before_flush)["waiting"] = waiting
+    hooks.insert(0, before_flush)
+    return {name: waiting[key] for key, name in names.items()}
 
 
 def _parameter_registry(wrapper: Any) -> tuple[dict[str, Any], dict[str, str]]:

@@ -7,6 +7,8 @@ import operator
 from typing import Any
 
 from closure_probe.advice import param_space as heavy_config
+from closure_probe.capture.naming import shared_memory
+from closure_probe.capture.naming.shared_memory import Sharing
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine
 from closure_probe.report import Report
@@ -21,6 +23,7 @@ class Submit:
     """Hand the code to Ray as it is."""
 
     settings: Settings = dataclasses.field(default_factory=Settings)
+    report: Report | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Enclose(Pack):
 
 
 Decision = Submit | Offload | Enclose
+
+_WORTH_MAPPING = 2**16
 
 
 def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = None) -> Decision:
@@ -110,11 +115,26 @@ def examine_under(
         runtime_env=route.runtime_env,
         subject=route.subject,
         is_pickled_next=True,
+        sharing=_sharing(settings or Settings(), route),
     )
     report = dataclasses.replace(
         examination.report, budget_bytes=budget, subject=route.subject, wording=route.wording
     )
     return examination._replace(report=report)
+
+
+def _sharing(settings: Settings, route: Route) -> Sharing:
+    if settings.share and route.can_enclose:
+        return shared_memory.under_share
+    if route.is_stored:
+        return shared_memory.by_ray
+    return shared_memory.when_offloaded if settings.copy_on_write else shared_memory.never
+
+
+def is_to_be_shared(settings: Settings, examination: Examination, route: Route) -> bool:
+    """Whether workers are to map something that Ray stores by itself."""
+    is_wanted = settings.share and route.is_stored and route.can_enclose
+    return is_wanted and examination.shareable_bytes >= _WORTH_MAPPING
 
 
 def publish(
@@ -169,22 +189,27 @@ def _apply(settings: Settings, examination: Examination, route: Route) -> Decisi
             raise ClosureTooLargeError(" ".join(problems), report)
         notices.warn_of_size(" ".join(problems), report)
 
-    if wants_move and not is_stuck:
-        if not route.is_stored:
-            return Offload(settings, examination, route)
+    if wants_move and not is_stuck and not route.is_stored:
+        return Offload(settings, examination, route)
+    if is_to_be_shared(settings, examination, route):
+        notices.log_shared(report)
+    elif wants_move and not is_stuck:
         notices.log_left_to_ray(report)
+    else:
+        notices.log_share_offer(report)
     return in_place(settings, examination, route)
 
 
 def in_place(settings: Settings, examination: Examination, route: Route) -> Submit | Enclose:
     """Decide on code that is not offloaded: Ray gets either the code itself, or our pickle of it.
 
-    Our pickle is needed for repairs. It is also used where loading may fail, because it can then
-    name the path that failed.
+    Our pickle is needed for repairs and for `share`. It is also used where loading may fail,
+    because it can then name the path that failed.
     """
     may_fail = any(finding.code == "unloadable" for finding in examination.findings_on_code) or (
         settings.repair and examination.runs_users_code_to_load
     )
-    if route.can_enclose and (examination.plan.changes_anything or may_fail):
+    is_needed = examination.plan.changes_anything or is_to_be_shared(settings, examination, route)
+    if route.can_enclose and (is_needed or may_fail):
         return Enclose(settings, examination, route)
     return Submit(settings)

@@ -16,7 +16,7 @@ from closure_probe.display import printable, shorten
 from closure_probe.errors import ClosureSizeWarning
 from closure_probe.paths import Path
 from closure_probe.report import Report
-from closure_probe.report.text import enumerated, sharing
+from closure_probe.report.text import enumerated, share_offer, sharing
 from closure_probe.sizes import format_size
 
 _NAMED_CULPRITS, _NAMED_REPAIRS = 6, 12
@@ -89,6 +89,7 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
         f"closure_probe moved {what} to the object store, where it takes "
         f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}"
         f"{shared}{staged + grown + '.' if from_gpus else ''}"
+        f"{'.' * (not from_gpus) + offer if (offer := _offer(report)) else ''}"
     )
 
 
@@ -97,8 +98,25 @@ def log_left_to_ray(report: Report) -> None:
     mostly = f", most of it at {listed(culprits)}" if culprits else ""
     _log(
         f"closure_probe left {report.name} to Ray, which keeps a {report.subject} in the object "
-        f"store itself. It takes {format_size(report.total_bytes)}{mostly}."
+        f"store itself. It takes {format_size(report.total_bytes)}{mostly}.{_offer(report)}"
     )
+
+
+def log_shared(report: Report) -> None:
+    what = f"a parameter of {report.name}" if report.subject == "parameter" else report.name
+    _log(
+        f"closure_probe packed {what}, which takes {format_size(report.total_bytes)} in the object "
+        f"store. Workers on a node {sharing(report.culprits)}."
+    )
+
+
+def log_share_offer(report: Report) -> None:
+    if offer := _offer(report):
+        _log(f"closure_probe, on {report.name}:{offer}")
+
+
+def _offer(report: Report) -> str:
+    return f" {offer}" if (offer := share_offer(report)) else ""
 
 
 def listed(found: list[str]) -> str:

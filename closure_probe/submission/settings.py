@@ -24,6 +24,7 @@ class Settings:
     trace_memory: bool = False
     repair: bool = False
     leave: tuple[str, ...] = ()
+    share: bool = False
 
     @classmethod
     def parse(
@@ -34,19 +35,24 @@ class Settings:
         trace_memory: bool,
         repair: bool,
         leave: Iterable[str],
+        share: bool,
     ) -> Settings:
         if on_oversize is not None and on_oversize not in get_args(OnOversize):
             raise ValueError(
                 f"on_oversize must be 'offload', 'raise' or 'warn', not {on_oversize!r}."
             )
         switches = {"copy_on_write": copy_on_write, "trace_memory": trace_memory, "repair": repair}
-        for name, switch in switches.items():
+        for name, switch in (*switches.items(), ("share", share)):
             if not isinstance(switch, bool):
                 raise TypeError(f"{name} must be True or False, not {switch!r}.")
+        if share and not copy_on_write:
+            raise ValueError(
+                "share=True maps data copy-on-write, which copy_on_write=False forbids."
+            )
         if not is_off():
             budget_from_environment()  # a bad value fails now, and not hours into a job
         given = None if budget is None else parse_size(budget)
-        return cls(given, on_oversize, copy_on_write, trace_memory, repair, _patterns(leave))
+        return cls(given, on_oversize, copy_on_write, trace_memory, repair, _patterns(leave), share)
 
     @property
     def changes_pickle(self) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 from closure_probe.advice import FATAL_CODES
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of
+from closure_probe.measuring.examination import Examination
 from closure_probe.submission import failures, notices
 from closure_probe.submission.decision import (
     Decision,
@@ -15,14 +17,16 @@ from closure_probe.submission.decision import (
     Offload,
     Submit,
     examine_under,
+    is_to_be_shared,
     publish,
 )
 from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
+from closure_probe.submission.settings import Settings
 
 
 def decide_on_values(
-    values: dict[str, Any], route: Route, owner: Any, *, moves_from: float
+    values: dict[str, Any], route: Route, owner: Any, *, moves_from: float = math.inf
 ) -> tuple[Decision, Callable[[], dict[str, Any]]]:
     """Decide on values, by path, that the trainable `owner` will be given together.
 
@@ -45,12 +49,33 @@ def decide_on_values(
     report = dataclasses.replace(examination.report, name=name, budget_bytes=None)
     examination = examination._replace(report=report)
     notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, report)
-    decision: Decision = Submit()
-    if examination.plan.is_needed:
-        decision = Enclose(terms.settings, examination, route)
-    if report.total_bytes >= moves_from:
-        decision = Offload(terms.settings, examination, route)
-    is_notable = not isinstance(decision, Submit) or any(map(report.paths_with, FATAL_CODES))
+    decision = _decision(terms.settings, examination, route, moves_from)
+    is_notable = examination.plan.is_needed or isinstance(decision, Offload)
+    is_notable = is_notable or any(map(report.paths_with, FATAL_CODES))
     if is_notable and not publish(examination, terms, carried, route):
         return Submit(), carried
+    if is_to_be_shared(terms.settings, examination, route):
+        notices.log_shared(report)
     return decision, carried
+
+
+def decide_on_values_again(
+    values: dict[str, Any], route: Route, settings: Settings
+) -> tuple[Decision, Callable[[], dict[str, Any]]]:
+    """The same, for values that Ray stores later than they were given. The user has been told."""
+    carried = carrier(values)
+    try:
+        return _decision(settings, examine_under(settings, carried, route), route), carried
+    except Exception as error:
+        failures.pass_unmeasured(error, carried, None, route, settings)
+        return Submit(), carried
+
+
+def _decision(
+    settings: Settings, examination: Examination, route: Route, moves_from: float = math.inf
+) -> Decision:
+    if examination.report.total_bytes >= moves_from:
+        return Offload(settings, examination, route)
+    if examination.plan.is_needed or is_to_be_shared(settings, examination, route):
+        return Enclose(settings, examination, route)
+    return Submit(settings, examination.report)

@@ -1,4 +1,4 @@
-"""What Ray's libraries get in place of repaired code.
+"""What Ray's libraries get in place of repaired or shared code.
 
 They unpickle and pickle code again on its way, in processes that never run it. So a proxy fetches
 the code where it is first called. If data goes with the code, such as `fn_kwargs`, what is fetched
@@ -14,6 +14,7 @@ from typing import Any
 
 from closure_probe.capture.objects.wrappers import layers, name_of
 from closure_probe.cluster.worker.forwarder import forwarder
+from closure_probe.cluster.worker.resize_note import Annotate
 
 Fetch = Callable[[], Any]
 """Returns the code, as by unpickling it."""
@@ -25,7 +26,7 @@ def function(code: Any, fetch: Fetch) -> Any:
     return _named_like(code, forwarder(lambda *args, **kwargs: load()[0](*args, **kwargs), code))
 
 
-def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
+def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str], annotate: Annotate) -> Any:
     """A loop that brings its own config, where the pickle has one."""
     load = _loader(fetch, beside)
     parameters = inspect.signature(loop).parameters.values()
@@ -34,18 +35,26 @@ def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
 
     def run(config: Any) -> Any:
         real, data = load()
-        return real(data.get("train_loop_config", config)) if takes_config else real()
+        try:
+            return real(data.get("train_loop_config", config)) if takes_config else real()
+        except RuntimeError as error:
+            annotate(error)
+            raise
 
     return _named_like(loop, run)
 
 
-def map_function(fn: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
+def map_function(fn: Any, fetch: Fetch, beside: Sequence[str], annotate: Annotate) -> Any:
     """A function or class for Ray Data that brings its own arguments."""
     load = _loader(fetch, beside)
 
     def call(real: Any, item: Any) -> Any:
         _, data = load()
-        return real(item, *data.get("fn_args", ()), **data.get("fn_kwargs", {}))
+        try:
+            return real(item, *data.get("fn_args", ()), **data.get("fn_kwargs", {}))
+        except RuntimeError as error:
+            annotate(error)
+            raise
 
     if not isinstance(fn, type):
         return _named_like(fn, forwarder(lambda item: call(load()[0], item), fn))

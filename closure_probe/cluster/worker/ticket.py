@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import pickle
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from closure_probe.compat.ray_archive import Address, read
@@ -32,7 +31,7 @@ def redeem(*fields: Any) -> Any:
     """Fetch the payload for a ticket's fields, and rebuild the object."""
     ticket = Ticket(*fields)
     plain = _archived(ticket) or _fetched(ticket)
-    return unpack(plain, ticket.if_no_gpu, store_holders() if ticket.copy_on_write else ())
+    return unpack(plain, ticket.if_no_gpu, maps=ticket.copy_on_write)
 
 
 def _fetched(ticket: Ticket, tries_left: int = 2) -> Any:
@@ -67,12 +66,12 @@ def load_task(pickled: bytes) -> Any:
     return load_and_call
 
 
-def unpack(plain: Any, if_no_gpu: str, share_with: Sequence[int] = ()) -> Any:
-    """Rebuild the object in a parcel's plain form."""
+def unpack(plain: Any, if_no_gpu: str, maps: bool = False) -> Any:
+    """Rebuild the object in a parcel's plain form. With `maps`, it shares the parcel's memory."""
     parcel = Parcel.from_plain(plain)
     if parcel.gpus and not sys.modules["torch"].cuda.device_count():
         raise RuntimeError(if_no_gpu)
-    return parcel.open(share_with)
+    return parcel.open(store_holders() if maps else ())
 
 
 def _archived(ticket: Ticket) -> Any:
