@@ -6,16 +6,15 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
-from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks
+from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks  # noqa: F401
 from closure_probe.cluster.detours import intercepted, is_interceptable
+from closure_probe.cluster.entry_point import ENTRY_POINTS
 from closure_probe.cluster.imports import on_import
 from closure_probe.compat import names, ray_core
 from closure_probe.submission.session import SESSION, Watch
-
-ENTRY_POINTS = {
-    each.module: each for each in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES)
-}
+from closure_probe.submission.settings import Settings
 
 
 @contextlib.contextmanager
@@ -32,6 +31,13 @@ def watched(watch: Watch) -> Iterator[None]:
             yield
     finally:
         SESSION.release_hooks(watch)
+
+
+def guard_this_worker(settings: dict[str, Any]) -> None:
+    """Open the guard that has followed into a trial, unless the trial has its own."""
+    with SESSION.lock:
+        if not SESSION.watches:
+            SESSION.installed.enter_context(watched(Watch(Settings(**settings), lambda _: None)))
 
 
 def acquire(user: object) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from closure_probe.cluster import exports, gpus
+from closure_probe.cluster import exports, following, gpus
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_archive, ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
@@ -30,18 +30,20 @@ _OUTLIVES = "It could be needed after this process has ended, when offloaded dat
 
 
 @CORE.intercepts(ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR)
-def _submit(submit: Any, remote: Any, /, *args: Any, **options: Any) -> Any:
+def _submit(
+    submit: Any, remote: Any, /, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
+) -> Any:
     """Decide at the first call. Other threads that call meanwhile wait, and then find it done."""
-    arguments.check(
-        remote, _is_the_users, *(args[:2] or (options.get("args"), options.get("kwargs")))
-    )
+    arguments.check(remote, _is_the_users, args, kwargs)
+    if SESSION.running and kwargs and _is_trial(remote):
+        kwargs = following.with_settings(kwargs)
     if ray_remote.is_exported(remote):
-        submitted = submit(remote, *args, **options)
+        submitted = submit(remote, args, kwargs, *more, **options)
     else:
         with SESSION.first_call_lock(remote):
             if not ray_remote.is_exported(remote):
                 _prepare(remote, options)
-            submitted = submit(remote, *args, **options)
+            submitted = submit(remote, args, kwargs, *more, **options)
     # This call may have begun before there was an `Export` to go through.
     if isinstance(export := ray_remote.submission_route(remote), exports.Export):
         export.lease.extend_for(submitted)
@@ -84,7 +86,10 @@ def _is_the_users(remote: Any) -> bool:
 
     Ray's own tasks are not checked. A Tune trial's actor was checked already, as a trainable.
     """
-    code = ray_remote.body(remote)
-    trainable = loaded_class("ray.tune.Trainable")
-    is_trial = trainable and isinstance(code, type) and issubclass(code, trainable)
-    return not ray_core.is_rays_own(code) and not (is_trial and SESSION.running)
+    return not ray_core.is_rays_own(ray_remote.body(remote)) and not _is_trial(remote)
+
+
+def _is_trial(remote: Any) -> bool:
+    code, trainable = ray_remote.body(remote), loaded_class("ray.tune.Trainable")
+    is_trainable = trainable and isinstance(code, type) and issubclass(code, trainable)
+    return bool(is_trainable and SESSION.running)

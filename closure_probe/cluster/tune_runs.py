@@ -6,7 +6,7 @@ import contextlib
 import copy
 from typing import Any
 
-from closure_probe.cluster import parameters, trainables
+from closure_probe.cluster import following, parameters, trainables
 from closure_probe.cluster.configs import MovedValues, may_move_values
 from closure_probe.cluster.entry_point import exported_route
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
@@ -45,6 +45,7 @@ class Run:
     def _prepare_trainable(self, trainable: Any, options: Options, *, keeps_name: bool) -> Any:
         """Return the trainable itself, a subclass of it, or a stand-in."""
         original = original_of(trainable) or trainable
+        terms = SESSION.terms_for(original)
         configured = self._move_values(original, options) if is_trainable(original) else None
         decision = decide_on(original, options.get("config"))
         # A stand-in was packed when it was registered. It is packed anew only to get moved values.
@@ -58,6 +59,7 @@ class Run:
             )
         )
         self._until_done.enter_context(SESSION.run_of(submitted))
+        self._until_done.enter_context(following.into_trials(terms and terms.settings))
         return submitted
 
     def _prepare_name(self, name: str, options: Options) -> str:

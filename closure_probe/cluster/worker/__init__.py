@@ -2,6 +2,6 @@
 
 Cloudpickle sends a nested function by value, and a top-level function by name. Ray does the
 pickling for most of these modules, so all that a worker runs is nested in a factory, and calls
-nothing else from this package. The exceptions are `ticket` and `relay`, which we pickle ourselves
-and register to go by value.
+nothing else from this package. The exceptions are `ticket`, `relay` and `follower`, which we pickle
+ourselves and register to go by value.
 """

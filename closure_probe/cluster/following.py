@@ -1,0 +1,57 @@
+"""Have a guard's settings follow into the trials of a run.
+
+The trainable stays as it is. The settings ride on an argument of each trial's actor, which loads as
+itself, and starts `worker/follower.py` as it does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import pickle
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from closure_probe.cluster import detours, imports
+from closure_probe.cluster.entry_point import ENTRY_POINTS
+from closure_probe.cluster.envelope import with_worker_code
+from closure_probe.cluster.worker import follower
+from closure_probe.compat import names
+from closure_probe.compat.picklers import by_value
+from closure_probe.repair.deferred import Deferred, after
+from closure_probe.submission.settings import Settings
+
+_start: contextvars.ContextVar[bytes] = contextvars.ContextVar("start", default=b"")
+
+
+@contextlib.contextmanager
+def into_trials(settings: Settings | None) -> Iterator[None]:
+    """Have the trials that this thread starts during the block follow `settings`."""
+    start = _start.get()
+    if settings and (settings.on_oversize == "offload" or settings.repair or settings.share):
+        functions = {module: [*each.handlers] for module, each in ENTRY_POINTS.items()}
+        with by_value(follower, detours, imports, names):
+            start = with_worker_code(Deferred(follower.follow, _for_trial(settings), functions))
+    token = _start.set(start)
+    try:
+        yield
+    finally:
+        _start.reset(token)
+
+
+def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of a trial's actor, of which one may now bring the settings."""
+    # Ray sends a dict, such as the config, in another way than it sends what holds one.
+    name = next((name for name, value in arguments.items() if type(value) is not dict), None)
+    if name is None or not _start.get():
+        return arguments
+    return {**arguments, name: after(Deferred(pickle.loads, _start.get()), arguments[name])}
+
+
+def _for_trial(settings: Settings) -> dict[str, Any]:
+    """A trial is never refused or warned for its size, and `leave` named the driver's paths."""
+    budget = settings.budget_bytes if settings.on_oversize == "offload" else sys.maxsize
+    own = {"given_budget": budget, "given_outcome": "offload", "trace_memory": False, "leave": ()}
+    return dataclasses.asdict(settings) | own
