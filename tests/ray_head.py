@@ -39,9 +39,7 @@ def joined(address):
 
     # Tune keeps what `with_parameters` got in earlier tests, to store it at the next `ray.init`.
     on_init = ray._private.worker._post_init_hooks
-    on_init[:] = [
-        hook for hook in on_init if "flush" not in repr(hook) or "flush_values" in repr(hook)
-    ]
+    on_init[:] = [hook for hook in on_init if not hook.__qualname__.endswith("flush")]
     ray.init(address, log_to_driver=False)
     try:
         assert eventually(lambda: stored_mib() < 1), "an earlier job left objects in the store"

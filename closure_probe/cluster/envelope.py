@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from closure_probe.cluster.gpus import no_gpu_message
@@ -25,7 +26,7 @@ def envelope(obj: object, decision: Pack, substitute: Substitute | None = None) 
     return with_worker_code(Deferred(ticket.unpack, plain, if_no_gpu(decision)))
 
 
-def enclosed(obj: object, decision: Pack) -> Any:
+def enclosed(obj: object, decision: Pack) -> Callable[[], Any]:
     """A function that returns `obj` in a worker, for Ray to store or send in its place.
 
     It refers to the memory of `obj`, so Ray must pickle it before that changes.

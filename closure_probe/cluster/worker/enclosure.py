@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 
 @functools.cache
-def enclosure_class() -> type:
+def enclosure_class() -> Callable[..., Callable[[], Any]]:
     class Enclosure:
         """Calling it rebuilds the packed object.
 
