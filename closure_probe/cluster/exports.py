@@ -130,7 +130,7 @@ class Export:
     """Submits one offloaded function or class, with or without a guard, and holds its payload."""
 
     def __init__(self, remote: Any, payload: Payload, decision: Offload) -> None:
-        self.lease = Lease(payload, self)
+        self.lease, self._payload = Lease(payload, self), payload
         self._remote, self._report = remote, decision.report
         self._submit = ray_remote.plain_submit(remote)
 
@@ -138,7 +138,7 @@ class Export:
         if self.lease.job != ray_remote.current_job():
             ray_remote.forget_export(self._remote)
             return self._submit(self._remote, *args, **options)
-        is_at_risk = is_detached(options) and not self.lease.payload.archive()
+        is_at_risk = is_detached(options) and not self._payload.archive()
         if is_at_risk and _restarts_detached(options):
             raise ClosureTooLargeError(f"This class is offloaded. {_DETACHED}.", self._report)
         submitted = self._submit(self._remote, *args, **options)
@@ -152,7 +152,7 @@ class Export:
         """
         if not ray_core.is_dry_run() and self.lease.job == ray_remote.current_job():
             self.lease.is_shared = True
-            self.lease.payload.archive()
+            self._payload.archive()
         return functools.partial, (self._submit, self._remote)
 
 

@@ -11,9 +11,8 @@ import collections
 import threading
 import time
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
-from closure_probe.cluster.payload import Payload
 from closure_probe.compat import ray_remote
 from closure_probe.errors import describe_error
 from closure_probe.submission.notices import logger
@@ -23,10 +22,20 @@ _PAUSE_SECONDS = 0.25
 _MOST_PER_LOOK = 10_000
 
 
+class Held(Protocol):
+    """What a lease needs of a `Payload`."""
+
+    is_archived: bool
+
+    def archive(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
 class Lease:
     """A payload, and what may still need it: the remote function or class, and its calls."""
 
-    def __init__(self, payload: Payload, holder: object) -> None:
+    def __init__(self, payload: Held, holder: object) -> None:
         self.payload, self.job = payload, ray_remote.current_job()
         self.is_shared = False
         """Whether something that we cannot watch, such as another process, may need it too."""
@@ -52,7 +61,7 @@ class Lease:
             self._tasks.append(submitted)
         elif isinstance(submitted, list):
             self._tasks.append(submitted[0])
-        elif isinstance(submitted, ray.actor.ActorHandle):
+        elif ray_remote.is_actor_handle(submitted):
             self._actors.append(ray_remote.actor_id(submitted))
         elif isinstance(submitted, ray.ObjectRefGenerator):
             self._tasks.append(submitted.completed())

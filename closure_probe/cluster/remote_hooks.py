@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from closure_probe.cluster import exports, following, gpus
+from closure_probe.capture.objects.wrappers import is_class, layers, name_of, parameter_names
+from closure_probe.cluster import exports, following, gpus, repeats
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_archive, ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
 from closure_probe.submission import arguments, failures, notices
+from closure_probe.submission.arguments import Callee
 from closure_probe.submission.decision import Enclose, Offload, Submit, decide, in_place
 from closure_probe.submission.session import SESSION
 
@@ -18,6 +22,7 @@ CORE = EntryPoint(
     ray_remote.NEEDED_TO_MEASURE,
     features=(
         ray_remote.PACKING,
+        ray_remote.METHODS,
         ray_archive.OFFLOADING,
         ray_core.UNPINNED_REFS,
         ray_core.SIZE_LIMIT,
@@ -33,21 +38,51 @@ _OUTLIVES = "It could be needed after this process has ended, when offloaded dat
 def _submit(
     submit: Any, remote: Any, /, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
 ) -> Any:
-    """Decide at the first call. Other threads that call meanwhile wait, and then find it done."""
-    arguments.check(remote, _is_the_users, args, kwargs)
     if SESSION.running and kwargs and _is_trial(remote):
         kwargs = following.with_settings(kwargs)
-    if ray_remote.is_exported(remote):
-        submitted = submit(remote, args, kwargs, *more, **options)
-    else:
-        with SESSION.first_call_lock(remote):
+
+    def call(args: Any, kwargs: Any) -> Any:
+        if ray_remote.is_exported(remote):
+            return submit(remote, args, kwargs, *more, **options)
+        with SESSION.first_call_lock(remote):  # other threads wait here, and then find it done
             if not ray_remote.is_exported(remote):
                 _prepare(remote, options)
-            submitted = submit(remote, args, kwargs, *more, **options)
+            return submit(remote, args, kwargs, *more, **options)
+
+    submitted = _checked(call, lambda: _callee(remote), args, kwargs, is_method=False)
     # This call may have begun before there was an `Export` to go through.
     if isinstance(export := ray_remote.submission_route(remote), exports.Export):
         export.lease.extend_for(submitted)
     return submitted
+
+
+@CORE.intercepts(ray_remote.CALL_METHOD)
+def _call_method(
+    submit: Any, handle: Any, /, method: str, args: Any = None, kwargs: Any = None, **options: Any
+) -> Any:
+    def callee() -> Callee | None:
+        terms, found = SESSION.terms_for(None), ray_remote.users_method(handle, method)
+        return Callee(found[0], "method", found[1], terms) if terms and found else None
+
+    call = functools.partial(submit, handle, method, **options)
+    return _checked(call, callee, args, kwargs, is_method=True)
+
+
+def _checked(
+    submit: Any, callee: Callable[[], Callee | None], args: Any, kwargs: Any, *, is_method: bool
+) -> Any:
+    """Look for repeated arguments, and submit the call."""
+    if found := arguments.check(callee, args or (), kwargs or {}, is_method):
+        return repeats.submitted_once(submit, args or (), kwargs or {}, found)
+    return submit(args, kwargs)
+
+
+def _callee(remote: Any) -> Callee | None:
+    if (terms := SESSION.terms_for(remote)) is None or not _is_the_users(remote):
+        return None
+    code = layers(remote)[-1]
+    noun = "constructor" if is_class(code) else "task"
+    return Callee(name_of(code), noun, parameter_names(code), terms)
 
 
 def _prepare(remote: Any, options: dict[str, Any]) -> None:

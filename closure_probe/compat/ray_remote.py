@@ -20,6 +20,7 @@ from closure_probe.compat import names, ray_actors, ray_core
 
 SUBMIT_TASK = "ray.remote_function:RemoteFunction._remote"
 SUBMIT_ACTOR = "ray.actor:ActorClass._remote"
+CALL_METHOD = "ray.actor:ActorHandle._actor_method_call"
 _EXTRACT_SIGNATURE = "ray._common.signature|ray._private.signature:extract_signature"
 NEEDED_TO_MEASURE = (
     ray_core.CONNECTION,
@@ -48,7 +49,14 @@ PACKING = names.Feature(
         *ray_actors.NAMES,
     ),
 )
-NAMES = (SUBMIT_TASK, SUBMIT_ACTOR, *NEEDED_TO_MEASURE, *PACKING.names)
+METHODS = names.Feature(
+    "find repeated arguments of actors' methods",
+    (
+        f"{CALL_METHOD}@_ray_method_signatures",
+        f"{CALL_METHOD}@_ray_actor_creation_function_descriptor",
+    ),
+)
+NAMES = (SUBMIT_TASK, SUBMIT_ACTOR, CALL_METHOD, *NEEDED_TO_MEASURE, *PACKING.names, *METHODS.names)
 
 _RAYS_HELPERS = frozenset(
     {"ActorLocationTracker", "AutoscalingCoordinatorActor", "AutoscalingRequester", "MemActor"}
@@ -193,6 +201,22 @@ def route_submissions(remote: Any, submit: Callable[..., Any]) -> None:
 
 def submission_route(remote: Any) -> Any:
     return vars(remote).get("_remote")
+
+
+def is_actor_handle(obj: object) -> bool:
+    return isinstance(obj, sys.modules["ray.actor"].ActorHandle)
+
+
+def users_method(handle: Any, method: str) -> tuple[str, list[str]] | None:
+    """The full name and the positional parameters of a method. None for Ray's actors and trials."""
+    if METHODS.why_lost():
+        return None
+    cls, signatures = handle._ray_actor_creation_function_descriptor, handle._ray_method_signatures
+    is_trial = "train_buffered" in signatures
+    if is_trial or method not in signatures or cls.module_name.partition(".")[0] == "ray":
+        return None
+    positional = (each for each in signatures[method] if each.kind < each.VAR_POSITIONAL)
+    return f"{cls.class_name.rpartition('<locals>.')[2]}.{method}", [p.name for p in positional]
 
 
 def actor_id(handle: Any) -> str:

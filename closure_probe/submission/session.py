@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ class Terms(NamedTuple):
     listeners: list[Listener]
     tried: set[str]
     """The patterns of `leave` that have matched in this guard, or have been warned about."""
+    guards: Sequence[Listener] = ()
+    """The listeners that belong to guards, and so fail no test."""
 
 
 class Session:
@@ -66,7 +68,7 @@ class Session:
         self.leases: list[Any] = []
         """The payloads of tasks and actors. A thread looks after them while there are any."""
         self._first_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.arguments: dict[tuple[Any, ...], object] = {}
+        self.arguments: dict[tuple[Any, ...], Any] = {}
         """What is known of the objects that tasks were called with. It keeps none of them alive."""
         self.held_for_good: list[Any] = []
         """Payloads that other processes may need at any time, and so are never freed."""
@@ -102,7 +104,8 @@ class Session:
             settings, tried = guard.settings, guard.tried
         settings = None if is_off() else settings
         listeners = [watch.listener for watch in watches if settings or not watch.settings]
-        return Terms(settings, listeners, tried) if settings or listeners else None
+        guards = [watch.listener for watch in watches if watch.settings]
+        return Terms(settings, listeners, tried, guards) if settings or listeners else None
 
     @contextlib.contextmanager
     def run_of(self, trainable: Any) -> Iterator[None]:
