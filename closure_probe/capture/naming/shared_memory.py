@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -40,8 +39,9 @@ def under_share(obj: Any) -> int:
 
 
 def by_ray(obj: Any) -> int:
-    """Ray's store shares the buffers that pickle offers out of band, and a tensor offers none."""
-    return obj.raw().nbytes if type(obj) is pickle.PickleBuffer else 0
+    """Ray's store shares contiguous arrays and Arrow buffers, and no tensor."""
+    is_scattered = type(obj) is loaded_class("numpy.ndarray") and not obj.flags.forc
+    return 0 if is_scattered or torch_tensors.is_storage(obj) else _mapped_bytes(obj)
 
 
 def never(obj: Any) -> int:
