@@ -1,0 +1,88 @@
+"""Pooled pieces stay apart, and a worker that cannot map says why."""
+
+import mmap
+import os
+import pickle
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import MIB, cloudpickle
+
+from closure_probe.transport.packer import pack
+from closure_probe.transport.worker import mapper
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")
+
+
+@pytest.fixture
+def in_store(tmp_path):
+    """Moves a parcel's blobs into shared mappings of open files, as Ray's store has them."""
+    vars(sys).pop("closure_probe_copied", None)
+    files = []
+
+    def stored(blob):
+        files.append((tmp_path / str(len(files))).open("w+b"))
+        files[-1].write(blob.raw())
+        files[-1].flush()
+        return memoryview(mmap.mmap(files[-1].fileno(), 0)).toreadonly()
+
+    yield lambda parcel: parcel._replace(blobs=[*map(stored, parcel.blobs)])
+    for file in files:
+        file.close()
+
+
+def pieces_from(seed):
+    choose = random.Random(seed)
+    tensors = [torch.rand(choose.choice([3, 300, 3001, 40_000])) for _ in range(4)]
+    arrays = [np.arange(choose.choice([3, 300, 3001, 40_000]), dtype="f4") for _ in range(3)]
+    bases = (choose.choice(tensors + arrays) for _ in range(20))
+    return [base[choose.choice([0, 0, 2]) :: choose.choice([1, 1, 2])] for base in bases]
+
+
+@pytest.mark.parametrize("maps", [True, False])
+@pytest.mark.parametrize("seed", range(15))
+def test_pooled_pieces_are_as_independent_as_plain_pickle_makes_them(in_store, seed, maps):
+    pieces = pieces_from(seed)
+    parcel = in_store(pack(pieces, cloudpickle.Pickler, pools_small=True))
+    ours, plain = parcel.open([os.getpid()] * maps), pickle.loads(pickle.dumps(pieces))
+    for each in (ours, plain):
+        for number, piece in enumerate(each):
+            piece += number
+    assert [piece.tolist() for piece in ours] == [piece.tolist() for piece in plain]
+    again = parcel.open([os.getpid()] * maps)
+    assert [piece.tolist() for piece in again] == [piece.tolist() for piece in pieces]
+
+
+def test_many_small_tensors_take_one_aligned_mapping(in_store):
+    parcel = pack([torch.rand(301) for _ in range(200)], cloudpickle.Pickler, pools_small=True)
+    addresses = [tensor.data_ptr() for tensor in in_store(parcel).open([os.getpid()])]
+    assert addresses[0] % 64 == 0
+    assert addresses == [addresses[0] + 1216 * n for n in range(200)]
+
+
+def is_mapped(parcel, pids):
+    return not parcel.open(pids).untyped_storage().resizable()
+
+
+def test_a_store_whose_device_numbers_differ_is_mapped(in_store, monkeypatch):
+    parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
+    ranges = [r._replace(file=r.file._replace(device=-1)) for r in mapper._shared_ranges()]
+    monkeypatch.setattr(mapper, "_shared_ranges", lambda: ranges)
+    assert is_mapped(parcel, [os.getpid()])
+
+
+def test_a_worker_that_cannot_reach_the_store_says_so_once(in_store, capsys):
+    parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
+    assert not is_mapped(parcel, [os.getppid()])
+    assert not is_mapped(parcel, [os.getppid()])
+    [line] = capsys.readouterr().err.splitlines()
+    assert "its own copy of 4.0 MiB" in line
+    assert "another container" in line
+
+
+def test_a_copy_that_was_asked_for_is_not_remarked_on(in_store, capsys):
+    assert not is_mapped(in_store(pack(torch.ones(MIB), cloudpickle.Pickler)), [])
+    assert capsys.readouterr().err == ""
