@@ -205,3 +205,39 @@ def test_an_idle_marker_warns_and_a_budget_of_zero_asks_for_absence(pytester):
     result = pytester.runpytest()
     result.assert_outcomes(passed=2, failed=1)
     result.stdout.fnmatch_lines(["*submitted nothing to Ray*", "FAILED*kept*"])
+
+
+STORED = """
+from ray import tune
+
+def trainable():
+    return tune.with_parameters(lambda config, data: None, data=vars(Model()))
+"""
+
+
+def test_stored_data_has_a_budget_of_its_own_from_the_call_the_marker_or_the_flag(run):
+    tests = """
+def test_flag(closure_budget): closure_budget(trainable(), "20kB")
+def test_call(closure_budget): closure_budget(trainable(), "20kB", stored="300kB")
+
+@pytest.mark.closure_budget("20kB", stored="300kB")
+def test_marker(closure_budget): closure_budget(trainable())
+"""
+    result = run(STORED + tests, "--closure-stored-budget=200kB")
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(
+        ["*The stored data of lambda is 244.* over its budget*", "*80%  data[[]'train_loader'[]]*"]
+    )
+
+
+def test_a_baseline_records_stored_data_and_one_without_it_passes(run, pytester):
+    tests, path = STORED + "def test_it(closure_budget): closure_budget(trainable())", "base.json"
+    run(tests, "--closure-update", "--closure-baseline", path).assert_outcomes(passed=1)
+    grown = {"extra": "self.cache = bytes(100_000)"}
+    result = run(tests, f"--closure-baseline={path}", **grown)
+    result.stdout.fnmatch_lines(["*+97.7 KiB  data[[]'cache'[]]  new", "*1 failed*"])
+
+    recorded = json.loads((pytester.path / path).read_text())
+    del recorded["tests"]["test_it.py::test_it"]["lambda (stored)"]
+    (pytester.path / path).write_text(json.dumps(recorded))
+    run(tests, f"--closure-baseline={path}", **grown).assert_outcomes(passed=1)
