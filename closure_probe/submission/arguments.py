@@ -95,7 +95,7 @@ def check(
     """
     given = (*enumerate(args), *kwargs.items())
     pending: list[tuple[Place, Any]] = [((k,), v) for k, v in given if type(v) not in _LIGHT]
-    found, inside = [], set()
+    found, inside = [], set[int]()
     for place, value in pending:
         history = _history_of(value, is_method or len(place) > 1)
         if history and not history.is_closed and (digest := _note(history, describe, place, value)):

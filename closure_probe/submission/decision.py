@@ -50,6 +50,9 @@ class Enclose(Pack):
 Decision = Submit | Offload | Enclose
 
 _WORTH_MAPPING = 2**16
+_SHARED = (
+    "Ray keeps it in the object store, and the workers on a node share its tensors and arrays."
+)
 
 
 def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = None) -> Decision:
@@ -117,8 +120,11 @@ def examine_under(
         is_pickled_next=True,
         sharing=_sharing(settings or Settings(), route),
     )
+    wording = route.wording
+    if is_to_be_shared(in_force, examination, route):
+        wording = dataclasses.replace(wording, context=_SHARED)
     report = dataclasses.replace(
-        examination.report, budget_bytes=budget, subject=route.subject, wording=route.wording
+        examination.report, budget_bytes=budget, subject=route.subject, wording=wording
     )
     return examination._replace(report=report)
 

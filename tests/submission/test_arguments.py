@@ -90,14 +90,14 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_share_stores_it_once_and_frees_it_with_the_last_call(cluster, shape):
-    table, (wrap, _) = numbers(20), SHAPES[shape]
+    table, (wrap, _), before = numbers(20), SHAPES[shape], stored_mib()
     never_runs = ray.remote(resources={"nowhere": 1})(lambda job: 1)
     with cp.guard(share=True):
         waiting = [never_runs.remote(wrap(table, n)) for n in range(12)]
-        assert 20 <= stored_mib() < 45  # the first call's own copy, and one for all others
+        assert 20 <= stored_mib() - before < 65  # it takes up to three calls to know what repeats
         while waiting:
             ray.cancel(waiting.pop())
-        assert eventually(lambda: stored_mib() < 1)
+        assert eventually(lambda: stored_mib() < before + 1)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
