@@ -38,6 +38,7 @@ integrations: $(VENV)/.integrations
 	$(FETCH) distilbert/distilbert-base-uncased
 	$(FETCH) distilbert/distilgpt2
 	HF_HUB_OFFLINE=1 $(LOCAL) -m pytest -m integration
+	HF_HUB_OFFLINE=1 $(LOCAL) benchmarks/run.py libraries
 
 matrix:
 	TORCH='$(TORCH)' .ci/matrix $(ONLY)

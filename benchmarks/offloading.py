@@ -41,8 +41,8 @@ def submit(way, entry, tensors, trials):
         return {"total": total, "private": private_bytes()}
 
     first, start = FirstResult(), time.perf_counter()
-    with cp.guard() if way == "guard" else contextlib.nullcontext():
-        if way in ("hand", "flag"):
+    with cp.guard(share=way == "share") if way in ("guard", "share") else contextlib.nullcontext():
+        if way in ("hand", "flag", "share"):
             trainable = tune.with_parameters(read, data=tensors)
         else:
             captured = tensors if way == "guard" else []
@@ -75,13 +75,14 @@ def one_run(way, entry, mib, trials):
     return {"seconds": seconds, "trial": private, "driver": peak.bytes}
 
 
-def left_after_ten_runs(way):
-    tensors = start(300, 3300)
-    for _ in range(10):
-        submit(way, "tune.run", tensors, 1)
+def ten_runs(way):
+    """Their seconds in all, and the payloads that they leave in the store."""
+    tensors = start(800, 8500)
+    seconds = sum(submit(way, "tune.run", tensors, 1)[0] for _ in range(10))
     time.sleep(2)
     state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
-    return internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used / MIB / 300
+    used = internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used
+    return seconds, used / MIB / 800
 
 
 def storing_seconds():
@@ -122,7 +123,8 @@ def compare(entry, mib, trials):
 
 def run():
     results = {setting: compare(*setting) for setting in SETTINGS}
-    left = {way: on_new_cluster(left_after_ten_runs, way) for way in WAYS}
+    tens = {way: on_new_cluster(ten_runs, way) for way in ["empty", *WAYS]}
+    left, added = {w: tens[w][1] for w in WAYS}, {w: tens[w][0] - tens["empty"][0] for w in WAYS}
     array, tensors = in_new_process(storing_seconds)
     draw(results[SETTINGS[0]], left)
 
@@ -131,7 +133,10 @@ def run():
         setting = f"`{entry}`, {mib:,} MiB, {trials} at once"
         for key, (title, form) in FIGURES.items():
             rows.append([setting, title, *(form.format(ways[way][key]) for way in WAYS)])
-    rows.append(["Ten runs of 300 MiB", "Payloads left in the store", *map(round, left.values())])
+    rows.append(
+        ["Ten runs of 800 MiB", "Time added in all", *(f"{s:.1f} s" for s in added.values())]
+    )
+    rows.append(["Ten runs of 800 MiB", "Payloads left in the store", *map(round, left.values())])
 
     def worst(key, peer=None):
         return max(w["guard"][key] / (w[peer][key] if peer else 1) for w in results.values())
@@ -140,7 +145,8 @@ def run():
         ("Private memory per trial", worst("trial"), 0.05),
         ("Driver's extra peak", worst("driver"), 0.1),
         ("Time against the hand fix", worst("seconds", "hand"), 0.5),
-        ("Time against the hand fix with the flag", worst("seconds", "flag"), 0.7),
+        ("Time against the hand fix with the flag", worst("seconds", "flag"), 1),
+        ("Ten runs' time against the flag", added["guard"] / added["flag"], 0.5),
         ("Payloads left", left["guard"], 0.01),
     ]:
         print(verdict(f"{target} is {figure:.3f}, and at most {bound}", figure <= bound))

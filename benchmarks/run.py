@@ -10,7 +10,7 @@ import sys
 from harness import ROOT
 from local_ray import loopback_only
 
-BENCHMARKS = ["measuring", "shapes", "offloading", "configs", "tasks", "explaining"]
+BENCHMARKS = ["measuring", "shapes", "offloading", "sharing", "configs", "tasks", "explaining"]
 BENCHMARKS += ["steps", "training", "tracing"]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
@@ -24,7 +24,7 @@ def figures(table):
 
 
 def main(names):
-    if unknown := set(names) - {*BENCHMARKS, "on_gpu"}:
+    if unknown := set(names) - {*BENCHMARKS, "on_gpu", "libraries"}:
         sys.exit(
             f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}."
         )
