@@ -14,6 +14,7 @@ nav:
   - reports.md
   - findings.md
   - offloading.md
+  - sharing.md
   - repair.md
   - entry-points.md
   - budgets.md
