@@ -32,9 +32,6 @@ class EntryPoint:
     handlers: dict[str, Handler] = field(default_factory=dict)
     """By the name of the function that each intercepts."""
 
-    def __post_init__(self) -> None:
-        ENTRY_POINTS[self.module] = self
-
     def intercepts(self, *names: str) -> Callable[[Handler], Handler]:
         """A decorator that makes a function the handler for Ray's functions with these names."""
 
@@ -43,10 +40,6 @@ class EntryPoint:
             return handler
 
         return register
-
-
-ENTRY_POINTS: dict[str, EntryPoint] = {}
-"""By module. Each adds itself."""
 
 
 def exported_route(

@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.cluster import detours, imports
-from closure_probe.cluster.entry_point import ENTRY_POINTS
 from closure_probe.cluster.envelope import with_worker_code
 from closure_probe.cluster.worker import follower
 from closure_probe.compat import names
 from closure_probe.compat.picklers import by_value
 from closure_probe.repair.deferred import Deferred, after
+from closure_probe.submission.session import SESSION
 from closure_probe.submission.settings import Settings
 
 _start: contextvars.ContextVar[bytes] = contextvars.ContextVar("start", default=b"")
@@ -31,9 +31,10 @@ def into_trials(settings: Settings | None) -> Iterator[None]:
     """Have the trials that this thread starts during the block follow `settings`."""
     start = _start.get()
     if settings and (settings.on_oversize == "offload" or settings.repair or settings.share):
-        functions = {module: [*each.handlers] for module, each in ENTRY_POINTS.items()}
         with by_value(follower, detours, imports, names):
-            start = with_worker_code(Deferred(follower.follow, _for_trial(settings), functions))
+            start = with_worker_code(
+                Deferred(follower.follow, _for_trial(settings), SESSION.hooked)
+            )
     token = _start.set(start)
     try:
         yield

@@ -8,13 +8,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks  # noqa: F401
+from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks
 from closure_probe.cluster.detours import intercepted, is_interceptable
-from closure_probe.cluster.entry_point import ENTRY_POINTS
 from closure_probe.cluster.imports import on_import
 from closure_probe.compat import names, ray_core
 from closure_probe.submission.session import SESSION, Watch
 from closure_probe.submission.settings import Settings
+
+ENTRY_POINTS = {
+    each.module: each for each in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES)
+}
 
 
 @contextlib.contextmanager
@@ -46,6 +49,7 @@ def acquire(user: object) -> None:
         is_first = not SESSION.hook_users
         SESSION.hook_users.add(user)
         if is_first:
+            SESSION.hooked = {module: [*each.handlers] for module, each in ENTRY_POINTS.items()}
             SESSION.hooks.enter_context(on_import(ENTRY_POINTS, _hook))
 
 

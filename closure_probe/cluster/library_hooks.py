@@ -30,6 +30,7 @@ TRAIN_V1 = EntryPoint(
 )
 DATA = EntryPoint("Data", "ray.data")
 SERVE = EntryPoint("Serve", "ray.serve", ray_libraries.SERVE_NAMES)
+LIBRARIES = TRAIN_V1, TRAIN, DATA, SERVE
 
 
 def _route(subject: str, context: str, obstacle: str = "") -> Route:

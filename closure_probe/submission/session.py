@@ -56,6 +56,8 @@ class Session:
 
         self.hooks = contextlib.ExitStack()
         """Closing this restores Ray."""
+        self.hooked: dict[str, list[str]] = {}
+        """The names of the functions that those hooks intercept, by the module they wait for."""
         self.hook_users: set[object] = set()
         """The watches, and one token for all probes. Ray is hooked while there is any."""
 
