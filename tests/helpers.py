@@ -40,7 +40,7 @@ def assert_adds_up(report):
 
 def arrived(obj, *, repair=True, leave=()):
     """What a worker would get in place of `obj`, and the report on it."""
-    report, plan, named, _ = examine(obj, repair=repair, leave=leave, is_pickled_next=True)
+    report, plan, named, *_ = examine(obj, repair=repair, leave=leave, is_pickled_next=True)
     assert_adds_up(report)
     parcel = pack(plan.with_sources(obj), cloudpickle.Pickler, None, plan, named)
     return parcel.open(), report

@@ -23,7 +23,9 @@ class Budget:
     stored_bytes: int | None = None
 
     @classmethod
-    def parse(cls, total: Size, parts: Mapping[str, Size] | None, stored: Size | None) -> Budget:
+    def parse(
+        cls, total: Size, parts: Mapping[str, Size] | None = None, stored: Size | None = None
+    ) -> Budget:
         parts = {} if parts is None else parts
         if not isinstance(parts, Mapping) or not all(isinstance(key, str) for key in parts):
             raise TypeError("parts must map patterns to sizes, as in {'self.*_loader': '100kB'}.")
