@@ -178,10 +178,15 @@ def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
         "print('score', tune.run(lambda config: {'n': data.sum()}).trials[0].last_result['n'])\n"
     )
     script("""
-        import os, sys, time, ray
+        import atexit, os, sys, time, ray
+        from ray.cluster_utils import Cluster
         from ray.job_submission import JobSubmissionClient
 
-        context = ray.init(num_cpus=2, dashboard_port=0)
+        # Another test's Ray may have the default ports.
+        ports = {"dashboard_port": 0, "dashboard_agent_listen_port": 0}
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, **ports})
+        atexit.register(cluster.shutdown)
+        context = ray.init(cluster.address)
         client = JobSubmissionClient(f"http://{context.dashboard_url}")
         command = os.path.join(os.path.dirname(sys.executable), "closure-probe")
         job = client.submit_job(entrypoint=f"{command} run {os.path.abspath('train.py')}")
