@@ -185,7 +185,7 @@ def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
         # Another test's Ray may have the default ports.
         ports = {"dashboard_port": 0, "dashboard_agent_listen_port": 0}
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, **ports})
-        atexit.register(cluster.shutdown)
+        atexit.register(lambda: (ray.shutdown(), cluster.shutdown()))  # or later tests join it
         context = ray.init(cluster.address)
         client = JobSubmissionClient(f"http://{context.dashboard_url}")
         command = os.path.join(os.path.dirname(sys.executable), "closure-probe")
