@@ -116,7 +116,7 @@ def examine_under(
         repair=in_force.repair,
         leave=in_force.leave,
         runtime_env=route.runtime_env,
-        subject=route.subject,
+        subject="trainable" if route.subject == "parameter" else route.subject,
         is_pickled_next=True,
         sharing=_sharing(settings or Settings(), route),
     )
