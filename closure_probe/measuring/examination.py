@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -25,6 +26,7 @@ from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
+from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import is_ray_in_use
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
@@ -102,7 +104,9 @@ def examine(
         is_enclosed = is_rays and plan.is_needed  # we pickle it then, and it loads as a copy
         actual = shared_memory.never if is_enclosed else sharing
         report = _report(code, space, plan, advice, memory, actual)
-        shareable = shared_memory.shared_bytes(code, shared_memory.under_share)[code.root]
+        shareable = report.root.shared_bytes
+        if actual is not shared_memory.under_share:
+            shareable = shared_memory.shared_bytes(code, shared_memory.under_share)[code.root]
         if on_ray and (is_rays or (subject in OFFLOADED and sharing is not shared_memory.never)):
             saved = max(shareable - report.root.shared_bytes, 0)
             report = dataclasses.replace(report, share_saves_bytes=saved)
@@ -160,8 +164,14 @@ def _named(capture: Capture) -> dict[int, tuple[object, str]]:
     graph = capture.graph
     vertices = [*graph.imported, *map(graph.vertices.__getitem__, graph.reductions)]
     objects = ((graph.objects[vertex], capture.owner(vertex)) for vertex in vertices)
-    return {
-        id(obj): (obj, str(owner.path))
-        for obj, owner in objects
-        if type(obj) not in (types.CellType, types.CodeType) and not torch_tensors.is_storage(obj)
-    }
+    return {id(obj): (obj, str(owner.path)) for obj, owner in objects if _may_fail_to_load(obj)}
+
+
+def _may_fail_to_load(obj: Any) -> bool:
+    """False for what is pickle's own, and for a plain CPU tensor with its empty table of hooks."""
+    cls = type(obj)
+    if cls is loaded_class("torch.Tensor"):
+        return not obj.is_cpu or bool(vars(obj))
+    if cls is collections.OrderedDict:
+        return bool(obj)
+    return cls not in (types.CellType, types.CodeType) and not torch_tensors.is_storage(obj)

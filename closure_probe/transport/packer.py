@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import arrays, polars_frames
 from closure_probe.capture.objects.pickling import PROTOCOL
+from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.capture.sizing.reducer import is_copied_array
 from closure_probe.compat import torch_tensors
@@ -32,6 +33,7 @@ _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 _FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
 
 
+@collector.paused()
 def pack(
     obj: object,
     pickler_class: Any,

@@ -20,20 +20,17 @@ _ALIGNMENT = 64
 def pooled(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], list[Any]]:
     """Copy the memory of the small slots into a new last blob, and drop the blobs left unused."""
     places: dict[tuple[int, int], slice] = {}
-    pieces, end = [], 0
+    pieces, end = list[Any](), 0
     for slot in slots:
         piece = blobs[slot.blob].raw()[slot.part or slice(None)]
         is_small = TINY_BYTES <= piece.nbytes < SMALL_BYTES and slot.gpu is None
         if is_small and (slot.blob, slot.copy) not in places:
             places[slot.blob, slot.copy] = slice(end, end + piece.nbytes)
-            pieces.append(piece)
-            end += piece.nbytes + -piece.nbytes % _ALIGNMENT
+            padding = bytes(-piece.nbytes % _ALIGNMENT)
+            pieces += piece, padding
+            end += piece.nbytes + len(padding)
     if not places:
         return slots, blobs
-    pool = memoryview(bytearray(end))
-    for place, piece in zip(places.values(), pieces, strict=True):
-        pool[place] = piece
-
     kept = sorted({slot.blob for slot in slots if (slot.blob, slot.copy) not in places})
     renumbered = {old: new for new, old in enumerate(kept)}
 
@@ -42,4 +39,4 @@ def pooled(slots: list[Slot], blobs: list[Any]) -> tuple[list[Slot], list[Any]]:
             return Slot(len(kept), place.start, slot.dtype, part=place, is_pooled=True)
         return slot._replace(blob=renumbered[slot.blob])
 
-    return [*map(moved, slots)], [*map(blobs.__getitem__, kept), PickleBuffer(pool)]
+    return [*map(moved, slots)], [*map(blobs.__getitem__, kept), PickleBuffer(b"".join(pieces))]
