@@ -25,7 +25,7 @@ FIGURES = {
     "seconds": ("Time added before the first result", "{:.1f} s"),
 }
 SETTINGS = [("tune.run", 1024, 1), ("Tuner", 300, 4)]
-REPEATS = 5
+REPEATS, STORINGS = 3, 5
 
 
 class FirstResult(tune.Callback):
@@ -90,13 +90,13 @@ def storing_seconds():
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=1500 * MIB)
     array, tensors = np.ones(2**30, "u1"), [torch.ones(MIB) for _ in range(256)]
     times = collections.defaultdict(list)
-    for _ in range(2 * REPEATS):
+    for _ in range(2 * STORINGS):
         for name, make in (("array", lambda: array), ("tensors", lambda: packed(tensors))):
             start = time.perf_counter()
             ray.put(make())
             times[name].append(time.perf_counter() - start)
             time.sleep(0.5)  # until it is freed
-    return [statistics.median(each[REPEATS:]) for each in times.values()]
+    return [statistics.median(each[STORINGS:]) for each in times.values()]
 
 
 def packed(tensors):
