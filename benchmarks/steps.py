@@ -72,6 +72,7 @@ def mem_trackers_peak(step):
 
 
 def accuracy(name, make, culprit=None):
+    make()()  # torch's profiler can read freed names if the step imports a module
     exact, trace = allocators_peak(make()), traced(make())
     try:
         peer = f"{mem_trackers_peak(make()) / exact - 1:+.1%}"
