@@ -104,6 +104,8 @@ class Wording:
     """One sentence under the headline. `{limit}` in it stands for Ray's limit."""
     remedy: str
     """The advice for code that is over its budget."""
+    maps: bool | None = None
+    """Whether its workers would map what is offloaded. Earlier releases did not record that."""
 
 
 @dataclass(frozen=True, repr=False)

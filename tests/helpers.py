@@ -6,7 +6,9 @@ import time
 import numpy as np
 
 import closure_probe as cp
+from closure_probe import routes
 from closure_probe.measuring.examination import examine
+from closure_probe.settings import Settings
 from closure_probe.submission.session import SESSION
 from closure_probe.transport.packer import pack
 
@@ -38,9 +40,15 @@ def assert_adds_up(report):
     assert len({node.path for node in nodes}) == len(nodes)
 
 
+def examined(obj, *, repair=False, leave=(), is_pickled_next=False):
+    """The examination of a trainable under those settings."""
+    settings = Settings(repair=repair, leave=tuple(leave))
+    return examine(obj, routes.TRAINABLE, settings, is_pickled_next=is_pickled_next)
+
+
 def arrived(obj, *, repair=True, leave=()):
     """What a worker would get in place of `obj`, and the report on it."""
-    report, plan, named, *_ = examine(obj, repair=repair, leave=leave, is_pickled_next=True)
+    report, plan, named, *_ = examined(obj, repair=repair, leave=leave, is_pickled_next=True)
     assert_adds_up(report)
     parcel = pack(plan.with_sources(obj), cloudpickle.Pickler, None, plan, named)
     return parcel.open(), report

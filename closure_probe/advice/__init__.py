@@ -22,12 +22,13 @@ from closure_probe.advice import (
     unregistered_modules,
     whole_tables,
 )
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.display import printable
 from closure_probe.errors import describe_error
 from closure_probe.tree import Finding
 
-Finder = Callable[[Capture], Iterable[Finding | str]]
+Finder = Callable[[Capture, Situation], Iterable[Finding | str]]
 """A finder may also yield a text, which becomes a note on what it could not find out."""
 
 _FOR_TRAINABLES = (
@@ -60,20 +61,23 @@ class Advice(NamedTuple):
     notes: tuple[str, ...]
 
 
-def advise(trainable: Capture, space: Capture | None) -> Advice:
-    on_code = [each for find in _FOR_TRAINABLES for each in _tried(find, trainable)]
-    on_space = [each for find in _FOR_PARAM_SPACES if space for each in _tried(find, space)]
+def advise(situation: Situation, space: Capture | None) -> Advice:
+    on_code = [*_said(_FOR_TRAINABLES, situation.code, situation)]
+    on_space = [*_said(_FOR_PARAM_SPACES, space, situation)] if space else []
     notes = tuple(each for each in on_code + on_space if isinstance(each, str))
     return Advice(_by_urgency(on_code + on_space), _by_urgency(on_code), notes)
 
 
-def _tried(find: Finder, capture: Capture) -> Iterator[Finding | str]:
-    """What `find` yields before any error, which is logged: the report stands without the rest."""
-    try:
-        yield from find(capture)
-    except Exception as error:
-        kind, cause = find.__module__.rpartition(".")[2], printable(describe_error(error))
-        logger.warning("closure_probe skipped its advice on %s, which raised %s", kind, cause)
+def _said(
+    finders: Iterable[Finder], capture: Capture, situation: Situation
+) -> Iterator[Finding | str]:
+    """What each finder yields before any error, which is logged: the report stands without it."""
+    for find in finders:
+        try:
+            yield from find(capture, situation)
+        except Exception as error:
+            kind, cause = find.__module__.rpartition(".")[2], printable(describe_error(error))
+            logger.warning("closure_probe skipped its advice on %s, which raised %s", kind, cause)
 
 
 def _by_urgency(said: Iterable[Finding | str]) -> tuple[Finding, ...]:

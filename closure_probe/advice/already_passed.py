@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from closure_probe import paths
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.stored_data import CapturedData, StoredObject
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
@@ -14,7 +15,7 @@ from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     if capture.root.bytes < heavy_bytes(capture):
         return
     passed = stored_parameters(capture.root.value)
@@ -41,7 +42,7 @@ def find(capture: Capture) -> Iterator[Finding]:
                 yield Finding(
                     "already-passed",
                     str(entry.path),
-                    f"The same data went through {route}, so trials get it twice.",
+                    f"The same data went through {route}, so workers get it twice.",
                     f"Read it only through {access}, and set {entry.path} to None "
                     "before submitting.",
                     capture.retained_bytes(entry),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from closure_probe.advice import storages
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
@@ -14,8 +15,8 @@ from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture) -> Iterator[Finding]:
-    heavy, subject = heavy_bytes(capture), capture.workers.subject
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+    heavy, there = heavy_bytes(capture), situation.there
     held = [e for e in capture.of_kind("array") if is_a(e.value, "numpy.ndarray") and e.value.size]
     held = [entry for entry in held if not entry.value.dtype.hasobject]
     bases = _bases([entry for entry in held if not arrays.is_expanded(entry.value)])
@@ -27,13 +28,12 @@ def find(capture: Capture) -> Iterator[Finding]:
                 str(entry.path),
                 f"It shows {format_size(end - start)} of memory over and over, and pickle writes "
                 "all that it shows.",
-                f"Keep the array that {entry.path} is a view of, and make the view inside the "
-                f"{subject}.",
+                f"Keep the array that {entry.path} is a view of, and make the view {there}.",
                 max(entry.bytes - (end - start), 0),
             )
     slices = {entry: entry.bytes for entry in bases if last_typed(entry) is entry}
     for entry, parts, saved in storages.grouped(slices, heavy):
-        yield storages.duplicate(entry, parts, last_typed(bases[parts[0]]), saved, subject)
+        yield storages.duplicate(entry, parts, last_typed(bases[parts[0]]), saved, there)
 
 
 def _bases(entries: list[Entry]) -> dict[Entry, Entry]:

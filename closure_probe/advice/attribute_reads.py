@@ -21,7 +21,7 @@ _REFLECTION = frozenset(
     {"locals", "globals", "vars", "eval", "exec", "breakpoint", "__self__", "__closure__"}
     | {"__globals__", "_getframe", "currentframe", "f_locals", "f_globals", "query"}
 )
-_HOOKS = frozenset(
+HOOKS = frozenset(
     {"__getattr__", "__getattribute__", "__setattr__", "__delattr__", "__del__"}
     | {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
     | {"__getnewargs__", "__getnewargs_ex__"}
@@ -89,7 +89,7 @@ def method_reads(method: Any) -> set[str]:
 def with_methods(cls: type, names: Iterable[str]) -> set[str]:
     """`names`, and all attributes that the methods and properties among them read in turn."""
     bases = [base for base in cls.__mro__ if base is not object]
-    if hooks := [hook for base in bases for hook in _HOOKS.intersection(vars(base))]:
+    if hooks := [hook for base in bases for hook in HOOKS.intersection(vars(base))]:
         raise Escapes(f"its class defines {min(hooks)}")
     read: set[str] = set()
     pending = list(names)

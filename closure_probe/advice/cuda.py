@@ -1,4 +1,4 @@
-"""`cuda-tensor` and `cuda-device-index`: a trial's GPUs are not the driver's."""
+"""`cuda-tensor` and `cuda-device-index`: a worker's GPUs are not the driver's."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import re
 from collections.abc import Iterator
 
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.compat.classes import is_a, loaded_class
@@ -14,28 +15,19 @@ from closure_probe.tree import Finding
 
 _PARALLEL = "torch.nn.DataParallel"
 _LATER_DEVICE = re.compile(r"cuda:[1-9][0-9]*")
-_REQUESTS = {
-    "trainable": "give the trials a GPU with tune.with_resources(trainable, {'gpu': 1})",
-    "task": "give the task a GPU with @ray.remote(num_gpus=1)",
-    "actor": "give the actor a GPU with @ray.remote(num_gpus=1)",
-    "training loop": "give the workers a GPU with ScalingConfig(use_gpu=True)",
-    "map function": "pass num_gpus=1 along with the function",
-    "deployment": "give it a GPU with ray_actor_options={'num_gpus': 1}",
-}
 
 
-def find(capture: Capture) -> Iterator[Finding]:
-    yield from _tensors(capture)
-    if capture.workers.are_rays:
-        yield from _indices(capture)
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+    yield from _tensors(capture, situation.route.gpu_request)
+    if situation.route.is_rays:
+        yield from _indices(capture, situation.there)
 
 
-def _tensors(capture: Capture) -> Iterator[Finding]:
+def _tensors(capture: Capture, request: str) -> Iterator[Finding]:
     groups = collections.defaultdict(list)
     for entry in capture.of_kind("tensor"):
         if entry.value.is_cuda:
             groups[_movable(last_typed(entry))].append(entry)
-    request = _REQUESTS.get(capture.workers.subject, "give the worker a GPU")
     for entry, tensors in groups.items():
         what = "It is" if entry is tensors[0] else f"It holds {counted(len(tensors), 'tensor')}"
         yield Finding(
@@ -53,7 +45,7 @@ def _movable(entry: Entry) -> Entry:
     return entry
 
 
-def _indices(capture: Capture) -> Iterator[Finding]:
+def _indices(capture: Capture, there: str) -> Iterator[Finding]:
     device_type = loaded_class("torch.device")
     for entry in capture.entries:
         if entry.parent and is_a(entry.parent.value, _PARALLEL) and entry.kind != "module":
@@ -62,14 +54,14 @@ def _indices(capture: Capture) -> Iterator[Finding]:
                 yield Finding(
                     "cuda-device-index",
                     str(entry.path),
-                    f"It names the GPUs {ids}, but Ray numbers each trial's GPUs from 0.",
-                    f"Keep {entry.parent.path}.module, and wrap it in DataParallel inside the "
-                    f"trainable, unless each trial has {counted(max(ids) + 1, 'GPU')}.",
+                    f"It names the GPUs {ids}, but Ray numbers each worker's GPUs from 0.",
+                    f"Keep {entry.parent.path}.module, and wrap it in DataParallel {there}, "
+                    f"unless each worker has {counted(max(ids) + 1, 'GPU')}.",
                 )
         elif type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
             yield Finding(
                 "cuda-device-index",
                 str(entry.path),
-                f"It names {entry.value}, but Ray numbers each trial's GPUs from 0.",
-                f"Set {entry.path} to 'cuda', unless each trial has that many GPUs.",
+                f"It names {entry.value}, but Ray numbers each worker's GPUs from 0.",
+                f"Set {entry.path} to 'cuda', unless each worker has that many GPUs.",
             )

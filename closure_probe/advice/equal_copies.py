@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from closure_probe.advice.contents import contents_of, found_among
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
@@ -25,7 +26,7 @@ _PIECE_BYTES, _FEW_PIECES, _MANY_PIECES = 256, 3, 512
 _SAVED_ARGUMENTS = "hparams_initial"
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     heavy = heavy_bytes(capture)
     copies = _copies(capture) if capture.root.bytes >= 2 * heavy else ()
     repeated: collections.Counter[Entry] = collections.Counter()
@@ -38,7 +39,7 @@ def find(capture: Capture) -> Iterator[Finding]:
     pending = capture.root.children.copy()
     for entry in pending:
         is_suspect = repeated[entry] >= max(heavy, entry.bytes * 0.9)
-        if is_suspect and (finding := _finding(entry, sources[entry], capture)):
+        if is_suspect and (finding := _finding(entry, sources[entry], situation)):
             yield finding
         elif entry.bytes >= heavy:
             pending += entry.children
@@ -87,17 +88,17 @@ def _is_constant(sample: bytes) -> bool:
     return sample[:-16] == sample[:16] * (len(sample) // 16 - 1)
 
 
-def _finding(copy: Entry, source: Entry, capture: Capture) -> Finding | None:
+def _finding(copy: Entry, source: Entry, situation: Situation) -> Finding | None:
     """`source` has the original of one of the buffers in `copy`."""
     saved = next((e for e in copy.lineage() if str(e.path.key).endswith(_SAVED_ARGUMENTS)), None)
     if saved is not None and saved.parent is not None:
-        return _saved_arguments(copy, saved, saved.parent, capture)
+        return _saved_arguments(copy, saved, saved.parent, situation.code)
     for original in _possible_originals(copy, source) if last_typed(copy) is copy else ():
         if (differences := _differences(copy.value, original.value)) is None:
             continue
         how = "copy" if copy.kind == original.kind else "make it from"
-        fix = f"Set {copy.path} to None before submitting, and {how} {original.path} inside the "
-        fix += f"{capture.workers.subject}."
+        fix = f"Set {copy.path} to None before submitting, and {how} {original.path} "
+        fix += f"{situation.there}."
         if differences:
             fix += f" Then set again what differs on the copy: {', '.join(sorted(differences))}."
         message = f"It holds the same data as {original.path}."

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.module_state import changed_since_import
@@ -21,13 +22,13 @@ _HEAVY_BYTES = 10**6
 _SAMPLE = 1000
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     functions = [f for f in _entry_points(capture) if _goes_by_name(f, capture)]
     if not functions:
         return
     scope = functions[0].__globals__
     changed = changed_since_import(sys.modules[scope["__name__"]])
-    module, subject = scope["__name__"], capture.workers.subject
+    module, route = scope["__name__"], situation.route
     for name in _data_read_by(functions):
         size = _about_the_size(scope[name])
         if name in changed:
@@ -36,12 +37,11 @@ def find(capture: Capture) -> Iterator[Finding]:
             message = f"Each worker builds its {format_size(size)} anew, as it imports"
         else:
             continue
-        how = "tune.with_parameters" if subject == "trainable" else "functools.partial"
         yield Finding(
             "module-global",
             f"{module}.{name}",
-            f"{message} {module} to get the {subject}.",
-            f"Make {name} a parameter, and pass the value with {how}.",
+            f"{message} {module} to get the {route.code}.",
+            f"Make {name} a parameter, and pass the value with {route.argument}.",
             size if size >= _HEAVY_BYTES else 0,
         )
 

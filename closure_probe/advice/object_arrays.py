@@ -7,6 +7,7 @@ import numbers
 import sys
 from collections.abc import Iterator
 
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.ownership import last_typed
@@ -16,7 +17,7 @@ from closure_probe.tree import Finding
 _FLOAT_BYTES = 8
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     for entry in capture.of_kind("array"):
         array = entry.value
         if entry.bytes < heavy_bytes(capture) or not is_a(array, "numpy.ndarray"):

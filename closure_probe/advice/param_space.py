@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.compat import ray_tune
 from closure_probe.sizes import format_size
@@ -13,8 +14,13 @@ CODE = "param-space"
 
 HEAVY_BYTES = 10**6
 
+_FOR_OPTIONS = "Search over names, and look the value up in a dict given to tune.with_parameters."
+_FOR_CONSTANTS = (
+    "Take it out of the config, and pass it as an argument given to tune.with_parameters."
+)
 
-def find(space: Capture) -> Iterator[Finding]:
+
+def find(space: Capture, situation: Situation) -> Iterator[Finding]:
     pending = [space.root]
     for entry in pending:
         if entry.bytes < HEAVY_BYTES:
@@ -22,11 +28,11 @@ def find(space: Capture) -> Iterator[Finding]:
         if (options := _options(entry)) is not None:
             for option in options.children:
                 if option.bytes >= HEAVY_BYTES:
-                    yield _finding(option, "Search over names, and look the value up in a dict")
+                    yield _finding(option, _FOR_OPTIONS, situation)
         elif entry is space.root or _is_section(entry):
             pending.extend(entry.children)
         else:
-            yield _finding(entry, "Take it out of the config, and pass it as an argument")
+            yield _finding(entry, _FOR_CONSTANTS, situation)
 
 
 def _options(entry: Entry) -> Entry | None:
@@ -45,7 +51,8 @@ def _is_section(entry: Entry) -> bool:
     return any(child.kind == "container" or _options(child) for child in heavy)
 
 
-def _finding(entry: Entry, advice: str) -> Finding:
+def _finding(entry: Entry, fix: str, situation: Situation) -> Finding:
     message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
-    fix = f"{advice} given to tune.with_parameters. Or pass repair=True, which moves it for you."
+    if switches := situation.config_switches():
+        fix += f" Or {situation.passing(switches)}, which moves it for you."
     return Finding(CODE, str(entry.path), message, fix, entry.bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, storages_of
 from closure_probe.compat import ray_tensors, torch_tensors
@@ -25,13 +26,13 @@ def weights(rnn: Any) -> list[Any]:
     return torch_tensors.registered(rnn, "parameters")
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     for rnn in rnns(capture):
-        if found := _pickled_repeatedly(rnn) or scattered(rnn.value, rnn.path):
+        if found := _pickled_repeatedly(rnn, situation.there) or scattered(rnn.value, rnn.path):
             yield found
 
 
-def _pickled_repeatedly(entry: Entry) -> Finding | None:
+def _pickled_repeatedly(entry: Entry, there: str) -> Finding | None:
     rnn, path = entry.value, entry.path
     storages, chunks = _storages(rnn)
     if chunks == len(storages) or ray_tensors.is_zero_copy_on():
@@ -45,7 +46,7 @@ def _pickled_repeatedly(entry: Entry) -> Finding | None:
         message += " They are also no longer one chunk."
     fix = (
         f"Before submitting, run `for p in {path}.parameters(): p.data = p.data.cpu().clone()`. "
-        f"Then call {path}.flatten_parameters() in the trainable, after .to(device)."
+        f"Then call {path}.flatten_parameters() {there}, after .to(device)."
     )
     return Finding(_CODE, str(path), message, fix, max(saved, 0))
 

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from closure_probe.advice import rnn_weights
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
@@ -18,7 +19,7 @@ from closure_probe.tree import Finding
 _LISTED_SINGLY = 2
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     rnn_owned = {id(w) for rnn in rnn_weights.rnns(capture) for w in rnn_weights.weights(rnn.value)}
     waste: dict[Entry, int] = {}
     sharers = collections.defaultdict(list)
@@ -44,7 +45,7 @@ def find(capture: Capture) -> Iterator[Finding]:
         original = min(entries, key=lambda e: e.parent is None or e.parent.kind != "module")
         originals.update({entry: original for entry in entries if entry is not original})
     for entry, copies, saved in grouped({copy: copy.bytes for copy in originals}, heavy):
-        yield duplicate(entry, copies, originals[copies[0]], saved, capture.workers.subject)
+        yield duplicate(entry, copies, originals[copies[0]], saved, situation.there)
 
 
 def grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
@@ -83,7 +84,7 @@ def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
 
 
 def duplicate(
-    entry: Entry, copies: list[Entry], original: Entry, saved: int, subject: str
+    entry: Entry, copies: list[Entry], original: Entry, saved: int, there: str
 ) -> Finding:
     """The finding on `entry`, which is the one of the `copies`, or else their container."""
     drop = f"Set {entry.path} to None before submitting, and derive it"
@@ -96,7 +97,7 @@ def duplicate(
         str(entry.path),
         f"It shares storage with {original.path}, and pickle writes that again for each "
         f"{original.kind}.",
-        f"{drop} inside the {subject}; copy it there if it is meant as a snapshot.",
+        f"{drop} {there}; copy it there if it is meant as a snapshot.",
         saved,
     )
 

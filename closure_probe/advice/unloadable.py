@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.advice.leaving import leave_line
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import to_act_on
 from closure_probe.capture.sizing.loading import Unloadable, unloadables
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     problems = list(unloadables(capture.graph, capture.workers))
     # One cause is one finding, and what cannot be pickled has had its own.
     told = {to_act_on(capture.owner(vertex)) for vertex in capture.graph.failures} - {capture.root}
@@ -21,37 +21,32 @@ def find(capture: Capture) -> Iterator[Finding]:
         entry = to_act_on(entry)
         if entry not in told:
             told.add(entry)
-            explain = _explained if capture.workers.are_rays else _explained_without_ray
-            yield Finding("unloadable", str(entry.path), *explain(problem, obj, entry))
+            message, by_hand = _explained(problem, obj, entry, situation)
+            fix = situation.with_switches(by_hand, entry)
+            yield Finding("unloadable", str(entry.path), message, fix)
 
 
-def _explained_without_ray(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:
-    message, _ = _explained(problem, obj, entry)
-    if problem.cause == "module":
-        return message, "Install the module, or put its folder on the workers' PYTHONPATH."
-    if problem.cause == "script":
-        return message, "Move it into a module that the workers can import."
-    return message, f"Create {entry.path} in the worker."
-
-
-def _explained(problem: Unloadable, obj: Any, entry: Entry) -> tuple[str, str]:
-    """The message and the fix."""
+def _explained(
+    problem: Unloadable, obj: Any, entry: Entry, situation: Situation
+) -> tuple[str, str]:
+    """The message, and the fix by hand."""
     name = type(obj).__name__
     if problem.cause == "module":
         return (
             f"It is pickled by name, and its module {problem.module!r} is on no import path of a "
             "worker's.",
-            "Pass repair=True to send it along. Or install the module on the workers, list it in "
-            "runtime_env's py_modules, or use "
-            f"ray.cloudpickle.register_pickle_by_value(sys.modules[{problem.module!r}]).",
+            "Install the module on the workers, list it in runtime_env's py_modules, or use "
+            f"ray.cloudpickle.register_pickle_by_value(sys.modules[{problem.module!r}])."
+            if situation.route.is_rays
+            else "Install the module, or put its folder on the workers' PYTHONPATH.",
         )
     if problem.cause == "script":
         fix = "Move it into a module that the workers can import"
         if hasattr(type(obj), "cache_info"):
-            fix += ", apply the cache inside the trainable, or pass repair=True"
+            fix += f", or apply the cache {situation.there}"
         cause = "It is pickled by its name in __main__, and a worker's __main__ is not your script."
         return cause, f"{fix}."
-    fix = f"Pass repair=True to rebuild it, or {leave_line(entry)} if trials never use it."
+    fix = f"Create {entry.path} {situation.there}."
     if problem.cause == "getattr":
         return f"Loading it fails in {name}.__getattr__, which runs before it is filled in.", fix
     return f"Loading it calls {name}(*args), and {name}.__init__ takes other arguments.", fix

@@ -5,15 +5,14 @@ from __future__ import annotations
 import collections
 import io
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.advice.leaving import leave_line
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import to_act_on
-from closure_probe.capture.objects.importable import Workers, package_of
+from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of
 from closure_probe.compat import torch_code
 from closure_probe.compat.classes import is_a
@@ -22,10 +21,10 @@ from closure_probe.tree import Finding
 
 _NATIVE_DATA = ("xgboost.core.DMatrix", "lightgbm.basic.Dataset")
 _SCRIPTED = ("torch.jit.ScriptFunction", "torch.jit.ScriptModule")
-_THREADING = (threading.Event.__module__, type(threading.Lock()).__module__)
+_LOADER = "torch.utils.data.DataLoader"
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     graph = capture.graph
     causes: dict[Entry, list[int]] = collections.defaultdict(list)
     submodules: dict[Entry, list[int]] = collections.defaultdict(list)
@@ -40,13 +39,13 @@ def find(capture: Capture) -> Iterator[Finding]:
         else:
             causes[to_act_on(owner)].append(vertex)
     for entry, vertices in causes.items():
-        fix = _fix(entry, graph.objects[vertices[0]], capture.workers)
+        fix = _fix(entry, graph.objects[vertices[0]], situation)
         yield Finding("unpicklable", str(entry.path), _message(capture, entry, vertices), fix)
     for function, vertices in submodules.items():
         if not _is_compiled(function.value):
-            yield _submodule(function, [graph.objects[v] for v in vertices], capture.workers)
+            yield _submodule(function, [graph.objects[v] for v in vertices], situation)
         elif function not in causes:
-            fix = _fix(function, None, capture.workers)
+            fix = _fix(function, None, situation)
             yield Finding(
                 "unpicklable", str(function.path), _message(capture, function, vertices), fix
             )
@@ -64,7 +63,7 @@ def _message(capture: Capture, entry: Entry, vertices: list[int]) -> str:
     return f"It holds {part}, which cannot be pickled ({reason}){more}."
 
 
-def _submodule(function: Entry, modules: list[Any], workers: Workers) -> Finding:
+def _submodule(function: Entry, modules: list[Any], situation: Situation) -> Finding:
     """Cloudpickle sends along each submodule whose name a function's code spells."""
     name = max((module.__name__ for module in modules), key=len)
     user = name_of(layers(function.value)[-1])
@@ -73,60 +72,41 @@ def _submodule(function: Entry, modules: list[Any], workers: Workers) -> Finding
         name,
         f"{user} uses it through the global {package_of(name)}, and it cannot be pickled.",
         f"Put `import {package_of(name)}` at the top of {user}'s body."
-        + " Or pass repair=True." * workers.are_rays,
+        + f" Or {situation.passing('repair=True')}." * (situation.left_by_repair is not None),
     )
 
 
-def _fix(entry: Entry, failed: object, workers: Workers) -> str:
-    by_hand, is_rebuilt = _by_hand(entry, failed, f"inside the {workers.subject}")
-    if workers.import_script and (is_class(failed) or type(failed) is types.FunctionType):
+def _fix(entry: Entry, failed: object, situation: Situation) -> str:
+    if situation.route.pickler != "ray" and (
+        is_class(failed) or type(failed) is types.FunctionType
+    ):
         name = str(entry.path) if name_of(failed) == "lambda" else name_of(failed)
         return f"Define {name} at the top level of a module, with def or class."
-    if not workers.are_rays or workers.get_it_in_config:
-        return by_hand
-    if is_rebuilt:
-        unused = f", or {leave_line(entry)} if it is never used" if entry.parent else ""
-        return f"{by_hand} Or pass repair=True, which rebuilds it there{unused}."
-    if entry.kind != "module" and any(child.kind == "module" for child in entry.children):
-        return "Pass repair=True, which rebuilds or leaves behind only such parts. " + (
-            f"Or {by_hand[0].lower()}{by_hand[1:]}"
-        )
-    if entry.parent is None:
-        return by_hand
-    return f"{by_hand} If it is never used there, pass {leave_line(entry)} or repair=True."
+    return situation.with_switches(_by_hand(entry, failed, situation.there), entry)
 
 
-def _by_hand(entry: Entry, failed: object, there: str) -> tuple[str, bool]:
-    """What to change, and whether `repair` would rebuild it instead."""
+def _by_hand(entry: Entry, failed: object, there: str) -> str:
     obj, path = entry.value, entry.path
     if _is_module(obj):
         parent, _, name = obj.__name__.rpartition(".")
         statement = f"from {parent} import {name}" if parent else f"import {name}"
-        return f"Import it {there}: `{statement}{f' as {path}' * (str(path) != name)}`.", bool(
-            parent
-        )
+        return f"Import it {there}: `{statement}{f' as {path}' * (str(path) != name)}`."
     if _is_compiled(obj):
-        return f"Keep the original function, and call torch.compile on it {there}.", True
+        return f"Keep the original function, and call torch.compile on it {there}."
     if any(is_a(obj, name) for name in _SCRIPTED):
-        return f"Keep the original of {path}, and call torch.jit.script on it {there}.", True
-    if is_a(obj, "torch.utils.data.DataLoader") and failed is vars(obj).get(
-        torch_code.LOADERS_ITERATOR
-    ):
-        return f"Make {path} with persistent_workers=False, or make it {there}.", True
+        return f"Keep the original of {path}, and call torch.jit.script on it {there}."
+    if is_a(obj, _LOADER) and failed is vars(obj).get(torch_code.LOADERS_ITERATOR):
+        return f"Make {path} with persistent_workers=False, or make it {there}."
     if any(is_a(obj, name) for name in _NATIVE_DATA):
         kind = type(obj).__name__
-        return f"Keep the arrays that {path} is made from, and build the {kind} {there}.", False
+        return f"Keep the arrays that {path} is made from, and build the {kind} {there}."
     if type(obj) is types.GeneratorType:
-        return f"Keep a list at {path}, or make the generator {there}.", False
+        return f"Keep a list at {path}, or make the generator {there}."
     if issubclass(type(obj), io.IOBase) and not any(obj is each for each in _streams()):
-        return (
-            f"Keep the file's name at {path}, and open it {there} when it is first needed.",
-            False,
-        )
+        return f"Keep the file's name at {path}, and open it {there} when it is first needed."
     if entry.parent is None:
-        return f"Send what {path} is made from, and create it {there}.", False
-    is_lock = type(obj).__module__ in _THREADING and "Thread" not in type(obj).__name__
-    return f"Set {path} to None before submitting, and create it {there}.", is_lock
+        return f"Send what {path} is made from, and create it {there}."
+    return f"Set {path} to None before submitting, and create it {there}."
 
 
 def _is_module(obj: object) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.advice.attribute_reads import Escapes, method_reads, reads_through, with_methods
 from closure_probe.advice.removal import Removal
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.objects.members import attributes
 from closure_probe.capture.objects.variables import bindings
 from closure_probe.capture.objects.wrappers import call_method, is_forwarder, layers
@@ -21,7 +21,7 @@ from closure_probe.compat import ray_tune
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture) -> Iterator[Finding | str]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding | str]:
     heavy = heavy_bytes(capture)
     # What cannot be pickled is never looked into, and its repair may well read the attribute.
     broken = {e for vertex in capture.graph.failures for e in capture.owner(vertex).lineage()}
@@ -36,10 +36,11 @@ def find(capture: Capture) -> Iterator[Finding | str]:
             if is_users_module(type(holder.value).__module__):
                 yield f"Which attributes of {holder.path} go unread is not known, because {why}."
         else:
-            yield from _findings(capture, holder, read, heavy)
+            yield from _findings(situation, holder, read, heavy)
 
 
-def _findings(capture: Capture, holder: Entry, read: set[str], heavy: int) -> Iterator[Finding]:
+def _findings(situation: Situation, holder: Entry, read: set[str], heavy: int) -> Iterator[Finding]:
+    capture = situation.code
     vertices, values = capture.graph.vertices, attributes(holder.value)
     held = {name: vertices[id(value)] for name, value in values.items() if id(value) in vertices}
     kept = {vertex for name, vertex in held.items() if name in read}
@@ -54,19 +55,19 @@ def _findings(capture: Capture, holder: Entry, read: set[str], heavy: int) -> It
         if saved >= heavy:
             told |= group
             others = (holder.path / paths.attribute(n) for n, v in unread.items() if v in group)
-            yield _finding(
-                capture.workers, [*map(str, dict.fromkeys([entry.path, *others]))], saved
-            )
+            names = [*map(str, dict.fromkeys([entry.path, *others]))]
+            yield _finding(situation, names, saved)
 
 
-def _finding(workers: Workers, group: list[str], saved: int) -> Finding:
+def _finding(situation: Situation, group: list[str], saved: int) -> Finding:
     first, *others = group
-    message = f"The {workers.subject} never reads it."
+    message = f"The {situation.route.code} never reads it."
     if others:
         message += f" Nor does it read {' or '.join(others)}, and they go only together."
-    fix = f"Set {' and '.join(group)} to None while it is sent, or keep the data on another object."
-    if workers.are_rays:
-        fix = f"Pass leave={group!r} to guard() or probe(). Or s{fix[1:]}"
+    fix = f"set {' and '.join(group)} to None while it is sent, or keep the data on another object."
+    if leave := situation.leaving(group):
+        fix = f"{situation.passing(leave)}. Or {fix}"
+    fix = fix[0].upper() + fix[1:]
     return Finding("unread", first, message, fix, saved)
 
 

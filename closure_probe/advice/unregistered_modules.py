@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat.classes import is_a
@@ -17,7 +18,7 @@ from closure_probe.tree import Finding
 _MOST_ITEMS, _DEEPEST = 1000, 3
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     owners, known = capture.of_kind("module"), set[int]()
     for owner in owners:
         for entry in owner.children:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
@@ -14,7 +15,7 @@ from closure_probe.sizes import format_size
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     by_table: dict[int, list[Entry]] = collections.defaultdict(list)
     for entry in capture.of_kind("dataset"):
         if is_a(entry.value, "datasets.arrow_dataset.Dataset") and last_typed(entry) is entry:

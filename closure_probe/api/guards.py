@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from closure_probe.cluster import hooks
 from closure_probe.report import Report
+from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size
 from closure_probe.submission.session import SESSION, Watch
-from closure_probe.submission.settings import OnOversize, Settings, is_off
 
 
 class Guard:

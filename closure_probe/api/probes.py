@@ -11,9 +11,9 @@ from closure_probe.api.probed import Probed, is_found_by_name
 from closure_probe.cluster import hooks
 from closure_probe.cluster.worker.forwarder import forwarder
 from closure_probe.compat import ray_remote, ray_tune
+from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size
 from closure_probe.submission import marks
-from closure_probe.submission.settings import OnOversize, Settings, is_off
 
 T = TypeVar("T", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
+from closure_probe import settings
 from closure_probe.sizes import parse_size
-from closure_probe.submission import settings
 from closure_probe.version import __version__
 
 _EPILOG = """exit codes:

@@ -25,15 +25,12 @@ from closure_probe.cluster.shared_parts import Objects, Owners, Parts
 from closure_probe.cluster.worker import labels
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.paths import Path
+from closure_probe.routes import CONFIG_VALUE
 from closure_probe.sizes import format_size
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Offload, Pack
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
 from closure_probe.submission.values import decide_on_values
-from closure_probe.tree import Wording
-
-_ROUTE = Route("config value", Wording("This is one value in its param_space.", ""))
 
 
 def may_move_values(trainable: Any) -> bool:
@@ -134,7 +131,7 @@ class MovedValues:
 
     def _move(self, values: dict[str, Any], parts: Parts, trainable: Any) -> bool:
         """Pack a group of values and give each a label, or return False if they are to stay."""
-        decision, _ = decide_on_values(values, _ROUTE, trainable, moves_from=HEAVY_BYTES)
+        decision, _ = decide_on_values(values, CONFIG_VALUE, trainable, moves_from=HEAVY_BYTES)
         if not isinstance(decision, Pack):
             return False
         report, payloads, tickets = decision.report, list[Payload](), {}
@@ -146,7 +143,7 @@ class MovedValues:
                 its_own = _referring(decision, parts, owners)
                 tickets[shared_parts.name_of_part(owners)] = self._ticket(part, its_own, payloads)
         except Exception as error:
-            failures.pass_unmoved(error, report, _ROUTE)
+            failures.pass_unmoved(error, report, CONFIG_VALUE)
             return False
         if payloads:
             Payload.announce(*payloads)

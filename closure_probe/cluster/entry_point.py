@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from closure_probe.cluster.detours import Handler
 from closure_probe.compat import ray_archive, ray_core
 from closure_probe.compat.names import Feature
-from closure_probe.submission.route import Limit, Route
-from closure_probe.tree import Wording
+from closure_probe.routes import Route
 
-LARGEST_MESSAGE = 500 * 10**6
-"""Ray registers and exports code in one gRPC message, which is refused from 512 MiB."""
-
-GRPC_LIMIT = 2**29
-_RAYS_OWN_BYTES = 100_000  # Ray adds about 34 kB of actor machinery to each copy
 _UNDER_CLIENT = "Ray Client cannot offload it: run the script on the cluster, as a Ray job"
 
 
@@ -42,24 +35,11 @@ class EntryPoint:
         return register
 
 
-def exported_route(
-    subject: str,
-    wording: Wording,
-    packing: Feature,
-    copies: int = 1,
-    obstacle: str = "",
-    runtime_env: Any = None,
-) -> Route:
-    """The route of code that Ray exports to its table of functions, where its size limit applies.
+def as_things_stand(route: Route, packing: Feature) -> Route:
+    """The `route` of code that Ray exports, without what this process cannot do on it.
 
-    Args:
-        packing: What it takes to hand Ray a pickle of ours there.
-        copies: How many times Ray counts the code against that limit.
+    `packing` is what it takes to hand Ray a pickle of ours there.
     """
-    refused = min(ray_core.function_size_limit(), GRPC_LIMIT)
-    safe = min((ray_core.function_size_limit() - _RAYS_OWN_BYTES) // copies, LARGEST_MESSAGE)
-    limit = Limit(max(safe, 0), refused)
     if reason := _UNDER_CLIENT if ray_core.is_client() else packing.why_lost():
-        return Route(subject, wording, limit, reason, can_enclose=False)
-    obstacle = obstacle or ray_archive.OFFLOADING.why_lost()
-    return Route(subject, wording, limit, obstacle, runtime_env=runtime_env)
+        return replace(route, obstacle=reason, can_enclose=False, runtime_env=None)
+    return replace(route, obstacle=route.obstacle or ray_archive.OFFLOADING.why_lost())

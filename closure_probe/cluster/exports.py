@@ -6,11 +6,13 @@ need nothing from us.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
+from closure_probe import routes
 from closure_probe.capture.sizing.counter import pickled_size
-from closure_probe.cluster.entry_point import exported_route
+from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.envelope import envelope, with_worker_code
 from closure_probe.cluster.keeper import Lease
 from closure_probe.cluster.payload import Payload
@@ -19,11 +21,9 @@ from closure_probe.cluster.worker.ticket import load_task
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.repair.deferred import Deferred
-from closure_probe.report.wording import remedy
+from closure_probe.routes import Route
 from closure_probe.submission.decision import Enclose, Offload, Pack, decide
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
-from closure_probe.tree import Wording
 
 _DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"
 
@@ -33,13 +33,14 @@ State = dict[str, Any]
 
 def route_of(remote: Any, options: dict[str, Any]) -> Route:
     """The route of one call of `.remote()`, which has these options."""
-    is_actor = ray_remote.is_actor_class(remote)
-    subject, what = ("actor", "an actor's class") if is_actor else ("task", "a task's function")
-    wording = Wording(f"Ray's limit for {what} is {{limit}}.", remedy(subject, can_offload=True))
-    obstacle, runtime_env = _DETACHED * _restarts_detached(options), options.get("runtime_env")
-    return exported_route(
-        subject, wording, ray_remote.PACKING, obstacle=obstacle, runtime_env=runtime_env
+    route = dataclasses.replace(
+        routes.ACTOR if ray_remote.is_actor_class(remote) else routes.TASK,
+        obstacle=_DETACHED * _restarts_detached(options),
+        runtime_env=options.get("runtime_env"),
     )
+    if is_detached(options):  # a reference would be lost with this process
+        route = dataclasses.replace(route, hand_over=routes.DEPLOYMENT.hand_over)
+    return as_things_stand(route, ray_remote.PACKING)
 
 
 def enclose(remote: Any, decision: Enclose) -> None:

@@ -20,8 +20,8 @@ from closure_probe.cluster.worker import follower
 from closure_probe.compat import names
 from closure_probe.compat.picklers import by_value
 from closure_probe.repair.deferred import Deferred, after
+from closure_probe.settings import Settings
 from closure_probe.submission.session import SESSION
-from closure_probe.submission.settings import Settings
 
 _start: contextvars.ContextVar[bytes] = contextvars.ContextVar("start", default=b"")
 

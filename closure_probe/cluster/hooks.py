@@ -12,8 +12,8 @@ from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks
 from closure_probe.cluster.detours import intercepted, is_interceptable
 from closure_probe.cluster.imports import on_import
 from closure_probe.compat import names, ray_core
+from closure_probe.settings import Settings
 from closure_probe.submission.session import SESSION, Watch
-from closure_probe.submission.settings import Settings
 
 ENTRY_POINTS = {
     each.module: each for each in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES)

@@ -8,9 +8,9 @@ from typing import Any
 
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.report import Report
+from closure_probe.routes import Route
+from closure_probe.settings import Settings
 from closure_probe.submission.decision import Enclose, decide_again
-from closure_probe.submission.route import Route
-from closure_probe.submission.settings import Settings
 
 
 class LateCode:

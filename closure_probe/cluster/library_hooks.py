@@ -14,12 +14,10 @@ from closure_probe.cluster.worker.proxies import Fetch
 from closure_probe.cluster.worker.resize_note import Annotate, make_annotator
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
-from closure_probe.report.wording import remedy
+from closure_probe.routes import DEPLOYMENT, MAP_FUNCTION, TRAINING_LOOP, Route
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Enclose, decide
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
-from closure_probe.tree import Wording
 
 TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
 TRAIN_V1 = EntryPoint(
@@ -33,33 +31,17 @@ SERVE = EntryPoint("Serve", "ray.serve", ray_libraries.SERVE_NAMES)
 LIBRARIES = TRAIN_V1, TRAIN, DATA, SERVE
 
 
-def _route(subject: str, context: str, obstacle: str = "") -> Route:
-    """A route without a size limit.
-
-    Without an `obstacle`, Ray puts the code in the store itself.
-    """
-    wording = Wording(context, remedy(subject))
-    return Route(subject, wording, None, obstacle, not obstacle, can_enclose=not obstacle)
-
-
-_TRAINING_LOOP = _route("training loop", "Ray Train sets no limit, and each worker loads a copy.")
-_MAP_FUNCTION = _route("map function", "Ray Data sets no limit, and each worker loads a copy.")
-_DEPLOYMENT = _route(
-    "deployment",
-    "Ray Serve sets no limit, and its controller and each replica hold a copy.",
-    obstacle="A deployment outlives this process, and so would lose offloaded data",
-)
 _MAP_ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
 
 
 @TRAIN_V1.intercepts(ray_libraries.TRAIN_V1_FIT)
 def _fit_v1(fit: Any, trainer: Any, /) -> Any:
     can_enclose = not ray_libraries.TRAIN_V1_PACKING.why_lost()
-    return _fit(fit, trainer, dataclasses.replace(_TRAINING_LOOP, can_enclose=can_enclose))
+    return _fit(fit, trainer, dataclasses.replace(TRAINING_LOOP, can_enclose=can_enclose))
 
 
 @TRAIN.intercepts(ray_libraries.TRAIN_FIT)
-def _fit(fit: Any, trainer: Any, /, route: Route = _TRAINING_LOOP) -> Any:
+def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
     loop, config = ray_libraries.training_loop(trainer)
     beside = {"train_loop_config": config} if config else {}
     if fetch := _enclosed(loop, beside, route):
@@ -76,7 +58,7 @@ def _fit(fit: Any, trainer: Any, /, route: Route = _TRAINING_LOOP) -> Any:
 )
 def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any) -> Any:
     beside = {name: options[name] for name in _MAP_ARGUMENTS if options.get(name) is not None}
-    route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
+    route = dataclasses.replace(MAP_FUNCTION, runtime_env=options.get("runtime_env"))
     if fetch := _taken_later(fn, beside, route):
         fn = proxies.map_function(fn, fetch, [*beside], _annotator(fn))
         options = {name: value for name, value in options.items() if name not in beside}
@@ -85,7 +67,7 @@ def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any
 
 @DATA.intercepts("ray.data.dataset:Dataset.add_column")
 def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **options: Any) -> Any:
-    route = dataclasses.replace(_MAP_FUNCTION, runtime_env=options.get("runtime_env"))
+    route = dataclasses.replace(MAP_FUNCTION, runtime_env=options.get("runtime_env"))
     if fetch := _taken_later(fn, {}, route):
         fn = proxies.function(fn, fetch)
     return add(dataset, col, fn, *args, **options)
@@ -93,7 +75,7 @@ def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **opti
 
 @SERVE.intercepts(ray_libraries.SERVE_DEPLOY)
 def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
-    _enclosed(ray_libraries.deployed_code(replica_config), {}, _DEPLOYMENT)
+    _enclosed(ray_libraries.deployed_code(replica_config), {}, DEPLOYMENT)
     return deploy(name, replica_config, *args, **options)
 
 

@@ -6,6 +6,7 @@ moment, packed if it is to be repaired or shared, and Tune takes the reference i
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -16,15 +17,12 @@ from closure_probe.cluster.envelope import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
 from closure_probe.measuring.stored import MEASURED, Part
 from closure_probe.repair.deferred import Deferred
+from closure_probe.routes import PARAMETER, Route
+from closure_probe.settings import Settings
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Decision, Pack
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
-from closure_probe.submission.settings import Settings
 from closure_probe.submission.values import decide_on_values, decide_on_values_again
-from closure_probe.tree import Wording
-
-_WORDING = Wording("This is a value that it was given through tune.with_parameters.", "")
 
 
 def attached(attach: Callable[..., Any], trainable: Any, values: dict[str, Any]) -> Any:
@@ -76,4 +74,4 @@ def _stored(name: str, decision: Decision, carried: Callable[[], dict[str, Any]]
 
 
 def _route() -> Route:
-    return Route("parameter", _WORDING, is_stored=True, can_enclose=not ray_core.is_client())
+    return dataclasses.replace(PARAMETER, can_enclose=not ray_core.is_client())

@@ -8,32 +8,19 @@ from typing import Any
 
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.cluster import configs, parameters, search_spaces, trainables
-from closure_probe.cluster.entry_point import (
-    GRPC_LIMIT,
-    LARGEST_MESSAGE,
-    EntryPoint,
-)
+from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.tune_runs import Run, decide_on, is_trainable, looked_up
 from closure_probe.cluster.worker import proxies
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.measuring import measure
-from closure_probe.report import wording
+from closure_probe.routes import ENVIRONMENT_CREATOR, ONE_MESSAGE
 from closure_probe.submission import notices
 from closure_probe.submission.decision import Decision, Enclose, Pack, Submit, decide
-from closure_probe.submission.route import Limit, Route
 from closure_probe.submission.session import SESSION
-from closure_probe.tree import Wording
 
 TUNE = EntryPoint(
     "Tune", "ray.tune", [ray_core.CONNECTION], [ray_tune.PACKING, ray_tune.PARAMETERS]
-)
-
-_ENVIRONMENT = Route(
-    "environment creator",
-    Wording("Each worker fetches a copy from Tune's registry.", wording.remedy("creator")),
-    Limit(LARGEST_MESSAGE, GRPC_LIMIT),
-    "A registered environment can be needed after offloaded data is gone",
 )
 
 
@@ -60,7 +47,7 @@ def _register(register: Any, /, name: str, trainable: Any, *args: Any, **options
     decision: Decision = Submit()
     if _is_watched(trainable) and not SESSION.is_running(trainable):
         size = pickled_size(trainable)
-        if size is None or size > LARGEST_MESSAGE or _needs_repair_to_load(trainable):
+        if size is None or size > ONE_MESSAGE.safe_bytes or _needs_repair_to_load(trainable):
             decision = decide_on(trainable)
     with contextlib.ExitStack() as held:
         if isinstance(decision, Pack):
@@ -135,7 +122,7 @@ def _with_parameters(attach: Any, /, trainable: Any, **values: Any) -> Any:
 def _register_env(register: Any, /, name: str, env_creator: Any) -> Any:
     """Check an RLlib environment's creator, which each worker fetches from Tune's registry."""
     if callable(env_creator) and not ray_core.is_rays_own(env_creator):
-        route = dataclasses.replace(_ENVIRONMENT, can_enclose=not ray_core.is_client())
+        route = dataclasses.replace(ENVIRONMENT_CREATOR, can_enclose=not ray_core.is_client())
         if isinstance(decision := decide(env_creator, route), Enclose):
             env_creator = proxies.function(env_creator, enclosed(env_creator, decision))
     return register(name, env_creator)

@@ -8,14 +8,12 @@ from typing import Any
 
 from closure_probe.cluster import following, parameters, trainables
 from closure_probe.cluster.configs import MovedValues, may_move_values
-from closure_probe.cluster.entry_point import exported_route
+from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
 from closure_probe.compat import ray_tune
-from closure_probe.report import wording
+from closure_probe.routes import TRAINABLE
 from closure_probe.submission.decision import Decision, Submit, decide
 from closure_probe.submission.session import SESSION
-
-_COPIES = 2  # from its second trial on, an experiment's actor holds the trainable twice
 
 Options = dict[str, Any]
 """The keywords of `tune.run`, or the `spec` of an `Experiment`."""
@@ -99,7 +97,7 @@ class Run:
 def decide_on(trainable: Any, config: Any = None) -> Decision:
     if not is_trainable(trainable):
         return Submit()  # Tune has its own errors for that
-    route = exported_route("trainable", wording.TRAINABLE, ray_tune.PACKING, _COPIES)
+    route = as_things_stand(TRAINABLE, ray_tune.PACKING)
     return decide(trainable, route, config if isinstance(config, dict) else None)
 
 

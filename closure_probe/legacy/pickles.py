@@ -8,6 +8,7 @@ from typing import Any
 
 from closure_probe.step.prediction import Prediction
 from closure_probe.step.prediction.growth import Growth
+from closure_probe.tree import Wording
 from closure_probe.usage import DeviceUse, Line, Usage
 
 _FORMER_NAMES = {
@@ -22,6 +23,7 @@ _FORMER_NAMES = {
     "step.growth": "step.prediction.growth",
     "step.predicting": "step.prediction",
     "step.tracing": "step.trace",
+    "submission.settings": "settings",
 }
 
 
@@ -31,6 +33,7 @@ def register() -> None:
         sys.modules[f"closure_probe.{old}"] = importlib.import_module(f"closure_probe.{new}")
     loaders = {
         DeviceUse: _load_with_defaults,
+        Wording: _load_with_defaults,
         Line: _load_with_defaults,
         Growth: _load_growth,
         Prediction: _load_prediction,
@@ -40,7 +43,7 @@ def register() -> None:
 
 
 def _load_with_defaults(obj: Any, values: list[object]) -> None:
-    """Release 0.1.0 stored only the first few fields."""
+    """An earlier release stored only the first few fields."""
     type(obj).__init__(obj, *values)
 
 

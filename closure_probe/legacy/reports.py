@@ -5,16 +5,28 @@ Those paths exist only as text, in users' files and code, and so are compared as
 
 from __future__ import annotations
 
-from closure_probe.tree import Measurement
+import dataclasses
 
-CONTEXTS = {
-    "task": "Ray's limit for a task's function is {limit}.",
-    "actor": "Ray's limit for an actor's class is {limit}.",
-    "training loop": "Ray Train sets no limit, and each worker loads a copy.",
-    "map function": "Ray Data sets no limit, and each worker loads a copy.",
-    "deployment": "Ray Serve sets no limit, and its controller and each replica hold a copy.",
-}
-"""The line under the headline, by subject. That release did not save it with a report."""
+from closure_probe import routes
+from closure_probe.tree import Measurement, Wording
+
+_ROUTES = (
+    *(routes.TRAINABLE, routes.TASK, routes.ACTOR),
+    *(routes.TRAINING_LOOP, routes.MAP_FUNCTION, routes.DEPLOYMENT),
+)
+_OF_FILES = "Nothing in it was run. Its paths start at obj."
+
+
+def wording_of(report: Measurement) -> Wording:
+    """The report's wording. What it was saved without is taken from its subject."""
+    route = next((each for each in _ROUTES if each.subject == report.subject), None)
+    if route is None:
+        return report.wording or Wording(_OF_FILES * (report.subject == "file"), "")
+    remedy = f"To make it smaller, load the data above inside the {route.code}."
+    wording = report.wording or Wording(route.context, remedy)
+    if wording.maps is not None:
+        return wording
+    return dataclasses.replace(wording, maps=route.maps and wording.context == route.context)
 
 
 def current_path(report: Measurement, path: str) -> str:

@@ -7,12 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from closure_probe import paths
 from closure_probe.advice import Advice, advise
 from closure_probe.advice.culprits import find_culprits
+from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming import shared_memory
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.memory_sizes import memory_sizes
@@ -23,19 +23,20 @@ from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.objects.pickling import loads_its_own_way
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of, stored_parameters
 from closure_probe.capture.sizing import collector
+from closure_probe.capture.sizing.loading import unloadables
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
-from closure_probe.compat.picklers import is_ray_in_use
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.legacy.paths import renamed
 from closure_probe.measuring.stored import with_stored
 from closure_probe.repair.plan import Plan
-from closure_probe.report import Report, wording
-from closure_probe.report.text import OFFLOADED
-from closure_probe.tree import STORED, Finding, Node
+from closure_probe.report import Report
+from closure_probe.routes import PARAMETER, Route
+from closure_probe.settings import Settings
+from closure_probe.tree import STORED, Finding, Node, Wording
 
 
 class Examination(NamedTuple):
@@ -49,6 +50,8 @@ class Examination(NamedTuple):
     """The report's findings, without those on the search space and on stored data."""
     shareable_bytes: int = 0
     """What workers would share of the object itself, under `share=True`."""
+    repair_would_do: bool = False
+    """Whether `repair=True` is to be offered for what cannot be pickled."""
 
     @property
     def runs_users_code_to_load(self) -> bool:
@@ -58,82 +61,87 @@ class Examination(NamedTuple):
 
 def examine(
     obj: object,
+    route: Route,
+    settings: Settings | None = None,
     param_space: Any = None,
     *,
-    repair: bool = False,
-    leave: Sequence[str] = (),
-    runtime_env: Any = None,
-    subject: str = "trainable",
     memory: bool = False,
-    is_standard: bool = False,
     is_pickled_next: bool = False,
-    sharing: Sharing = shared_memory.when_offloaded,
 ) -> Examination:
-    """Measure `obj` as `measure` does, with `repair` and `leave` applied.
+    """Measure `obj` on its `route`, with the budget, repairs and `leave` that apply there.
 
-    `is_standard` follows the standard pickler in place of Ray's. `is_pickled_next` says that `obj`
-    is really being submitted, so Ray will pickle it next. See `weigh` for why that matters.
-    `sharing` is that of the way by which it travels.
+    `is_pickled_next` says that `obj` is really being submitted, so Ray will pickle it next. See
+    `weigh` for why that matters.
     """
-    on_ray = not is_standard and (is_pickled_next or bool(param_space) or is_ray_in_use())
-    workers = Workers(
-        runtime_env, is_pickled_next, subject if on_ray else "worker", on_ray, is_standard
-    )
-    plan = Plan(workers, repairs=repair, leave=leave)
+    applied = settings if settings and route.can_enclose else Settings()
+    workers = functools.partial(Workers, route.runtime_env, is_pickled_next, route.pickler != "ray")
     with collector.paused(), contextlib.ExitStack() as captures:
 
-        def look() -> Capture:
-            reducer = (
-                StandardReducer() if is_standard else Reducer(plan if plan.is_wanted else None)
-            )
-            graph = weigh(obj, None, reducer, is_pickled_next=is_pickled_next)
-            return captures.enter_context(
-                contextlib.closing(
-                    Capture(graph, None, workers, plan.cuts.has if plan.cuts else None)
-                )
-            )
+        def settled(root: object, *, repairs: bool) -> tuple[Plan, Capture]:
+            its_workers = workers()
+            plan = Plan(its_workers, repairs=repairs, leave=applied.leave)
 
-        code, space = plan.settle(look), None
+            def look() -> Capture:
+                changes = plan if plan.is_wanted else None
+                reducer = Reducer(changes) if route.pickler == "ray" else StandardReducer()
+                graph = weigh(root, None, reducer, is_pickled_next=is_pickled_next)
+                capture = Capture(graph, None, its_workers, plan.cuts.has if plan.cuts else None)
+                return captures.enter_context(contextlib.closing(capture))
+
+            return plan, plan.settle(look)
+
+        def try_repair() -> list[object] | None:
+            with contextlib.suppress(UnpicklableCaptureError):  # a repair of the user's has failed
+                plan, capture = settled(obj, repairs=True)
+                if _travels(capture) and (not space or _travels(space) or try_on_space()):
+                    return plan.left
+            return None
+
+        def try_on_space() -> bool:
+            plan, capture = settled(carrier({"param_space": param_space}), repairs=True)
+            return _travels(capture) and not plan.left
+
+        (plan, code), space = settled(obj, repairs=applied.repair), None
         if param_space:
             graph = weigh(param_space, ray_tune.stays_on_driver, is_pickled_next=is_pickled_next)
-            its_workers = Workers(runtime_env, is_pickled_next, subject, get_it_in_config=True)
-            space = Capture(graph, paths.PARAM_SPACE, its_workers)
+            space = Capture(graph, paths.PARAM_SPACE, workers())
             captures.callback(space.close)
-        advice = advise(code, space)
-        is_rays = sharing is shared_memory.by_ray
-        is_enclosed = is_rays and plan.is_needed  # we pickle it then, and it loads as a copy
-        actual = shared_memory.never if is_enclosed else sharing
-        report = _report(code, space, plan, advice, memory, actual)
-        shareable = report.root.shared_bytes
-        if actual is not shared_memory.under_share:
-            shareable = shared_memory.shared_bytes(code, shared_memory.under_share)[code.root]
-        if on_ray and (is_rays or (subject in OFFLOADED and sharing is not shared_memory.never)):
-            saved = max(shareable - report.root.shared_bytes, 0)
-            report = dataclasses.replace(report, share_saves_bytes=saved)
-        stored = sharing if sharing is shared_memory.under_share else shared_memory.by_ray
-        of_value = functools.partial(examine, repair=repair, leave=leave, sharing=stored)
-        report = with_stored(report, code, lambda values: of_value(carrier(values)).report)
+        situation = Situation(route, settings, code, try_repair)
+        advice = advise(situation, space)
+        report, shareable = _report(situation, space, plan, advice, memory)
+
+        stored = dataclasses.replace(PARAMETER, can_enclose=route.can_enclose, runs_in=route.code)
+        report = with_stored(report, code, lambda v: examine(carrier(v), stored, settings).report)
+        if not situation.may_share:
+            report = dataclasses.replace(report, share_saves_bytes=0)
         named = _named(code) if is_pickled_next else {}
-        return Examination(report, plan, named, advice.on_code, shareable)
+        is_stuck = bool(code.graph.failures or (space and space.graph.failures))
+        would_do = is_stuck and situation.left_by_repair is not None
+        return Examination(report, plan, named, advice.on_code, shareable, would_do)
+
+
+def _travels(capture: Capture) -> bool:
+    return not capture.graph.failures and not any(unloadables(capture.graph, capture.workers))
 
 
 def _report(
-    trainable: Capture,
-    space: Capture | None,
-    plan: Plan,
-    advice: Advice,
-    memory: bool,
-    sharing: Sharing,
-) -> Report:
-    obj = trainable.root.value
+    situation: Situation, space: Capture | None, plan: Plan, advice: Advice, memory: bool
+) -> tuple[Report, int]:
+    """The report without stored data, and what workers would share under `share=True`."""
+    code, route, settings = situation.code, situation.route, situation.settings
+    obj, sharing = code.root.value, _sharing(route, settings or Settings(), plan)
     root, entries = freeze(
-        trainable, memory_sizes(trainable) if memory else None, _stored_nodes(obj), sharing
+        code, memory_sizes(code) if memory else None, _stored_nodes(obj), sharing
     )
     space_root = None
     if space:
         space_root, its_entries = freeze(space, memory_sizes(space) if memory else None)
         entries |= its_entries
-    captures = [trainable, space] if space else [trainable]
+    shareable = root.shared_bytes
+    if sharing is not shared_memory.under_share:
+        shareable = shared_memory.shared_bytes(code, shared_memory.under_share)[code.root]
+    maps = route.maps and route.can_offload
+    budget = settings.budget_bytes if settings else None
     report = Report(
         name=name_of(layers(obj)[-1]),
         root=root,
@@ -141,17 +149,28 @@ def _report(
         findings=advice.findings,
         param_space=space_root,
         limit_bytes=ray_core.function_size_limit(),
+        budget_bytes=min(budget, route.limit.safe_bytes) if budget and route.limit else budget,
+        subject=route.subject,
+        wording=Wording(route.context, situation.remedy(), maps),
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
         notes=(*plan.notes, *advice.notes),
-        renamed=renamed(trainable),
-        wording=None if trainable.workers.are_rays else wording.NEUTRAL,
+        renamed=renamed(code),
+        share_saves_bytes=max(shareable - root.shared_bytes, 0) * (maps or route.is_stored),
     )
-    for capture in captures:
+    for capture in filter(None, (code, space)):
         if capture.graph.too_deep is not None:
             path = shorten(printable(str(capture.owner(capture.graph.too_deep).path)), 160)
             raise UnpicklableCaptureError(f"The nesting is too deep to pickle at {path}.", report)
-    return report
+    return report, shareable
+
+
+def _sharing(route: Route, settings: Settings, plan: Plan) -> Sharing:
+    if settings.share and route.can_enclose:
+        return shared_memory.under_share
+    if route.is_stored:  # what we pickle in Ray's place loads as a copy
+        return shared_memory.never if plan.is_needed else shared_memory.by_ray
+    return shared_memory.when_offloaded if settings.copy_on_write else shared_memory.never
 
 
 def _stored_nodes(trainable: object) -> list[Node]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from closure_probe import routes
 from closure_probe.measuring.examination import examine
 from closure_probe.report import Report
 
@@ -33,4 +34,6 @@ def measure(
         raise TypeError(f"param_space must be a dict or None, not {type(param_space).__name__}.")
     if pickler not in ("ray", "pickle"):
         raise ValueError(f"pickler must be 'ray' or 'pickle', not {pickler!r}.")
-    return examine(obj, param_space, memory=memory, is_standard=pickler == "pickle").report
+    is_tunes = param_space and pickler == "ray"
+    route = routes.TRAINABLE if is_tunes else routes.likely_for(obj, pickler)
+    return examine(obj, route, None, param_space, memory=memory).report

@@ -11,8 +11,8 @@ from typing import TypeVar
 import pytest
 
 from closure_probe.pytest_plugin import baselines
+from closure_probe.settings import DEFAULT_BUDGET
 from closure_probe.sizes import parse_size
-from closure_probe.submission.settings import DEFAULT_BUDGET
 
 T = TypeVar("T")
 

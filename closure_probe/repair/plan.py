@@ -63,7 +63,8 @@ class Plan(Changes):
         self._code: dict[int, Any] = {}
         """By `id`, the functions and classes in the pickle. A graph has only a sample of them."""
         self._classes: set[type] = {types.BuiltinMethodType, types.MethodType, functools.partial}
-        self._alive: list[object] = []  # ids are keys, so none may be reused
+        self.left: list[object] = []
+        """The objects that have placeholders. Holding them keeps their ids from being reused."""
 
     @property
     def left_behind(self) -> list[str]:
@@ -216,7 +217,7 @@ class Plan(Changes):
                 )
                 self._placeholders[id(entry.value)] = left
                 self._classes.add(type(entry.value))
-                self._alive.append(entry.value)
+                self.left.append(entry.value)
                 if is_retried:
                     self._broken = [path for path in self._broken if not path.is_within(entry.path)]
                 self._broken.append(entry.path)

@@ -117,7 +117,8 @@ def _renamed(row: dict[str, Any]) -> tuple[tuple[str, str], ...]:
 
 
 def _wording(row: Any) -> Wording:
-    return Wording(_get(row, "context", str), _get(row, "remedy", str))
+    texts = _get(row, "context", str), _get(row, "remedy", str)
+    return Wording(*texts, _get({"maps": None, **row}, "maps", bool, NoneType))
 
 
 def _tree(rows: list[Any]) -> Node:

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Sequence
 
 from closure_probe.display import columns_of, padded, printable, shorten
-from closure_probe.report import wording
+from closure_probe.legacy.reports import wording_of
 from closure_probe.report.changes import Change, Comparison
 from closure_probe.sizes import format_apart, format_change, format_size
 from closure_probe.tree import STORED, Finding, Measurement, Node
@@ -23,8 +23,6 @@ _LONGEST_PATH = 240
 _FEWEST_LINES = 12
 _MOST_REPAIRS = 8
 _MOST_NOTES = 4
-OFFLOADED = ("trainable", "actor")
-"""The subjects whose workers map what is offloaded."""
 _WORTH_SHARING = 10**7
 
 
@@ -83,7 +81,7 @@ def headline(report: Measurement) -> list[str]:
         verdict = f"{shown}, {'over' if total > budget else 'within'} the budget of {allowed}"
     partial = ", without what cannot be pickled" if _is_partial(report) else ""
     verb = "holds" if report.subject == "file" else "pickles to"
-    context = wording.of(report).context.replace("{limit}", format_size(report.limit_bytes))
+    context = wording_of(report).context.replace("{limit}", format_size(report.limit_bytes))
     return [f"{name} {verb} {verdict}{partial}.", context]
 
 
@@ -101,7 +99,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
         listed = shorten(printable(", ".join(stored)), 50)
         notes.append(f"  Already in the object store, and not counted: {listed}")
 
-    if _is_over(report) and report.wording != wording.NEUTRAL and report.subject in OFFLOADED:
+    if _is_over(report) and wording_of(report).maps:
         notes += _wrap(f"Offloaded, workers on a node {sharing(report.culprits)}.", "  ")
     notes += itertools.chain.from_iterable(_wrap(note, "  ") for note in report.notes[:_MOST_NOTES])
     for title, found in (("Rebuilt", report.rebuilt), ("Left behind", report.left_behind)):
@@ -238,7 +236,7 @@ def _in_full(finding: Finding) -> list[str]:
 
 
 def _general_advice(report: Measurement) -> str:
-    return wording.of(report).remedy if _is_over(report) else ""
+    return wording_of(report).remedy if _is_over(report) else ""
 
 
 def _is_over(report: Measurement) -> bool:

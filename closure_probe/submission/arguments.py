@@ -26,13 +26,13 @@ from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
 from closure_probe.display import printable
 from closure_probe.errors import ClosureTooLargeError
+from closure_probe.routes import ARGUMENT
+from closure_probe.settings import Settings
 from closure_probe.sizes import format_size
 from closure_probe.submission import notices
 from closure_probe.submission.decision import examine_under
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION, Terms
-from closure_probe.submission.settings import Settings
-from closure_probe.tree import Finding, Wording
+from closure_probe.tree import Finding
 
 CODE = "repeated-argument"
 
@@ -41,9 +41,6 @@ _MOST_REMEMBERED = 4096
 _MOST_LOOKED_AT = 32  # in one call, and among the items of one container
 _LIGHT = frozenset({int, float, bool, type(None)})
 _OPENED = frozenset({list, tuple, dict})
-_ROUTE = Route(
-    "argument", Wording("Ray stores an argument anew for each call.", ""), can_enclose=False
-)
 
 Place = tuple[Any, ...]
 """An argument's position or keyword, and then the keys that lead into it."""
@@ -170,7 +167,7 @@ def _report(
     callee: Callee, settings: Settings, place: Place, value: object, is_advice: bool
 ) -> None:
     path, is_nested = _path_of(place, callee.parameters), len(place) > 1
-    report = examine_under(settings, carrier({path: value}), _ROUTE).report
+    report = examine_under(settings, carrier({path: value}), ARGUMENT).report
     stores = (
         "so share=True stores its {} once" if settings.share else "and Ray stores its {} each time"
     )

@@ -7,15 +7,13 @@ import operator
 from typing import Any
 
 from closure_probe.advice import param_space as heavy_config
-from closure_probe.capture.naming import shared_memory
-from closure_probe.capture.naming.shared_memory import Sharing
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine
 from closure_probe.report import Report
+from closure_probe.routes import Route
+from closure_probe.settings import Settings
 from closure_probe.submission import failures, notices
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION, Terms
-from closure_probe.submission.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,36 +103,13 @@ def decide_again(
 def examine_under(
     settings: Settings | None, code: Any, route: Route, param_space: Any = None
 ) -> Examination:
-    """Measure `code` with the budget, repairs and `leave` that apply on this route."""
-    budget = settings.budget_bytes if settings else None
-    if budget is not None and route.limit:
-        budget = min(budget, route.limit.safe_bytes)
-    in_force = settings if settings and route.can_enclose else Settings()
-    examination = examine(
-        code,
-        param_space,
-        repair=in_force.repair,
-        leave=in_force.leave,
-        runtime_env=route.runtime_env,
-        subject="trainable" if route.subject == "parameter" else route.subject,
-        is_pickled_next=True,
-        sharing=_sharing(settings or Settings(), route),
-    )
-    wording = route.wording
-    if is_to_be_shared(in_force, examination, route):
-        wording = dataclasses.replace(wording, context=_SHARED)
-    report = dataclasses.replace(
-        examination.report, budget_bytes=budget, subject=route.subject, wording=wording
-    )
-    return examination._replace(report=report)
-
-
-def _sharing(settings: Settings, route: Route) -> Sharing:
-    if settings.share and route.can_enclose:
-        return shared_memory.under_share
-    if route.is_stored:
-        return shared_memory.by_ray
-    return shared_memory.when_offloaded if settings.copy_on_write else shared_memory.never
+    """Measure `code`, which is being submitted."""
+    examination = examine(code, route, settings, param_space, is_pickled_next=True)
+    report = examination.report
+    if not (settings and report.wording and is_to_be_shared(settings, examination, route)):
+        return examination
+    wording = dataclasses.replace(report.wording, context=_SHARED)
+    return examination._replace(report=dataclasses.replace(report, wording=wording))
 
 
 def is_to_be_shared(settings: Settings, examination: Examination, route: Route) -> bool:
@@ -156,8 +131,10 @@ def publish(
         listener(report)
     if found := report.paths_with("unpicklable"):
         headline = f"Ray cannot pickle {notices.listed(found)}."
-        if route.can_enclose and not (terms.settings and terms.settings.repair):
+        if examination.repair_would_do:
             headline += " Pass repair=True to have such things rebuilt or left behind."
+        elif terms.settings and terms.settings.changes_pickle and not route.can_enclose:
+            headline += " Nothing can be repaired or left behind on this way to the cluster."
         refusal = UnpicklableCaptureError(headline, report)
         failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
         return False

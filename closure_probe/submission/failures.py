@@ -12,9 +12,9 @@ from typing import Any
 from closure_probe.capture.sizing.counter import plain_size
 from closure_probe.errors import ClosureProbeError, ClosureTooLargeError, describe_error
 from closure_probe.report import Report
+from closure_probe.routes import Route
+from closure_probe.settings import Settings
 from closure_probe.submission import notices
-from closure_probe.submission.route import Route
-from closure_probe.submission.settings import Settings
 
 
 def pass_unmeasured(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import MARK, is_class, is_code, layers
-from closure_probe.submission.settings import Settings
+from closure_probe.settings import Settings
 
 
 def mark(code: Any, settings: Settings) -> None:

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from closure_probe.report import Report
+from closure_probe.settings import Settings, is_off
 from closure_probe.submission import marks
-from closure_probe.submission.settings import Settings, is_off
 
 Listener = Callable[[Report], None]
 

@@ -10,6 +10,8 @@ from typing import Any
 from closure_probe.advice import FATAL_CODES
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of
 from closure_probe.measuring.examination import Examination
+from closure_probe.routes import Route
+from closure_probe.settings import Settings
 from closure_probe.submission import failures, notices
 from closure_probe.submission.decision import (
     Decision,
@@ -20,9 +22,7 @@ from closure_probe.submission.decision import (
     is_to_be_shared,
     publish,
 )
-from closure_probe.submission.route import Route
 from closure_probe.submission.session import SESSION
-from closure_probe.submission.settings import Settings
 
 
 def decide_on_values(

@@ -6,10 +6,9 @@ import sys
 
 import pytest
 import ray.tune  # noqa: F401  (with it, the advice is for Ray's users)
-from helpers import found
+from helpers import examined, found
 
 import closure_probe as cp
-from closure_probe.measuring.examination import examine
 
 from .corpus import CASES, everyday, libraries  # noqa: F401
 
@@ -43,7 +42,7 @@ def test_the_report_and_its_fixes(case, tmp_path, monkeypatch, caplog):
         assert case.findings[finding.code, finding.path] in finding.fix
         assert " ".join(finding.fix.split()) in " ".join(report.to_text(None).split())
         for options in offered_in(finding.fix):
-            assert (finding.code, finding.path) not in found(examine(trainable, **options).report)
+            assert (finding.code, finding.path) not in found(examined(trainable, **options).report)
     if case.findings:
         mended = cp.measure(next(steps))
         assert found(mended) == []

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import found
+from helpers import examined, found
 
 import closure_probe as cp
 from closure_probe.capture.objects.authors import Author, of_file, of_module
-from closure_probe.measuring.examination import examine
 
 SOURCE = """
 import threading, torch
@@ -59,7 +58,7 @@ def assert_is_treated_as(author, module):
     parts = ["obj['client'].first", "obj['client'].second"]
     expected = parts if author == "user" else ["obj['client']"]
     assert found(cp.measure(held), "unpicklable") == expected
-    report = examine(held, repair=True, is_pickled_next=True).report
+    report = examined(held, repair=True, is_pickled_next=True).report
     assert report.rebuilt == (*expected, f"module {module.__name__}")
     with cp.trace_memory() as trace:
         module.grow(torch.ones(100))

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import ray
 import torch
-from helpers import arrived, culprits, measured, numbers, scores
+from helpers import arrived, culprits, examined, measured, numbers, scores
 from ray import tune
 from torch.utils.data import DataLoader
 
@@ -24,7 +24,6 @@ from closure_probe.compat import (
     torch_profiler,
     torch_tensors,
 )
-from closure_probe.measuring.examination import examine
 
 from .listed import ALL_NAMES, listed_in, removed
 
@@ -152,6 +151,6 @@ def test_the_other_repairs_go_on(name):
     if name in torch_code.SCRIPTED.names:
         held["scripted"] = torch.jit.script(torch.nn.ReLU())
     with lost(name):
-        report = examine(held, repair=True).report
+        report = examined(held, repair=True).report
     assert "obj['lock']" in report.rebuilt
     assert ("obj['semaphore']" in report.left_behind) == name.startswith("threading")

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import ray
-from helpers import arrived, found, numbers
+from helpers import arrived, examined, found, numbers
 
 import closure_probe as cp
-from closure_probe.measuring.examination import examine
 
 COUNT = 3000
 
@@ -135,9 +134,9 @@ def test_a_search_reads_only_what_its_pattern_walks():
     described = []
     cp.register_describer(Counted, lambda obj: described.append(obj) or cp.Description("thing"))
     held = Holder(cache=[1], many=[Counted() for _ in range(50_000)])
-    examine(held, leave=["self.cache"])
+    examined(held, leave=["self.cache"])
     assert len(described) < 25_000
-    examine(held, leave=["self.*.cache"])
+    examined(held, leave=["self.*.cache"])
     assert len(described) > 50_000
 
 

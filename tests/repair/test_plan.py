@@ -8,13 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import MIB, arrived, cloudpickle, found, numbers
+from helpers import MIB, arrived, cloudpickle, examined, found, numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import closure_probe as cp
-from closure_probe.measuring.examination import examine
 
 HISTORY = list(range(1000))
 
@@ -103,7 +102,7 @@ def test_a_class_attribute():
     _, report = arrived(Trainable, repair=False, leave=["self.nothing"])
     assert report.total_bytes > MIB
     # Loading it here would write into this very class, as cloudpickle does in one process.
-    assert examine(Trainable, leave=["self.table"]).report.total_bytes < 9000
+    assert examined(Trainable, leave=["self.table"]).report.total_bytes < 9000
 
 
 def test_the_line_that_a_fix_offers_works():
@@ -117,7 +116,7 @@ def test_the_line_that_a_fix_offers_works():
     model.lock = model.guard = threading.Condition()
     for finding in (*unread, *cp.measure(model.train).findings):
         patterns = eval(finding.fix.partition("leave=")[2].partition("]")[0] + "]")
-        examination = examine(model.train, leave=patterns)
+        examination = examined(model.train, leave=patterns)
         assert (finding.code, finding.path) not in found(examination.report)
         assert examination.plan.left_behind == patterns
 

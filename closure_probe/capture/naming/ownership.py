@@ -88,7 +88,7 @@ def is_typed(entry: Entry) -> bool:
     kind, name = member.path.steps[0]
     if kind != "attribute" or not name.startswith("_"):
         return kind != "pickled"
-    return not (_is_librarys(holder) or _is_inherited(type(holder.value), name))
+    return not (is_librarys(holder) or _is_inherited(type(holder.value), name))
 
 
 def _is_inherited(cls: type, attribute: str) -> bool:
@@ -118,11 +118,11 @@ def to_act_on(part: Entry) -> Entry:
         if holder.kind in _HOLDERS and not _is_users(holder):
             continue
         is_open = holder.kind == "module" and not is_a(holder.value, "torch.jit.ScriptModule")
-        if is_open or not _is_librarys(holder):
+        if is_open or not is_librarys(holder):
             break
         held = holder
     return held
 
 
-def _is_librarys(entry: Entry) -> bool:
+def is_librarys(entry: Entry) -> bool:
     return not _is_users(entry) and type(entry.value) not in _BAGS

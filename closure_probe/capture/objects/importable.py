@@ -32,14 +32,8 @@ class Workers:
     """The submission's own runtime environment, if it has one. The job's applies anyway."""
     are_real: bool = False
     """Whether anything is being submitted, and not only measured."""
-    subject: str = "trainable"
-    """What they are to run, in the user's word for it."""
-    are_rays: bool = True
-    """Whether the advice may speak of Ray, and of what a guard can do."""
     import_script: bool = False
     """Whether they get the script and the import path of this process, as spawned ones do."""
-    get_it_in_config: bool = False
-    """Whether they load Tune's search space, which is reported on as it is before any repair."""
     sent: set[str] = field(default_factory=set)
     """The packages that `repair` sends along as source."""
 

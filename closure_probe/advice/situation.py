@@ -1,0 +1,117 @@
+"""Where the user is: the route that their code takes, and the settings that are in force.
+
+Every offer of a switch is made here. None is made that is on already, or that cannot work there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from closure_probe.advice.uses import Uses
+from closure_probe.capture.naming.entries import MOST_ALIASES, Capture, Entry
+from closure_probe.capture.objects.wrappers import is_class, layers
+from closure_probe.routes import Route
+from closure_probe.settings import Settings
+
+
+@dataclass
+class Situation:
+    route: Route
+    settings: Settings | None
+    """None where the code is only measured."""
+    code: Capture
+    try_repair: Callable[[], Sequence[object] | None]
+    """Returns what `repair` would leave behind, or None if it would not get all of it through."""
+
+    @property
+    def there(self) -> str:
+        """The place in the user's code that runs in the worker, as in "create it ..."."""
+        if self.route.has_constructor and is_class(layers(self.code.root.value)[-1]):
+            return f"in the {self.route.code}'s constructor"
+        return f"inside the {self.route.code}"
+
+    def remedy(self) -> str:
+        """The general advice on code that is over its budget."""
+        route, settings = self.route, self.settings
+        if route.runs_in and route.is_rays:
+            return ""  # it is data, which has no budget
+        if not route.can_offload:
+            unchanged = ""
+        elif settings is None:
+            unchanged = (
+                "To run it unchanged, submit it inside `with closure_probe.guard():`, which by "
+                "default moves the weight to the object store. "
+            )
+        elif settings.on_oversize == "offload":
+            unchanged = "It is offloaded, and so runs unchanged. "
+        else:
+            unchanged = 'To run it unchanged, pass on_oversize="offload". '
+        other_way = f"or {route.hand_over}" if route.hand_over else "and stop capturing it"
+        return f"{unchanged}To make it smaller, load the data above {self.there}, {other_way}."
+
+    def passing(self, switches: str) -> str:
+        """The words that tell the user to turn on `switches`."""
+        return f"pass {switches}" + " to guard() or probe()" * (self.settings is None)
+
+    @property
+    def may_share(self) -> bool:
+        """Whether `share=True` can apply."""
+        return self.route.can_enclose and (self.settings or Settings()).copy_on_write
+
+    @functools.cached_property
+    def left_by_repair(self) -> list[Entry] | None:
+        """What `repair=True` would leave behind, or None if it is not to be offered.
+
+        It is offered only if all then travels, and the code is not seen to use what stays.
+        """
+        if not self.route.can_enclose or (self.settings and self.settings.repair):
+            return None
+        if (left := self.try_repair()) is None:
+            return None
+        entries = [entry for entry in map(self.code.entry_of, left) if entry]
+        return None if any(map(self._uses.has, entries)) else entries
+
+    def config_switches(self) -> str:
+        """The switches that would move values out of a config, or "" if none would."""
+        settings = self.settings or Settings()
+        off = ["repair=True"] * (not settings.repair)
+        off += ['on_oversize="offload"'] * (settings.on_oversize != "offload")
+        return " and ".join(off) if self.route.can_enclose else ""
+
+    def leaving(self, names: Sequence[str]) -> str:
+        """The `leave=` that adds `names` to the patterns in force, or "" where none applies."""
+        patterns = dict.fromkeys([*(self.settings.leave if self.settings else ()), *names])
+        return f"leave={[*patterns]!r}" * self.route.can_enclose
+
+    def with_switches(self, by_hand: str, entry: Entry) -> str:
+        """The fix for an `entry` that cannot travel: `by_hand`, and the switches that would do."""
+        is_in_code = self.code.entry_of(entry.value) is entry
+        can_leave = is_in_code and entry.parent is not None and not self._uses.has(entry)
+        leave = self.leaving(_every_path(entry)) if can_leave else ""
+        left = self.left_by_repair if is_in_code or self._offloads else None
+        if left is None or any(each in left for each in entry.lineage()):
+            switches = " or ".join(filter(None, (leave, "repair=True" * (left is not None))))
+            unused = f" If it is never used there, {self.passing(switches)}."
+            return by_hand + unused * bool(switches)
+        is_split = any(entry in each.lineage() for each in left)
+        does = "leaves behind only what cannot travel" if is_split else "takes care of it"
+        unused = f", or {leave} if it is never used" * bool(leave)
+        return f"{by_hand} Or {self.passing('repair=True')}, which {does}{unused}."
+
+    @property
+    def _offloads(self) -> bool:
+        return (self.settings or Settings()).on_oversize == "offload"
+
+    @functools.cached_property
+    def _uses(self) -> Uses:
+        return Uses(self.code)
+
+
+def _every_path(entry: Entry) -> list[str]:
+    """Leaving an object behind under only one of its names would keep it in the pickle."""
+    names = [entry.path, *(path for path in entry.also_at if not path.is_within(entry.path))]
+    if len(entry.aliases) == MOST_ALIASES:  # there may be more, as each of many clients has one
+        names = [*dict.fromkeys(path.with_any_index() for path in names)]
+    return [*map(str, names)]
