@@ -82,7 +82,8 @@ def new_exception(cls: Any, args: Any) -> Any:
 
 def reduce_wrapper(wrapper: Any) -> Any:
     _, args, state, *items = wrapper.__reduce_ex__(5)
-    return ("new_wrapper", args, state) if type(state) is dict and not any(items) else None
+    can_wait = state and type(wrapper).__dictoffset__ and not any(items)
+    return ("new_wrapper", args, state) if can_wait else None
 
 
 def new_wrapper(cls: Any, *args: Any) -> Any:
@@ -91,7 +92,10 @@ def new_wrapper(cls: Any, *args: Any) -> Any:
 
     def set_state(state: Any) -> None:
         del attributes["__setstate__"]
-        attributes.update(state)
+        in_dict, in_slots = state if type(state) is tuple else (state, {})
+        attributes.update(in_dict or {})
+        for name, value in in_slots.items():
+            object.__setattr__(wrapper, name, value)
 
     attributes["__setstate__"] = set_state
     return wrapper
