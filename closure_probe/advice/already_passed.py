@@ -10,6 +10,7 @@ from closure_probe.advice.situation import Situation
 from closure_probe.advice.stored_data import CapturedData, StoredObject
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
+from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.wrappers import stored_parameters
 from closure_probe.compat import ray_store
 from closure_probe.tree import Finding
@@ -63,7 +64,7 @@ def _repeats(capture: Capture, stored: StoredObject) -> Iterator[Entry]:
 
     pending = capture.root.children.copy()
     for entry in pending:
-        if repeated[entry] < heavy_bytes(capture):
+        if repeated[entry] < heavy_bytes(capture) or not is_typed(entry):
             continue
         is_suspect = repeated[entry] >= entry.bytes * 0.9 and not _is_namespace(entry, vertices)
         if is_suspect and stored.has_all_of(entry):

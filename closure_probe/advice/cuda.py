@@ -59,9 +59,13 @@ def _indices(capture: Capture, there: str) -> Iterator[Finding]:
                     f"unless each worker has {counted(max(ids) + 1, 'GPU')}.",
                 )
         elif type(entry.value) in (str, device_type) and _LATER_DEVICE.fullmatch(str(entry.value)):
+            held = last_typed(entry)
+            change = (
+                f"Set {held.path} to" if held is entry else f"Create {held.path} with the device"
+            )
             yield Finding(
                 "cuda-device-index",
-                str(entry.path),
+                str(held.path),
                 f"It names {entry.value}, but Ray numbers each worker's GPUs from 0.",
-                f"Set {entry.path} to 'cuda', unless each worker has that many GPUs.",
+                f"{change} 'cuda', unless each worker has that many GPUs.",
             )

@@ -14,7 +14,7 @@ from closure_probe.advice.contents import contents_of, found_among
 from closure_probe.advice.situation import Situation
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
-from closure_probe.capture.naming.ownership import last_typed
+from closure_probe.capture.naming.ownership import is_librarys, last_typed
 from closure_probe.capture.objects import arrays
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_tensors
@@ -92,7 +92,8 @@ def _finding(copy: Entry, source: Entry, situation: Situation) -> Finding | None
     """`source` has the original of one of the buffers in `copy`."""
     saved = next((e for e in copy.lineage() if str(e.path.key).endswith(_SAVED_ARGUMENTS)), None)
     if saved is not None and saved.parent is not None:
-        return _saved_arguments(copy, saved, saved.parent, situation.code)
+        is_own = not is_librarys(saved.parent)  # or the constructor is not the user's to change
+        return _saved_arguments(copy, saved, saved.parent, situation.code) if is_own else None
     for original in _possible_originals(copy, source) if last_typed(copy) is copy else ():
         if (differences := _differences(copy.value, original.value)) is None:
             continue

@@ -49,6 +49,8 @@ def _findings(situation: Situation, holder: Entry, read: set[str], heavy: int) -
     for entry in sorted(holder.children, key=lambda child: -child.bytes):
         if entry.bytes < heavy or entry.vertex in told or entry.vertex not in unread.values():
             continue
+        if not is_typed(entry):
+            continue
         group, saved = {entry.vertex}, capture.retained_bytes(entry)
         if saved < entry.bytes * 0.9:
             group, saved = removal.with_partners(entry, set(unread.values()), heavy)

@@ -8,6 +8,7 @@ from typing import Any
 
 from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Capture
+from closure_probe.capture.naming.ownership import is_inherited
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.torch_tensors import registered, tensors_below
@@ -22,7 +23,10 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     owners, known = capture.of_kind("module"), set[int]()
     for owner in owners:
         for entry in owner.children:
-            if entry.kind == "container" and _modules_in(entry.value):
+            is_own = entry.kind == "container" and not is_inherited(
+                type(owner.value), entry.path.key
+            )
+            if is_own and _modules_in(entry.value):
                 known = known or {
                     id(m) for each in owners for m in registered(each.value, "modules")
                 }

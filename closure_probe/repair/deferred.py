@@ -8,6 +8,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any, NoReturn
 
+from closure_probe.capture.objects.importable import works_only_here
 from closure_probe.paths import Path
 from closure_probe.repair import worker
 
@@ -15,11 +16,10 @@ _LOADING = (
     "(exec(source, scope := {{'__name__': 'closure_probe_{name}', '__source__': source, "
     "'__loading__': loading}}), scope['main'])[1]"
 )
-_WHY = (
-    "cannot be used in a worker: closure_probe left it behind, because {}. "
-    "{}, and assign it before this use."
-)
-_CREATE_IT = "Create it inside the code that runs there"
+_WHY = "cannot be used in a worker: closure_probe left it behind, because {}. {}."
+_CREATE_IT = "Create it inside the code that runs there, and assign it before this use"
+_KEEP_IT = "Take it out of leave=, or create it in the worker, and assign it before this use"
+_USE_IT_HERE = "Use it in the process that made it, and send only its results"
 
 BY_REQUEST, UNPICKLABLE = "leave= names it", "it cannot be pickled"
 
@@ -68,8 +68,8 @@ def loaded_here(name: str) -> Any:
 
 def placeholder(path: Path, obj: object, reason: str) -> Deferred:
     """Loads as an object whose every use raises an error about `obj` at `path`."""
-    is_asked = reason == BY_REQUEST
-    remedy = "Take it out of leave=, or create it in the worker" if is_asked else _CREATE_IT
+    remedy = _KEEP_IT if reason == BY_REQUEST else _CREATE_IT
+    remedy = _USE_IT_HERE if works_only_here(obj) else remedy
     label = f"{path} ({type(obj).__name__})"
     return Deferred(main_of("placeholder"), label, _why(reason, remedy))
 

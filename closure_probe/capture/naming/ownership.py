@@ -88,10 +88,10 @@ def is_typed(entry: Entry) -> bool:
     kind, name = member.path.steps[0]
     if kind != "attribute" or not name.startswith("_"):
         return kind != "pickled"
-    return not (is_librarys(holder) or _is_inherited(type(holder.value), name))
+    return not (is_librarys(holder) or is_inherited(type(holder.value), name))
 
 
-def _is_inherited(cls: type, attribute: str) -> bool:
+def is_inherited(cls: type, attribute: str) -> bool:
     """Whether a library's base class uses that attribute, which is then not the user's own."""
     members = (
         m
