@@ -106,6 +106,8 @@ class Wording:
     """The advice for code that is over its budget."""
     maps: bool | None = None
     """Whether its workers would map what is offloaded. Earlier releases did not record that."""
+    unshared: str = ""
+    """Why workers do not share some of the culprits."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,6 +143,10 @@ class Measurement:
     """The few disjoint nodes that explain the weight of `stored`, largest first."""
     share_saves_bytes: int = 0
     """What each worker copies, and would share under `share=True`."""
+    remaining_bytes: int | None = None
+    """About what `total_bytes` would be after all fixes. None if no fix changes the pickle."""
+    accepted_bytes: int | None = None
+    """The most that Ray takes in every run by this route, or None if it sets no limit."""
 
     @property
     def total_bytes(self) -> int:

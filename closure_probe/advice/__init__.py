@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -11,11 +12,13 @@ from closure_probe.advice import (
     array_views,
     cuda,
     equal_copies,
+    local_copies,
     module_globals,
     object_arrays,
     param_space,
     rnn_weights,
     storages,
+    tips,
     unloadable,
     unpicklable,
     unread,
@@ -23,13 +26,16 @@ from closure_probe.advice import (
     whole_tables,
 )
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import FATAL_CODES, Tip
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.display import printable
 from closure_probe.errors import describe_error
 from closure_probe.tree import Finding
 
-Finder = Callable[[Capture, Situation], Iterable[Finding | str]]
-"""A finder may also yield a text, which becomes a note on what it could not find out."""
+Said = Tip | Finding | str
+"""A `Finding` saves nothing in the pickle. A text is a note on what could not be found out."""
+
+Finder = Callable[[Capture, Situation], Iterable[Said]]
 
 _FOR_TRAINABLES = (
     unpicklable.find,
@@ -48,8 +54,6 @@ _FOR_TRAINABLES = (
 )
 _FOR_PARAM_SPACES = (unpicklable.find, unloadable.find, param_space.find, cuda.find)
 
-FATAL_CODES = ("unpicklable", "unloadable")
-
 logger = logging.getLogger("closure_probe")
 
 
@@ -59,27 +63,50 @@ class Advice(NamedTuple):
     on_code: tuple[Finding, ...]
     """The same, without those on the search space."""
     notes: tuple[str, ...]
+    remaining_bytes: int | None
+    """The size of the code once all fixes are made, or None if none of them is about its pickle."""
 
 
 def advise(situation: Situation, space: Capture | None) -> Advice:
-    on_code = [*_said(_FOR_TRAINABLES, situation.code, situation)]
+    code = situation.code
+    said = [*_said(_FOR_TRAINABLES, code, situation)]
     on_space = [*_said(_FOR_PARAM_SPACES, space, situation)] if space else []
-    notes = tuple(each for each in on_code + on_space if isinstance(each, str))
-    return Advice(_by_urgency(on_code + on_space), _by_urgency(on_code), notes)
+    found = tips.compatible(sorted((each for each in said if isinstance(each, Tip)), key=_urgency))
+    counted: list[Tip] = []
+    with _unless_it_fails(local_copies.put_first):
+        found, counted = local_copies.put_first(code, found)
+    on_code: list[Said] = [*found, *(each for each in said if not isinstance(each, Tip))]
+
+    saved = tips.saved_by(found + counted)
+    is_changed = saved or code.graph.failures
+    return Advice(
+        _by_urgency(on_code + on_space),
+        _by_urgency(on_code),
+        tuple(each for each in on_code + on_space if isinstance(each, str)),
+        max(code.root.bytes - saved, 0) if is_changed else None,
+    )
 
 
-def _said(
-    finders: Iterable[Finder], capture: Capture, situation: Situation
-) -> Iterator[Finding | str]:
-    """What each finder yields before any error, which is logged: the report stands without it."""
+def _said(finders: Iterable[Finder], capture: Capture, situation: Situation) -> Iterator[Said]:
     for find in finders:
-        try:
+        with _unless_it_fails(find):
             yield from find(capture, situation)
-        except Exception as error:
-            kind, cause = find.__module__.rpartition(".")[2], printable(describe_error(error))
-            logger.warning("closure_probe skipped its advice on %s, which raised %s", kind, cause)
 
 
-def _by_urgency(said: Iterable[Finding | str]) -> tuple[Finding, ...]:
-    findings = (each for each in said if isinstance(each, Finding))
-    return tuple(sorted(findings, key=lambda f: (f.code not in FATAL_CODES, -f.saves_bytes)))
+@contextlib.contextmanager
+def _unless_it_fails(step: Callable[..., object]) -> Iterator[None]:
+    """Log an error in one kind of advice, since the report stands without it."""
+    try:
+        yield
+    except Exception as error:
+        kind, cause = step.__module__.rpartition(".")[2], printable(describe_error(error))
+        logger.warning("closure_probe skipped its advice on %s, which raised %s", kind, cause)
+
+
+def _by_urgency(said: Iterable[Said]) -> tuple[Finding, ...]:
+    findings = (each.finding if isinstance(each, Tip) else each for each in said)
+    return tuple(sorted((each for each in findings if not isinstance(each, str)), key=_urgency))
+
+
+def _urgency(each: Tip | Finding) -> tuple[bool, int]:
+    return each.code not in FATAL_CODES, -each.saves_bytes

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from closure_probe import paths
 from closure_probe.advice.situation import Situation
 from closure_probe.advice.stored_data import CapturedData, StoredObject
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.wrappers import stored_parameters
 from closure_probe.compat import ray_store
-from closure_probe.tree import Finding
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     if capture.root.bytes < heavy_bytes(capture):
         return
     passed = stored_parameters(capture.root.value)
@@ -40,9 +40,9 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
         for entry in _repeats(capture, stored):
             if reported.isdisjoint(entry.lineage()):
                 reported.add(entry)
-                yield Finding(
+                yield Tip(
                     "already-passed",
-                    str(entry.path),
+                    entry,
                     f"The same data went through {route}, so workers get it twice.",
                     f"Read it only through {access}, and set {entry.path} to None "
                     "before submitting.",

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 from closure_probe.advice import storages
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.capture.objects import arrays
 from closure_probe.compat.classes import is_a
 from closure_probe.sizes import format_size
-from closure_probe.tree import Finding
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     heavy, there = heavy_bytes(capture), situation.there
     held = [e for e in capture.of_kind("array") if is_a(e.value, "numpy.ndarray") and e.value.size]
     held = [entry for entry in held if not entry.value.dtype.hasobject]
@@ -23,9 +23,9 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     for entry in held:
         if entry.bytes >= heavy and arrays.is_expanded(entry.value) and last_typed(entry) is entry:
             start, end = arrays.extent(entry.value)
-            yield Finding(
+            yield Tip(
                 "expanded-view",
-                str(entry.path),
+                entry,
                 f"It shows {format_size(end - start)} of memory over and over, and pickle writes "
                 "all that it shows.",
                 f"Keep the array that {entry.path} is a view of, and make the view {there}.",

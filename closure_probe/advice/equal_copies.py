@@ -12,6 +12,7 @@ from typing import Any
 
 from closure_probe.advice.contents import contents_of, found_among
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_librarys, last_typed
@@ -19,14 +20,13 @@ from closure_probe.capture.objects import arrays
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
-from closure_probe.tree import Finding
 
 _SMALLEST_BYTES = 1024
 _PIECE_BYTES, _FEW_PIECES, _MANY_PIECES = 256, 3, 512
 _SAVED_ARGUMENTS = "hparams_initial"
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     heavy = heavy_bytes(capture)
     copies = _copies(capture) if capture.root.bytes >= 2 * heavy else ()
     repeated: collections.Counter[Entry] = collections.Counter()
@@ -88,7 +88,7 @@ def _is_constant(sample: bytes) -> bool:
     return sample[:-16] == sample[:16] * (len(sample) // 16 - 1)
 
 
-def _finding(copy: Entry, source: Entry, situation: Situation) -> Finding | None:
+def _finding(copy: Entry, source: Entry, situation: Situation) -> Tip | None:
     """`source` has the original of one of the buffers in `copy`."""
     saved = next((e for e in copy.lineage() if str(e.path.key).endswith(_SAVED_ARGUMENTS)), None)
     if saved is not None and saved.parent is not None:
@@ -103,7 +103,7 @@ def _finding(copy: Entry, source: Entry, situation: Situation) -> Finding | None
         if differences:
             fix += f" Then set again what differs on the copy: {', '.join(sorted(differences))}."
         message = f"It holds the same data as {original.path}."
-        return Finding("equal-copies", str(copy.path), message, fix, copy.bytes)
+        return Tip("equal-copies", copy, message, fix, copy.bytes, [original])
     return None
 
 
@@ -116,7 +116,7 @@ def _possible_originals(copy: Entry, source: Entry) -> list[Entry]:
     )
 
 
-def _saved_arguments(copy: Entry, saved: Entry, module: Entry, capture: Capture) -> Finding:
+def _saved_arguments(copy: Entry, saved: Entry, module: Entry, capture: Capture) -> Tip:
     """Lightning makes this copy itself, so there is nothing to compare."""
     names = [e.path.key for e in saved.children if e.bytes * 10 >= saved.bytes]
     message = "save_hyperparameters() has kept a deep copy of its large arguments."
@@ -125,7 +125,7 @@ def _saved_arguments(copy: Entry, saved: Entry, module: Entry, capture: Capture)
     dicts = (e for e in module.children if str(e.path.key).endswith("hparams"))
     given = (e for each in dicts for e in each.children if e.path.key in names)
     size = copy.bytes + sum(map(capture.retained_bytes, given))
-    return Finding("equal-copies", str(module.path), message, fix, size)
+    return Tip("equal-copies", module, message, fix, size)
 
 
 def _differences(copy: Any, original: Any) -> set[str] | None:

@@ -8,16 +8,16 @@ import sys
 from collections.abc import Iterator
 
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.compat.classes import is_a
-from closure_probe.tree import Finding
 
 _FLOAT_BYTES = 8
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     for entry in capture.of_kind("array"):
         array = entry.value
         if entry.bytes < heavy_bytes(capture) or not is_a(array, "numpy.ndarray"):
@@ -33,9 +33,9 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
             fix = (
                 f"Keep the other values of {entry.path} apart, and call .astype(float) on the rest."
             )
-        yield Finding(
+        yield Tip(
             "object-array",
-            str(entry.path),
+            entry,
             f"{'All' if share == 1 else 'Most'} of its cells are numbers. As objects they take "
             "four times the memory once loaded, and no two workers share them.",
             fix,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.compat import ray_tune
 from closure_probe.sizes import format_size
-from closure_probe.tree import Finding
 
 CODE = "param-space"
 
@@ -20,7 +20,7 @@ _FOR_CONSTANTS = (
 )
 
 
-def find(space: Capture, situation: Situation) -> Iterator[Finding]:
+def find(space: Capture, situation: Situation) -> Iterator[Tip]:
     pending = [space.root]
     for entry in pending:
         if entry.bytes < HEAVY_BYTES:
@@ -51,8 +51,8 @@ def _is_section(entry: Entry) -> bool:
     return any(child.kind == "container" or _options(child) for child in heavy)
 
 
-def _finding(entry: Entry, fix: str, situation: Situation) -> Finding:
+def _finding(entry: Entry, fix: str, situation: Situation) -> Tip:
     message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
     if switches := situation.config_switches():
         fix += f" Or {situation.passing(switches)}, which moves it for you."
-    return Finding(CODE, str(entry.path), message, fix, entry.bytes)
+    return Tip(CODE, entry, message, fix, entry.bytes)

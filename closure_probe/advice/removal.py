@@ -19,13 +19,13 @@ class Removal:
         Another attribute has to go too if it would keep a heavy part of the entry in the pickle.
         """
         capture, sizes = self._capture, self._capture.graph.sizes
-        needed = self._reached([0], cut=removable)
-        own = {v for v in self._reached([entry.vertex], stop=needed) if self._is_below(v, entry)}
+        needed = self.reached([0], cut=removable)
+        own = {v for v in self.reached([entry.vertex], stop=needed) if self._is_below(v, entry)}
         group = {entry.vertex}
         for other in removable - needed - group:
-            if sum(sizes[v] for v in self._reached([other], stop=needed) & own) >= heavy:
+            if sum(sizes[v] for v in self.reached([other], stop=needed) & own) >= heavy:
                 group.add(other)
-        return group, capture.root.bytes - sum(sizes[v] for v in self._reached([0], cut=group))
+        return group, capture.root.bytes - sum(sizes[v] for v in self.reached([0], cut=group))
 
     def _is_below(self, vertex: int, entry: Entry) -> bool:
         return entry in self._capture.owner(vertex).lineage()
@@ -38,7 +38,7 @@ class Removal:
                 held[holder].append(vertex)
         return held
 
-    def _reached(
+    def reached(
         self, starts: Iterable[int], cut: Collection[int] = (), stop: Collection[int] = ()
     ) -> set[int]:
         """What `starts` lead to, except through `stop` or the holder's attributes in `cut`."""

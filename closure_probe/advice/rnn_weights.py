@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, storages_of
 from closure_probe.compat import ray_tensors, torch_tensors
@@ -26,13 +27,13 @@ def weights(rnn: Any) -> list[Any]:
     return torch_tensors.registered(rnn, "parameters")
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip | Finding]:
     for rnn in rnns(capture):
         if found := _pickled_repeatedly(rnn, situation.there) or scattered(rnn.value, rnn.path):
             yield found
 
 
-def _pickled_repeatedly(entry: Entry, there: str) -> Finding | None:
+def _pickled_repeatedly(entry: Entry, there: str) -> Tip | None:
     rnn, path = entry.value, entry.path
     storages, chunks = _storages(rnn)
     if chunks == len(storages) or ray_tensors.is_zero_copy_on():
@@ -48,7 +49,7 @@ def _pickled_repeatedly(entry: Entry, there: str) -> Finding | None:
         f"Before submitting, run `for p in {path}.parameters(): p.data = p.data.cpu().clone()`. "
         f"Then call {path}.flatten_parameters() {there}, after .to(device)."
     )
-    return Finding(_CODE, str(path), message, fix, max(saved, 0))
+    return Tip(_CODE, entry, message, fix, max(saved, 0))
 
 
 def scattered(module: Any, path: Path) -> Finding | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from closure_probe.advice import rnn_weights
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
@@ -14,12 +15,11 @@ from closure_probe.capture.objects.describers.torch_objects import data_bytes, i
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_tensors
 from closure_probe.sizes import format_size
-from closure_probe.tree import Finding
 
 _LISTED_SINGLY = 2
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     rnn_owned = {id(w) for rnn in rnn_weights.rnns(capture) for w in rnn_weights.weights(rnn.value)}
     waste: dict[Entry, int] = {}
     sharers = collections.defaultdict(list)
@@ -71,7 +71,7 @@ def _common_ancestor(entries: list[Entry], holder: Entry) -> Entry:
     return (parents.pop() if len(parents) == 1 else None) or holder
 
 
-def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
+def _oversized(entry: Entry, views: list[Entry], saved: int) -> Tip:
     own = sum(data_bytes(view.value) for view in views)
     sizes = f"{format_size(own)}, but {format_size(own + saved)} of storage is pickled"
     if entry.kind == "tensor":
@@ -80,25 +80,24 @@ def _oversized(entry: Entry, views: list[Entry], saved: int) -> Finding:
     else:
         message = f"Its {len(views):,} views hold {sizes} with them."
         fix = f"Call .clone() on each tensor as you put it in {entry.path}."
-    return Finding("oversized-view", str(entry.path), message, fix, saved)
+    return Tip("oversized-view", entry, message, fix, saved)
 
 
-def duplicate(
-    entry: Entry, copies: list[Entry], original: Entry, saved: int, there: str
-) -> Finding:
+def duplicate(entry: Entry, copies: list[Entry], original: Entry, saved: int, there: str) -> Tip:
     """The finding on `entry`, which is the one of the `copies`, or else their container."""
     drop = f"Set {entry.path} to None before submitting, and derive it"
     if entry not in copies and not _holds_only(entry, copies):
         drop = (
             f"Take each such {original.kind} out of {entry.path} before submitting, and derive it"
         )
-    return Finding(
+    return Tip(
         "duplicate-storage",
-        str(entry.path),
+        entry,
         f"It shares storage with {original.path}, and pickle writes that again for each "
         f"{original.kind}.",
         f"{drop} {there}; copy it there if it is meant as a snapshot.",
         saved,
+        [original],
     )
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from closure_probe.advice import by_hand
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed, to_act_on
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.sizing.loading import Unloadable, unloadables
-from closure_probe.tree import Finding
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     problems = list(unloadables(capture.graph, capture.workers))
     # One cause is one finding, and what cannot be pickled has had its own.
     told = {to_act_on(capture.owner(vertex)) for vertex in capture.graph.failures} - {capture.root}
@@ -37,7 +37,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
                 if is_own
                 else by_hand.fix_for(entry, part, obj, situation)
             )
-        yield Finding("unloadable", str(entry.path), message, fix)
+        yield Tip("unloadable", entry, message, fix)
 
 
 def _needing(part: Entry) -> Entry:

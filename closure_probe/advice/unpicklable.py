@@ -9,6 +9,7 @@ from typing import Any
 
 from closure_probe.advice import by_hand
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import to_act_on
 from closure_probe.capture.objects.authors import is_users_module
@@ -18,7 +19,7 @@ from closure_probe.display import counted, shorten
 from closure_probe.tree import Finding
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip | Finding]:
     graph = capture.graph
     causes: dict[Entry, list[int]] = collections.defaultdict(list)
     submodules: dict[Entry, list[int]] = collections.defaultdict(list)
@@ -26,7 +27,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
         owner, obj = capture.owner(vertex), graph.objects[vertex]
         if vertex == graph.too_deep:
             fix = "Keep the items in a flat list, and link them by index."
-            yield Finding("unpicklable", str(owner.path), _message(capture, owner, [vertex]), fix)
+            yield Tip("unpicklable", owner, _message(capture, owner, [vertex]), fix)
         elif _is_module(obj) and owner.vertex != vertex and to_act_on(owner) is owner:
             for holder in dict.fromkeys(map(capture.owner, graph.holders(vertex))):
                 submodules[holder].append(vertex)
@@ -41,7 +42,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
     for entry, vertices in causes.items():
         part, failed = capture.owner(vertices[0]), graph.objects[vertices[0]]
         fix = by_hand.fix_for(entry, part, failed, situation)
-        yield Finding("unpicklable", str(entry.path), _message(capture, entry, vertices), fix)
+        yield Tip("unpicklable", entry, _message(capture, entry, vertices), fix)
 
 
 def _message(capture: Capture, entry: Entry, vertices: list[int]) -> str:

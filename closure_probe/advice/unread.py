@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from closure_probe import paths
-from closure_probe.advice.attribute_reads import Escapes, method_reads, reads_through, with_methods
+from closure_probe.advice.attribute_reads import Escapes, with_methods
+from closure_probe.advice.readers import read_by, readers_of
 from closure_probe.advice.removal import Removal
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.members import attributes
-from closure_probe.capture.objects.variables import bindings
-from closure_probe.capture.objects.wrappers import call_method, is_forwarder, layers
-from closure_probe.compat import ray_tune
-from closure_probe.tree import Finding
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding | str]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip | str]:
     heavy = heavy_bytes(capture)
     # What cannot be pickled is never looked into, and its repair may well read the attribute.
     broken = {e for vertex in capture.graph.failures for e in capture.owner(vertex).lineage()}
@@ -31,7 +27,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding | str]:
         if not is_typed(holder) or (holder is capture.root and not callable(holder.value)):
             continue
         try:
-            read = with_methods(type(holder.value), _direct_reads(capture, holder))
+            read = with_methods(type(holder.value), read_by(readers_of(capture, holder)))
         except Escapes as why:
             if is_users_module(type(holder.value).__module__):
                 yield f"Which attributes of {holder.path} go unread is not known, because {why}."
@@ -39,7 +35,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding | str]:
             yield from _findings(situation, holder, read, heavy)
 
 
-def _findings(situation: Situation, holder: Entry, read: set[str], heavy: int) -> Iterator[Finding]:
+def _findings(situation: Situation, holder: Entry, read: set[str], heavy: int) -> Iterator[Tip]:
     capture = situation.code
     vertices, values = capture.graph.vertices, attributes(holder.value)
     held = {name: vertices[id(value)] for name, value in values.items() if id(value) in vertices}
@@ -58,11 +54,11 @@ def _findings(situation: Situation, holder: Entry, read: set[str], heavy: int) -
             told |= group
             others = (holder.path / paths.attribute(n) for n, v in unread.items() if v in group)
             names = [*map(str, dict.fromkeys([entry.path, *others]))]
-            yield _finding(situation, names, saved)
+            yield _finding(situation, entry, names, saved)
 
 
-def _finding(situation: Situation, group: list[str], saved: int) -> Finding:
-    first, *others = group
+def _finding(situation: Situation, entry: Entry, group: list[str], saved: int) -> Tip:
+    others = group[1:]
     message = f"The {situation.route.code} never reads it."
     if others:
         message += f" Nor does it read {' or '.join(others)}, and they go only together."
@@ -70,42 +66,4 @@ def _finding(situation: Situation, group: list[str], saved: int) -> Finding:
     if leave := situation.leaving(group):
         fix = f"{situation.passing(leave)}. Or {fix}"
     fix = fix[0].upper() + fix[1:]
-    return Finding("unread", first, message, fix, saved)
-
-
-def _direct_reads(capture: Capture, holder: Entry) -> set[str]:
-    """The attributes that code reads from the object.
-
-    It raises if a reference cannot be followed.
-    """
-    graph, obj = capture.graph, holder.value
-    names: set[str] = set()
-    references: set[Hashable] = set()
-    if holder is capture.root:
-        names.add(_called(obj))
-    for vertex, method in graph.of_type(types.MethodType):
-        if method.__self__ is obj:
-            references.add(vertex)
-            names |= method_reads(_behind_forwarders(method.__func__))
-    for vertex, function in graph.of_type(types.FunctionType):
-        for name, value, binding in bindings(function) if graph.by_value(function) else ():
-            if value is obj:
-                # Functions share one cell, but each has its own reference to a global.
-                references.add(binding if binding.kind == "cell" else (vertex, name))
-                if ray_tune.is_wrapper(function) or is_forwarder(function):
-                    names.add(_called(obj))
-                else:
-                    names |= reads_through(function.__code__, name)
-    if len(references) != len(graph.holders(holder.vertex)):
-        raise Escapes("another object holds it too")
-    return names
-
-
-def _called(obj: object) -> str:
-    if call_method(obj) is None:
-        raise Escapes("what it is used for does not show")
-    return "__call__"
-
-
-def _behind_forwarders(function: Any) -> Any:
-    return next(layer for layer in layers(function) if not is_forwarder(layer))
+    return Tip("unread", entry, message, fix, saved)

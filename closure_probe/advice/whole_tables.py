@@ -6,16 +6,16 @@ import collections
 from collections.abc import Iterator
 
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.tips import Tip
 from closure_probe.advice.weight import heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.compat.classes import is_a
 from closure_probe.display import counted
 from closure_probe.sizes import format_size
-from closure_probe.tree import Finding
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
+def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     by_table: dict[int, list[Entry]] = collections.defaultdict(list)
     for entry in capture.of_kind("dataset"):
         if is_a(entry.value, "datasets.arrow_dataset.Dataset") and last_typed(entry) is entry:
@@ -27,9 +27,9 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
         # A table on disk travels as its file's name, and so saves nothing.
         if saved >= max(heavy_bytes(capture), carried // 10):
             calls = "; ".join(f"{entry.path} = {entry.path}.flatten_indices()" for entry in entries)
-            yield Finding(
+            yield Tip(
                 "whole-table",
-                str(entries[0].path),
+                entries[0],
                 f"It shows {counted(rows, 'row')}, and carries the whole table of "
                 f"{format_size(carried)} that they were taken from.",
                 f"Keep only those rows: {calls}.",

@@ -13,6 +13,7 @@ from closure_probe import paths
 from closure_probe.advice import Advice, advise
 from closure_probe.advice.culprits import find_culprits
 from closure_probe.advice.situation import Situation
+from closure_probe.advice.unshared import why_unshared
 from closure_probe.capture.naming import shared_memory
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.memory_sizes import memory_sizes
@@ -140,18 +141,24 @@ def _report(
     shareable = root.shared_bytes
     if sharing is not shared_memory.under_share:
         shareable = shared_memory.shared_bytes(code, shared_memory.under_share)[code.root]
+    culprits = find_culprits([root, space_root] if space_root else [root], entries)
+    copied = [entries[id(n)] for n in culprits if id(n) in entries and n.shared_bytes < n.bytes / 2]
     maps = route.maps and route.can_offload
     budget = settings.budget_bytes if settings else None
     report = Report(
         name=name_of(layers(obj)[-1]),
         root=root,
-        culprits=find_culprits([root, space_root] if space_root else [root], entries),
+        culprits=culprits,
         findings=advice.findings,
         param_space=space_root,
         limit_bytes=ray_core.function_size_limit(),
         budget_bytes=min(budget, route.limit.safe_bytes) if budget and route.limit else budget,
+        accepted_bytes=route.limit.safe_bytes if route.limit else None,
+        remaining_bytes=advice.remaining_bytes,
         subject=route.subject,
-        wording=Wording(route.context, situation.remedy(), maps),
+        wording=Wording(
+            route.context, situation.remedy(), maps, why_unshared(code, copied, sharing)
+        ),
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
         notes=(*plan.notes, *advice.notes),

@@ -24,7 +24,7 @@ from closure_probe.tree import FOLDED, STORED, Finding, Node
 
 _SMALLEST_READ = 100_000
 _MOST_READ = 8
-_ONLY_FOR_CODE = ("unread", "module-global", "already-passed")
+_ONLY_FOR_CODE = ("unread", "whole-object", "module-global", "already-passed")
 
 
 class Part(NamedTuple):

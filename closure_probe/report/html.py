@@ -121,7 +121,11 @@ def _nodes_table(title: str, shared: str, nodes: Sequence[Node]) -> str:
 
 def _notes(report: Measurement) -> list[str]:
     stored = text.stored_headline(report) if report.stored_bytes else ""
-    return [*filter(None, (stored, text.share_offer(report))), *report.notes]
+    unshared = report.wording.unshared if report.wording and report.wording.maps else ""
+    return [
+        *filter(None, (text.outlook(report), unshared, stored, text.share_offer(report))),
+        *report.notes,
+    ]
 
 
 def _repair_rows(found: Sequence[str], outcome: str) -> list[list[str]]:

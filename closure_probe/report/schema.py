@@ -16,6 +16,7 @@ from closure_probe.tree import Finding, Measurement, Node, Wording
 KIND, VERSION = "report", 1
 
 _OPTIONAL_TEXTS = ("rebuilt", "left_behind", "notes")
+_OPTIONAL_SIZES = ("remaining_bytes", "accepted_bytes")
 _NODE_FIELDS: dict[str, tuple[type, ...]] = {
     "path": (str,),
     "type_name": (str,),
@@ -42,6 +43,7 @@ def to_dict(report: Measurement) -> dict[str, Any]:
         "subject": report.subject,
         **({"wording": dataclasses.asdict(report.wording)} if report.wording else {}),
         **{name: [*getattr(report, name)] for name in _OPTIONAL_TEXTS if getattr(report, name)},
+        **{name: size for name in _OPTIONAL_SIZES if (size := getattr(report, name)) is not None},
         **({"renamed": dict(report.renamed)} if report.renamed else {}),
         "culprits": [node.path for node in report.culprits],
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
@@ -98,6 +100,7 @@ def _fields(data: dict[str, Any]) -> dict[str, Any]:
         "subject": _get(data, "subject", str),
         "wording": _wording(data["wording"]) if "wording" in data else None,
         **{name: _texts(data, name) for name in _OPTIONAL_TEXTS if name in data},
+        **{name: _get(data, name, int) for name in _OPTIONAL_SIZES if name in data},
         "renamed": _renamed(_get(data, "renamed", dict)) if "renamed" in data else (),
         **(_stored_fields(data) if "stored" in data else {}),
         "share_saves_bytes": _get({"share_saves_bytes": 0, **data}, "share_saves_bytes", int),
@@ -118,7 +121,8 @@ def _renamed(row: dict[str, Any]) -> tuple[tuple[str, str], ...]:
 
 def _wording(row: Any) -> Wording:
     texts = _get(row, "context", str), _get(row, "remedy", str)
-    return Wording(*texts, _get({"maps": None, **row}, "maps", bool, NoneType))
+    row = {"maps": None, "unshared": "", **row}
+    return Wording(*texts, _get(row, "maps", bool, NoneType), _get(row, "unshared", str))
 
 
 def _tree(rows: list[Any]) -> Node:

@@ -100,7 +100,7 @@ def _culprit_table(report: Measurement, room: int | None) -> list[str]:
         notes.append(f"  Already in the object store, and not counted: {listed}")
 
     if _is_over(report) and wording_of(report).maps:
-        notes += _wrap(f"Offloaded, workers on a node {sharing(report.culprits)}.", "  ")
+        notes += _wrap(f"Offloaded, workers on a node {sharing(report, report.culprits)}", "  ")
     notes += itertools.chain.from_iterable(_wrap(note, "  ") for note in report.notes[:_MOST_NOTES])
     for title, found in (("Rebuilt", report.rebuilt), ("Left behind", report.left_behind)):
         if found:
@@ -169,15 +169,18 @@ def enumerated(found: Sequence[str], most: int) -> str:
     return shown + (f" and {len(found) - most:,} more" if len(found) > most else "")
 
 
-def sharing(nodes: Sequence[Node]) -> str:
-    """Say how much of each node offloaded workers share, as in "share all of x; none of y"."""
+def sharing(report: Measurement, nodes: Sequence[Node]) -> str:
+    """Say how much of each node offloaded workers share, and why not more.
+
+    The words follow "workers", as in "share all of x; none of y."
+    """
     groups: dict[str, list[str]] = {}
     for node in nodes:
         share = node.shared_bytes / max(node.bytes, 1)
         amount = "all" if share >= 0.95 else "none" if share < 0.05 else f"{share:.0%}"
         groups.setdefault(amount, []).append(node.path)
     said = (f"{amount} of {enumerated(found, 3)}" for amount, found in groups.items())
-    return f"share {'; '.join(said) or 'nothing'}"
+    return f"share {'; '.join(said) or 'nothing'}. {wording_of(report).unshared}".strip()
 
 
 def what(node: Node, width: int | None = _WHAT_WIDTH) -> str:
@@ -203,16 +206,18 @@ def _sharing(node: Node) -> list[str]:
     return [" " * 21 + note]
 
 
-def advice_lines(findings: Sequence[Finding], room: int | None, general: str = "") -> list[str]:
+def advice_lines(
+    findings: Sequence[Finding], room: int | None, general: Sequence[str] = ()
+) -> list[str]:
     """The findings as at most `room` lines of text, followed by the `general` advice.
 
     A finding is shown with its fix or not at all. Those that do not fit are counted.
     """
-    closing = _wrap(general, "  - ")
+    closing = [line for text in general for line in _wrap(text, "  - ")]
     if room is None:
         return [*itertools.chain.from_iterable(map(_in_full, findings)), *closing]
-    if findings and room < len(closing) + len(_in_full(findings[0])) + 1:
-        closing = []
+    if findings and general and room < len(closing) + len(_in_full(findings[0])) + 1:
+        return advice_lines(findings, room, general[:-1])
     lines: list[str] = []
     for position, finding in enumerate(findings):
         left, block = len(findings) - position, _in_full(finding)
@@ -235,13 +240,35 @@ def _in_full(finding: Finding) -> list[str]:
     return [_heading(finding), *_wrap(text, "    ")]
 
 
-def _general_advice(report: Measurement) -> str:
-    return wording_of(report).remedy if _is_over(report) else ""
+def _general_advice(report: Measurement) -> list[str]:
+    is_large = _is_over(report) or (report.remaining_bytes or 0) > _allowed(report)
+    return [outlook(report), wording_of(report).remedy * is_large]
+
+
+def outlook(report: Measurement) -> str:
+    """Say what would remain after all fixes, and whether that is enough. It may be empty."""
+    remaining, accepted = report.remaining_bytes, report.accepted_bytes
+    if remaining is None or not (_is_over(report) or _is_partial(report)):
+        return ""
+    budget = "the usual budget" if report.budget_bytes is None else "the budget"
+    bounds = {f"{budget} of {format_size(_allowed(report))}": _allowed(report)}
+    if accepted is not None:
+        bounds[f"the {format_size(accepted)} that Ray takes in any run"] = accepted
+    over = " and ".join(name for name, size in bounds.items() if remaining > size)
+    within = " and ".join(name for name, size in bounds.items() if remaining <= size)
+    left = f"about {format_size(remaining)} would remain"
+    if not over:
+        return f"With these fixes, {left}, which is within {within}."
+    but = f", but within {within}" if within else ""
+    return f"These fixes are not enough: {left}, still over {over}{but}."
 
 
 def _is_over(report: Measurement) -> bool:
-    allowed = report.limit_bytes // 10 if report.budget_bytes is None else report.budget_bytes
-    return report.total_bytes > allowed and not _is_partial(report)
+    return report.total_bytes > _allowed(report) and not _is_partial(report)
+
+
+def _allowed(report: Measurement) -> int:
+    return report.limit_bytes // 10 if report.budget_bytes is None else report.budget_bytes
 
 
 def _wrap(text: str, indent: str) -> list[str]:

@@ -82,14 +82,13 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
         names[_NAMED_CULPRITS:] = ["..."]
     what = f"a value in {report.name}'s config" if report.subject == "config value" else report.name
     is_shared = moved and report.subject != "task"  # a task's worker takes a copy
-    shared = f". Workers on a node {sharing(moved)}" if is_shared else ""
-    staged = f". {format_size(from_gpus)} came from GPUs, through a copy in this process's memory"
+    shared = f" Workers on a node {sharing(report, moved)}" if is_shared else ""
+    staged = f" {format_size(from_gpus)} came from GPUs, through a copy in this process's memory"
     grown = f", and takes {format_size(on_gpu)} on each worker's GPU" * (on_gpu > from_gpus)
     _log(
         f"closure_probe moved {what} to the object store, where it takes "
-        f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}"
-        f"{shared}{staged + grown + '.' if from_gpus else ''}"
-        f"{'.' * (not from_gpus) + offer if (offer := _offer(report)) else ''}"
+        f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}."
+        f"{shared}{staged + grown + '.' if from_gpus else ''}{_offer(report)}"
     )
 
 
@@ -106,7 +105,7 @@ def log_shared(report: Report) -> None:
     what = f"a parameter of {report.name}" if report.subject == "parameter" else report.name
     _log(
         f"closure_probe packed {what}, which takes {format_size(report.total_bytes)} in the object "
-        f"store. Workers on a node {sharing(report.culprits)}."
+        f"store. Workers on a node {sharing(report, report.culprits)}"
     )
 
 

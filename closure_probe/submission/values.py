@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.advice import FATAL_CODES
+from closure_probe.advice.tips import FATAL_CODES
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of
 from closure_probe.measuring.examination import Examination
 from closure_probe.routes import Route

@@ -141,5 +141,6 @@ def test_a_dask_client_is_never_to_be_created_in_a_worker():
         left, _ = arrived({"client": client})
     with pytest.raises(RuntimeError) as caught:
         left["client"].submit(len, "")
-    assert "send only its results" in fix and "send only its results" in str(caught.value)
+    assert "send only its results" in fix
+    assert "send only its results" in str(caught.value)
     assert "reate" not in fix + str(caught.value)

@@ -31,17 +31,17 @@ _KEEP_THEIR_BUFFERS = (
 
 
 def when_offloaded(obj: Any) -> int:
-    return size if (size := _mapped_bytes(obj)) >= _SMALL_BYTES else 0
+    return size if (size := mappable_bytes(obj)) >= _SMALL_BYTES else 0
 
 
 def under_share(obj: Any) -> int:
-    return size if (size := _mapped_bytes(obj)) >= _TINY_BYTES else 0
+    return size if (size := mappable_bytes(obj)) >= _TINY_BYTES else 0
 
 
 def by_ray(obj: Any) -> int:
     """Ray's store shares contiguous arrays and Arrow buffers, and no tensor."""
     is_scattered = type(obj) is loaded_class("numpy.ndarray") and not obj.flags.forc
-    return 0 if is_scattered or torch_tensors.is_storage(obj) else _mapped_bytes(obj)
+    return 0 if is_scattered or torch_tensors.is_storage(obj) else mappable_bytes(obj)
 
 
 def never(obj: Any) -> int:
@@ -57,7 +57,7 @@ def shared_bytes(capture: Capture, sharing: Sharing) -> collections.Counter[Entr
     if sys.platform != "linux":
         return shared
     for vertex, obj in enumerate(graph.objects):
-        if (size := sharing(obj)) and not _is_copied_in(graph, vertex):
+        if (size := sharing(obj)) and not is_copied_in(graph, vertex):
             shared[capture.owner(vertex)] += size
     for entry in capture.of_kind("frame") if sharing in (when_offloaded, under_share) else ():
         if polars_frames.is_shareable(entry.value):
@@ -71,7 +71,7 @@ def shared_bytes(capture: Capture, sharing: Sharing) -> collections.Counter[Entr
     return shared
 
 
-def _mapped_bytes(obj: Any) -> int:
+def mappable_bytes(obj: Any) -> int:
     cls = type(obj)
     if cls in (str, tuple, dict, list):
         return 0
@@ -85,7 +85,7 @@ def _mapped_bytes(obj: Any) -> int:
     return 0
 
 
-def _is_copied_in(graph: Graph, vertex: int) -> bool:
+def is_copied_in(graph: Graph, vertex: int) -> bool:
     """Whether a compiled `__setstate__` loads the buffer, and so copies it, as in sklearn."""
     while vertex:
         vertex = graph.parents[vertex]
