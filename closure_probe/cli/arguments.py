@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from closure_probe import settings
+from closure_probe import routes, settings
 from closure_probe.sizes import parse_size
 from closure_probe.version import __version__
 
@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument("--memory", action="store_true", help="also give sizes in memory")
 
     measure.add_argument(
-        "--pickler", choices=("ray", "pickle"), default="ray", help="whose rules to follow"
+        "--pickler", choices=get_args(routes.Pickler), default="ray", help="whose rules to follow"
     )
 
     command("explain", "break down a saved file without running it").add_argument("file", type=Path)

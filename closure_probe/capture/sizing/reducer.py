@@ -99,7 +99,7 @@ class Reducer:
 
 
 class StandardReducer(Reducer):
-    """Reduces as `pickle.dumps` does, and so as `multiprocessing` sends things."""
+    """Reduces as `pickle.dumps` does."""
 
     protocol = pickle.DEFAULT_PROTOCOL
 
