@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from closure_probe.compat import ray_core, ray_remote
+from closure_probe.compat import ray_core, ray_remote, ray_serve
 from closure_probe.compat.picklers import is_ray_in_use
 
-Pickler = Literal["ray", "pickle"]
+Pickler = Literal["ray", "pickle", "multiprocessing"]
 
 
 class Limit(NamedTuple):
@@ -40,6 +40,8 @@ class Route:
     """What users call the code that gets it, if that is not the `subject` itself."""
     has_constructor: bool = False
     """Whether a class that is sent has its constructor called in the worker."""
+    place: str = ""
+    """Where the user can make things in the worker, if not inside that code or its constructor."""
     hand_over: str = ""
     """Another way to give it heavy data, in words that follow "or"."""
     argument: str = "functools.partial"
@@ -57,6 +59,8 @@ class Route:
     """Why nothing can be offloaded here, as a sentence without its full stop."""
     can_enclose: bool = True
     """Whether Ray can be handed a pickle of ours here, which `repair` and `leave` need."""
+    outlives_process: bool = False
+    """Whether workers may load it after this process has ended."""
     is_rays: bool = True
     pickler: Pickler = "ray"
     runtime_env: Any = None
@@ -151,19 +155,31 @@ DEPLOYMENT = Route(
     "deployment",
     "Serve saves all of a cluster's deployments as one message, of at most 512 MiB.",
     has_constructor=True,
-    hand_over="keep it in a named actor with lifetime='detached', and fetch it from that actor",
     argument=".bind()",
     gpu_request="give it a GPU with ray_actor_options={'num_gpus': 1}",
     is_one_message=True,
     obstacle="A deployment outlives this process, and so would lose offloaded data",
     can_enclose=False,
+    outlives_process=True,
 )
+APP = replace(DEPLOYMENT, place="in a function that you give to serve.ingress")
+"""That of the ASGI app, which `serve.ingress` copies through a pickle."""
 ENVIRONMENT_CREATOR = Route(
     "environment creator",
     "Each worker fetches a copy from Tune's registry.",
     hand_over=_BY_REFERENCE,
     is_one_message=True,
     obstacle="A registered environment can be needed after offloaded data is gone",
+)
+ENVIRONMENT = Route(
+    "environment",
+    "RLlib sets no limit, and each environment runner loads a copy.",
+    has_constructor=True,
+    hand_over=_BY_REFERENCE,
+    argument="env_config",
+    gpu_request="give the runners a GPU with num_gpus_per_env_runner=1",
+    is_stored=True,
+    can_enclose=False,
 )
 ELSEWHERE = Route(
     "trainable",
@@ -175,10 +191,12 @@ ELSEWHERE = Route(
 """For a program that does not use Ray."""
 
 
-def likely_for(obj: object, pickler: Pickler = "ray") -> Route:
-    """The route that `obj` would take, where it is only measured."""
+def as_it_would_go(obj: Any, pickler: Pickler = "ray") -> tuple[Any, Route]:
+    """What would be pickled if `obj` were submitted, and the route that it would take."""
     if pickler != "ray" or not is_ray_in_use():
-        return replace(ELSEWHERE, pickler=pickler)
+        return obj, replace(ELSEWHERE, pickler=pickler)
     if ray_remote.is_remote(obj):
-        return ACTOR if ray_remote.is_actor_class(obj) else TASK
-    return TRAINABLE
+        return ray_remote.body(obj) or obj, ACTOR if ray_remote.is_actor_class(obj) else TASK
+    if (code := ray_serve.code_of(obj)) is not None:
+        return code, DEPLOYMENT
+    return obj, TRAINABLE

@@ -70,5 +70,7 @@ def test_every_finding_has_its_entry():
     ]
     sources.append(ROOT / "closure_probe/submission/arguments.py")
     code = "".join(path.read_text() for path in sources)
-    codes = set(re.findall(r'(?:Finding\(\s*|CODE = |return (?="consider-))"([a-z0-9-]+)"', code))
+    codes = set(
+        re.findall(r'(?:(?:Finding|Tip)\(\s*|CODE = |return (?="consider-))"([a-z0-9-]+)"', code)
+    )
     assert codes == set(re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "findings.md").read_text()))

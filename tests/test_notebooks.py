@@ -17,7 +17,7 @@ def test_the_line_on_what_moved_comes_again_after_the_run(cluster, caplog, monke
     said = [record.message for record in caplog.records if record.name == "closure_probe"]
     assert len(said) == 2
     assert said[0] == said[1]
-    assert said[0].endswith("Workers on a node share all of data")
+    assert said[0].endswith("Workers on a node share all of data.")
 
 
 def test_a_trace_names_the_cell(script):

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from closure_probe.advice import (
     already_passed,
     array_views,
+    caveats,
     cuda,
     equal_copies,
     local_copies,
     module_globals,
     object_arrays,
+    owned_references,
     param_space,
     rnn_weights,
     storages,
@@ -26,7 +28,7 @@ from closure_probe.advice import (
     whole_tables,
 )
 from closure_probe.advice.situation import Situation
-from closure_probe.advice.tips import FATAL_CODES, Tip
+from closure_probe.advice.tips import URGENT_CODES, Tip
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.display import printable
 from closure_probe.errors import describe_error
@@ -40,6 +42,7 @@ Finder = Callable[[Capture, Situation], Iterable[Said]]
 _FOR_TRAINABLES = (
     unpicklable.find,
     unloadable.find,
+    owned_references.find,
     already_passed.find,
     unread.find,
     rnn_weights.find,
@@ -51,6 +54,7 @@ _FOR_TRAINABLES = (
     module_globals.find,
     cuda.find,
     unregistered_modules.find,
+    caveats.find,
 )
 _FOR_PARAM_SPACES = (unpicklable.find, unloadable.find, param_space.find, cuda.find)
 
@@ -109,4 +113,4 @@ def _by_urgency(said: Iterable[Said]) -> tuple[Finding, ...]:
 
 
 def _urgency(each: Tip | Finding) -> tuple[bool, int]:
-    return each.code not in FATAL_CODES, -each.saves_bytes
+    return each.code not in URGENT_CODES, -each.saves_bytes

@@ -17,7 +17,7 @@ from closure_probe.compat import ray_store
 
 
 def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
-    if capture.root.bytes < heavy_bytes(capture):
+    if capture.root.bytes < heavy_bytes(capture) or situation.route.outlives_process:
         return
     passed = stored_parameters(capture.root.value)
     sources = [(value, "tune.with_parameters", name) for name, value in passed.items()]

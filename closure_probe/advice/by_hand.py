@@ -44,6 +44,8 @@ def _for_its_kind(entry: Entry, failed: object, there: str) -> str:
         return f"Import it {there}: `{statement}`."
     if issubclass(type(obj), types.ModuleType):
         return f"Keep the module's name at {path}, and call importlib.import_module on it {there}."
+    if is_a(obj, "torch.Tensor") and not obj.is_leaf:
+        return f"Keep {path}.detach() in its place."
     if is_compiled(obj):
         return f"Keep the original function, and call torch.compile on it {there}."
     if any(is_a(obj, name) for name in _SCRIPTED):
@@ -102,7 +104,7 @@ def _for_anything(entry: Entry, there: str) -> str:
     if entry.parent is None:
         return f"Send what {entry.path} is made from, and create it {there}."
     if _is_variable(entry):
-        return f"Create {entry.path} {there}, in place of sending it."
+        return f"Create {entry.member.path.root} {there}, in place of sending it."
     return f"Set {_names(entry)} to None before submitting, and create it {there}."
 
 

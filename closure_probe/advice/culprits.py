@@ -61,6 +61,8 @@ class _Search:
                 pending += heavy
             elif shared and self._entries[id(shared)] in self._with_own_parts:
                 pending.append(shared)
+            elif own := self._users_variables_in(node):
+                pending += own
             else:
                 culprits.append(shared or node)
         return culprits
@@ -86,6 +88,18 @@ class _Search:
         if node.kind == "container":
             return not _is_one_thing(node, entry)
         return node.kind not in (*_UNITS, "loader", "dataset")
+
+    def _users_variables_in(self, code: Node) -> list[Node]:
+        """The user's own variables that make up a library's function, as behind a web app."""
+        found, pending = [], list(code.children if code.kind in _NAMESPACES else ())
+        for node in pending:
+            entry = self._entries.get(id(node))
+            if entry and node.bytes >= self._smallest:
+                if entry.member.function and not entry.member.is_foreign:
+                    found.append(node)
+                else:
+                    pending += node.children
+        return found if sum(node.bytes for node in found) >= code.bytes * 0.9 else []
 
     def _shared_dataset(self, holder: Node) -> Node | None:
         """The data inside a loader that something else holds too, or None.

@@ -15,6 +15,8 @@ from closure_probe.capture.objects.wrappers import is_class, layers
 from closure_probe.routes import Route
 from closure_probe.settings import Settings
 
+DETACHED_OWNER = "keep it in a named actor with lifetime='detached', and fetch it from that actor"
+
 
 @dataclass
 class Situation:
@@ -30,7 +32,7 @@ class Situation:
         """The place in the user's code that runs in the worker, as in "create it ..."."""
         if self.route.has_constructor and is_class(layers(self.code.root.value)[-1]):
             return f"in the {self.route.code}'s constructor"
-        return f"inside the {self.route.code}"
+        return self.route.place or f"inside the {self.route.code}"
 
     def remedy(self) -> str:
         """The general advice on code that is over its budget."""
@@ -48,7 +50,8 @@ class Situation:
             unchanged = "It is offloaded, and so runs unchanged. "
         else:
             unchanged = 'To run it unchanged, pass on_oversize="offload". '
-        other_way = f"or {route.hand_over}" if route.hand_over else "and stop capturing it"
+        hand_over = DETACHED_OWNER if route.outlives_process else route.hand_over
+        other_way = f"or {hand_over}" if hand_over else "and stop capturing it"
         return f"{unchanged}To make it smaller, load the data above {self.there}, {other_way}."
 
     def passing(self, switches: str) -> str:

@@ -9,6 +9,7 @@ from closure_probe.capture.naming.entries import Entry
 from closure_probe.tree import Finding
 
 FATAL_CODES = ("unpicklable", "unloadable")
+URGENT_CODES = (*FATAL_CODES, "owned-reference")
 _DROPPING = ("unread", "already-passed", "equal-copies", "duplicate-storage")
 
 

@@ -12,6 +12,7 @@ from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed, to_act_on
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.sizing.loading import Unloadable, unloadables
+from closure_probe.display import shorten
 
 
 def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
@@ -31,6 +32,8 @@ def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
             fix = situation.with_switches(fix, entry)
         else:
             message, fix = _by_its_class(problem, type(obj).__name__)
+            if part is not entry and part.path.is_within(entry.path):
+                message += f" That is at {shorten(str(part.path), 120)}."
             is_own = is_users_module(type(obj).__module__)
             fix = (
                 situation.with_switches(fix, entry)

@@ -36,10 +36,9 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
     route = dataclasses.replace(
         routes.ACTOR if ray_remote.is_actor_class(remote) else routes.TASK,
         obstacle=_DETACHED * _restarts_detached(options),
+        outlives_process=is_detached(options),
         runtime_env=options.get("runtime_env"),
     )
-    if is_detached(options):  # a reference would be lost with this process
-        route = dataclasses.replace(route, hand_over=routes.DEPLOYMENT.hand_over)
     return as_things_stand(route, ray_remote.PACKING)
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.cluster import library_hooks, remote_hooks, tune_hooks
+from closure_probe.cluster import library_hooks, remote_hooks, serve_hooks, tune_hooks
 from closure_probe.cluster.detours import intercepted, is_interceptable
 from closure_probe.cluster.imports import on_import
 from closure_probe.compat import names, ray_core
@@ -16,7 +16,8 @@ from closure_probe.settings import Settings
 from closure_probe.submission.session import SESSION, Watch
 
 ENTRY_POINTS = {
-    each.module: each for each in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES)
+    each.module: each
+    for each in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES, serve_hooks.SERVE)
 }
 
 

@@ -1,4 +1,4 @@
-"""Handlers for Ray Train, Data and Serve. They measure, repair and share, and never offload."""
+"""Handlers for Ray Train, Data and RLlib. They measure, repair and share, and never offload."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.late_code import LateCode
-from closure_probe.cluster.worker import proxies
+from closure_probe.cluster.worker import proxies, results
 from closure_probe.cluster.worker.proxies import Fetch
 from closure_probe.cluster.worker.resize_note import Annotate, make_annotator
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
-from closure_probe.routes import DEPLOYMENT, MAP_FUNCTION, TRAINING_LOOP, Route
+from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Enclose, decide
 from closure_probe.submission.session import SESSION
@@ -27,8 +27,8 @@ TRAIN_V1 = EntryPoint(
     [ray_libraries.TRAIN_V1_PACKING],
 )
 DATA = EntryPoint("Data", "ray.data")
-SERVE = EntryPoint("Serve", "ray.serve", ray_libraries.SERVE_NAMES)
-LIBRARIES = TRAIN_V1, TRAIN, DATA, SERVE
+RLLIB = EntryPoint("RLlib", "ray.rllib.algorithms.algorithm")
+LIBRARIES = TRAIN_V1, TRAIN, DATA, RLLIB
 
 
 _MAP_ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
@@ -59,9 +59,13 @@ def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
 def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any) -> Any:
     beside = {name: options[name] for name in _MAP_ARGUMENTS if options.get(name) is not None}
     route = dataclasses.replace(MAP_FUNCTION, runtime_env=options.get("runtime_env"))
+    terms = SESSION.terms_for(fn) if callable(fn) and not ray_core.is_rays_own(fn) else None
+    is_watched = bool(terms and terms.settings)
     if fetch := _taken_later(fn, beside, route):
         fn = proxies.map_function(fn, fetch, [*beside], _annotator(fn))
         options = {name: value for name, value in options.items() if name not in beside}
+    if is_watched and apply.__name__ != "filter":
+        fn = results.checked(fn)
     return apply(dataset, fn, *args, **options)
 
 
@@ -73,10 +77,12 @@ def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **opti
     return add(dataset, col, fn, *args, **options)
 
 
-@SERVE.intercepts(ray_libraries.SERVE_DEPLOY)
-def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
-    _enclosed(ray_libraries.deployed_code(replica_config), {}, DEPLOYMENT)
-    return deploy(name, replica_config, *args, **options)
+@RLLIB.intercepts(ray_libraries.ENVIRONMENT_LOOKUP)
+def _look_up_environment(look_up: Any, /, env_specifier: Any, config: Any) -> Any:
+    if isinstance(env_specifier, type) and ray_libraries.has_remote_runners(config):
+        beside = {"env_config": config.env_config} if config.env_config else {}
+        _enclosed(env_specifier, beside, ENVIRONMENT)
+    return look_up(env_specifier, config)
 
 
 def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> Fetch | None:

@@ -1,9 +1,8 @@
-"""Where Ray Train and Serve take the user's code. Neither has a public place to see it."""
+"""Where Ray Train and RLlib take the user's code. Neither has a public place to see it."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 from closure_probe.compat.names import Feature
@@ -23,14 +22,10 @@ TRAIN_V1_PACKING = Feature(
 
 _LOOP_AND_CONFIG = ("train_loop_per_worker", "train_loop_config")
 
-SERVE_DEPLOY = "ray.serve._private.deploy_utils:get_deploy_args"
-"""Every way to deploy ends here, once for each deployment of an application."""
-SERVE_NAMES = tuple(
-    f"ray.serve._private.config:ReplicaConfig.{name}"
-    for name in ("deployment_def", "init_args", "init_kwargs")
-)
+ENVIRONMENT_LOOKUP = "ray.rllib.algorithms.algorithm:Algorithm._get_env_id_and_creator"
+"""Every algorithm calls this as it is built, before it starts any worker."""
 
-NAMES = (*TRAIN_NAMES, *TRAIN_V1_NAMES, *TRAIN_V1_PACKING.names, SERVE_DEPLOY, *SERVE_NAMES)
+NAMES = (*TRAIN_NAMES, *TRAIN_V1_NAMES, *TRAIN_V1_PACKING.names, ENVIRONMENT_LOOKUP)
 
 
 def training_loop(trainer: Any) -> tuple[Any, Any]:
@@ -56,10 +51,9 @@ def with_training_loop(trainer: Any, loop: Any, config: Any) -> Any:
     return twin
 
 
-def deployed_code(replica_config: Any) -> Any:
-    """A deployment's function or class, with the arguments that were bound to it."""
-    code = replica_config.deployment_def
-    bound, keywords = replica_config.init_args, replica_config.init_kwargs
-    if callable(code) and (bound or keywords):
-        return functools.partial(code, *bound, **keywords)
-    return code
+def has_remote_runners(config: Any) -> bool:
+    """Whether an algorithm sends its environment to other processes. The names go by release."""
+    names = ("num_env_runners", "evaluation_num_env_runners")
+    if not hasattr(config, names[0]):
+        names = ("num_rollout_workers", "evaluation_num_workers")
+    return any(getattr(config, name, 0) for name in names)

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from closure_probe.compat import ray_core
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.compat.names import Feature
 
 NAMES = (
@@ -32,6 +32,14 @@ def ref_class() -> Any:
 
 def is_ref(obj: object) -> bool:
     return type(obj) is ref_class()
+
+
+def is_owned_here(obj: Any) -> bool:
+    """Whether `obj` is a reference whose data goes when this process does."""
+    if not is_ref(obj) or not ray_core.is_connected():
+        return is_a(obj, "ray.util.client.common.ClientObjectRef") and ray_core.is_client()
+    worker = bytes.fromhex(sys.modules["ray"].get_runtime_context().get_worker_id())
+    return worker in obj.owner_address()
 
 
 def local_bytes(ref: Any) -> memoryview | None:

@@ -26,6 +26,7 @@ from closure_probe.capture.objects.wrappers import carrier, layers, name_of, sto
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.loading import unloadables
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
+from closure_probe.capture.sizing.spawning import SpawnReducer
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
@@ -83,8 +84,7 @@ def examine(
             plan = Plan(its_workers, repairs=repairs, leave=applied.leave)
 
             def look() -> Capture:
-                changes = plan if plan.is_wanted else None
-                reducer = Reducer(changes) if route.pickler == "ray" else StandardReducer()
+                reducer = _reducer(route, plan)
                 graph = weigh(root, None, reducer, is_pickled_next=is_pickled_next)
                 capture = Capture(graph, None, its_workers, plan.cuts.has if plan.cuts else None)
                 return captures.enter_context(contextlib.closing(capture))
@@ -119,6 +119,12 @@ def examine(
         is_stuck = bool(code.graph.failures or (space and space.graph.failures))
         would_do = is_stuck and situation.left_by_repair is not None
         return Examination(report, plan, named, advice.on_code, shareable, would_do)
+
+
+def _reducer(route: Route, plan: Plan) -> Reducer:
+    if route.pickler == "ray":
+        return Reducer(plan if plan.is_wanted else None)
+    return StandardReducer() if route.pickler == "pickle" else SpawnReducer()
 
 
 def _travels(capture: Capture) -> bool:

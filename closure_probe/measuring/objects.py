@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, get_args
 
 from closure_probe import routes
 from closure_probe.measuring.examination import examine
@@ -15,16 +15,16 @@ def measure(
     param_space: Mapping[str, Any] | None = None,
     *,
     memory: bool = False,
-    pickler: Literal["ray", "pickle"] = "ray",
+    pickler: routes.Pickler = "ray",
 ) -> Report:
     """Say, byte for byte, what Ray would pickle along with `obj`. This starts no Ray.
 
     Args:
-        obj: A trainable, or any other object.
+        obj: A trainable, a remote function or class, a deployment, or any other object.
         param_space: Tune's search space, to check it for heavy values.
         memory: Also fill in each node's `memory_bytes`, which takes longer.
-        pickler: "pickle" follows the standard pickler, which `multiprocessing` and spawned
-            DataLoader workers use, in place of Ray's cloudpickle.
+        pickler: Which to follow in place of Ray's cloudpickle. "pickle" is the standard one, and
+            "multiprocessing" is what spawned processes and DataLoader workers use.
 
     Raises:
         UnpicklableCaptureError: Only for nesting deeper than pickle can follow. Any other
@@ -32,8 +32,9 @@ def measure(
     """
     if param_space is not None and not isinstance(param_space, Mapping):
         raise TypeError(f"param_space must be a dict or None, not {type(param_space).__name__}.")
-    if pickler not in ("ray", "pickle"):
-        raise ValueError(f"pickler must be 'ray' or 'pickle', not {pickler!r}.")
-    is_tunes = param_space and pickler == "ray"
-    route = routes.TRAINABLE if is_tunes else routes.likely_for(obj, pickler)
+    if pickler not in get_args(routes.Pickler):
+        raise ValueError(f"pickler must be 'ray', 'pickle' or 'multiprocessing', not {pickler!r}.")
+    obj, route = routes.as_it_would_go(obj, pickler)
+    if param_space and pickler == "ray":
+        route = routes.TRAINABLE
     return examine(obj, route, None, param_space, memory=memory).report

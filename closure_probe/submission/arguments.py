@@ -186,7 +186,7 @@ def _report(
     headline = printable(f"{report.name} gets the same {path} in each call.")
     is_over = report.total_bytes > settings.budget_bytes and not (is_advice or settings.share)
     if not is_over or settings.on_oversize == "offload":
-        notices.log_finding(report)
+        notices.log_finding(report, CODE)
     elif settings.on_oversize == "raise":
         raise ClosureTooLargeError(headline, report)
     else:

@@ -6,6 +6,7 @@ import dataclasses
 import operator
 from typing import Any
 
+from closure_probe.advice import owned_references
 from closure_probe.advice import param_space as heavy_config
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine
@@ -141,6 +142,7 @@ def publish(
     if terms.settings:
         notices.log_repairs(report, examination.plan.notes)
         notices.log_unloadable(report)
+        notices.log_finding(report, owned_references.CODE)
     return True
 
 

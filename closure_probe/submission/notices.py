@@ -63,9 +63,10 @@ def log_repairs(report: Report, differences: list[str]) -> None:
         _log(" ".join([f"For {report.name}, closure_probe {what}.", *differences]))
 
 
-def log_finding(report: Report) -> None:
-    finding = report.findings[0]
-    _log(f"closure_probe, on {finding.path} in {report.name}: {finding.message} {finding.fix}")
+def log_finding(report: Report, code: str) -> None:
+    """Log the first finding that has `code`, if there is one."""
+    if first := next((each for each in report.findings if each.code == code), None):
+        _log(f"closure_probe, on {first.path} in {report.name}: {first.message} {first.fix}")
 
 
 def log_unloadable(report: Report) -> None:

@@ -72,6 +72,10 @@ class Session:
         self._first_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.arguments: dict[tuple[Any, ...], Any] = {}
         """What is known of the objects that tasks were called with. It keeps none of them alive."""
+        self.bound: set[tuple[str, int]] = set()
+        """The name and size of each deployment that was decided on at `.bind()`."""
+        self.deployed: dict[str, int] = {}
+        """The size of each deployment that was deployed, by its name."""
         self.held_for_good: list[Any] = []
         """Payloads that other processes may need at any time, and so are never freed."""
 
@@ -83,7 +87,8 @@ class Session:
             yield
         finally:
             self.watches.remove(watch)
-            self.arguments.clear()
+            for memory in (self.arguments, self.bound, self.deployed):
+                memory.clear()
 
     def release_hooks(self, user: object) -> None:
         """Note that `user` needs the hooks no more, and restore Ray if nobody else does."""

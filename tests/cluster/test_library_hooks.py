@@ -219,3 +219,29 @@ def test_a_training_loop_is_repaired_with_its_config(cluster, tmp_path):
         TorchTrainer(loop, train_loop_config=config, scaling_config=scaling).fit()
     seen = (tmp_path / "seen").read_text()
     assert seen == "0.5 <left behind: train_loop_config['rows'] (generator)>"
+
+
+def results_with_a_socket():
+    import socket
+
+    import pandas as pd
+
+    class Connect:
+        def __call__(self, batch):
+            yield pd.DataFrame({"link": [{"inner": socket.socket()}]})
+
+    return {
+        "map": lambda rows: rows.map(lambda row: {"link": socket.socket()}),
+        "flat_map": lambda rows: rows.flat_map(lambda row: [{"link": socket.socket()}]),
+        "class": lambda rows: rows.map_batches(Connect, concurrency=1),
+    }
+
+
+@pytest.mark.parametrize(
+    "way", ["map", *(pytest.param(each, marks=pytest.mark.slow) for each in ("flat_map", "class"))]
+)
+def test_a_result_that_cannot_be_pickled_is_named(cluster, way):
+    import ray.data
+
+    with cp.guard(), pytest.raises(Exception, match=r"saw a socket in result\['link'\]"):
+        results_with_a_socket()[way](ray.data.range(1)).take_all()

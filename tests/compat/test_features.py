@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import closure_probe as cp
 from closure_probe.capture.objects.describers import pandas_objects
-from closure_probe.cluster import library_hooks
+from closure_probe.cluster.hooks import ENTRY_POINTS
 from closure_probe.compat import (
     names,
     ray_core,
@@ -30,7 +30,7 @@ from .listed import ALL_NAMES, listed_in, removed
 OF_CORE_AND_TUNE = listed_in(
     "ray_actors", "ray_archive", "ray_core", "ray_remote", "ray_store", "ray_tune", "ray_workers"
 )
-OF_LIBRARIES = listed_in("ray_libraries")
+OF_LIBRARIES = listed_in("ray_libraries", "ray_serve")
 OF_TRACING = torch_profiler.TRACING.names
 OF_MEASURING = listed_in("torch_tensors", "pandas_blocks")
 OF_REPAIR = listed_in("torch_code", "python_threads")
@@ -78,7 +78,7 @@ def test_a_guard_still_refuses_without_a_name_of_rays(cluster, name):
 
 @pytest.mark.parametrize("name", OF_LIBRARIES)
 def test_a_name_of_one_library_costs_no_other(cluster, name):
-    for each in library_hooks.LIBRARIES:
+    for each in ENTRY_POINTS.values():
         with contextlib.suppress(ImportError):
             importlib.import_module(each.module)
     with lost(name), cp.guard(0, "raise"), pytest.raises(cp.ClosureTooLargeError):

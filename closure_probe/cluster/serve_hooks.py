@@ -1,0 +1,131 @@
+"""Handlers for Ray Serve, which pickles a deployment several times before it deploys it.
+
+Where one of those pickles fails, our error takes the place of Ray's. Size is judged at `.bind()`,
+or at the latest when the deployment is deployed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from closure_probe.advice.tips import FATAL_CODES
+from closure_probe.capture.objects.wrappers import carrier, layers, name_of
+from closure_probe.capture.sizing.counter import count, pickled_size
+from closure_probe.capture.sizing.reducer import Reducer
+from closure_probe.cluster.entry_point import EntryPoint
+from closure_probe.compat import ray_core, ray_serve
+from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.report import Report
+from closure_probe.routes import APP, DEPLOYMENT, ONE_MESSAGE, Route
+from closure_probe.sizes import format_size
+from closure_probe.submission import notices
+from closure_probe.submission.decision import decide, examine_under
+from closure_probe.submission.session import SESSION
+
+SERVE = EntryPoint("Serve", "ray.serve", ray_serve.CONFIG_NAMES, [ray_serve.UNWRAPPING])
+
+
+@SERVE.intercepts("ray.serve.api:ingress")
+def _ingress(ingress: Any, /, *args: Any, **options: Any) -> Any:
+    decorate, app = ingress(*args, **options), next(iter([*args, *options.values()]), None)
+
+    def explaining(*args: Any, **options: Any) -> Any:
+        with _explained(carrier({"app": app}), APP, "serve.ingress"):
+            return decorate(*args, **options)
+
+    return explaining
+
+
+@SERVE.intercepts(ray_serve.PICKLING)
+def _pickle(create: Any, cls: Any, /, deployment_def: Any, *args: Any, **options: Any) -> Any:
+    given = dict(zip(("init_args", "init_kwargs"), args, strict=False)) | options
+    bound = given.get("init_args"), given.get("init_kwargs")
+    is_valid = type(bound[0]) in (tuple, list, type(None)) and type(bound[1] or {}) is dict
+    with _explained(ray_serve.bound(deployment_def, *bound) if is_valid else None, DEPLOYMENT):
+        return create(cls, deployment_def, *args, **options)
+
+
+@SERVE.intercepts("ray.serve.deployment:Deployment.bind")
+def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
+    application = bind(deployment, *args, **kwargs)
+    code = ray_serve.bound(deployment.func_or_class, args, kwargs)
+    if _is_watched(code) and (size := _size_unless_composed(code)) is not None:
+        decide(code, DEPLOYMENT)
+        SESSION.bound.add((_name(code), size))
+    return application
+
+
+@SERVE.intercepts(ray_serve.DEPLOY)
+def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
+    if _is_watched(code := ray_serve.deployed_code(replica_config)):
+        size = pickled_size(code) or 0
+        # Serve has copied the arguments since `.bind()`, which can change a few bytes.
+        sizes = (known for each, known in SESSION.bound.copy() if each == _name(code))
+        if not any(abs(known - size) <= max(size // 100, 2000) for known in sizes):
+            decide(code, DEPLOYMENT)
+        _add_to_the_others(name, size)
+    return deploy(name, replica_config, *args, **options)
+
+
+def _add_to_the_others(name: str, size: int) -> None:
+    SESSION.deployed[name] = size
+    if size < ONE_MESSAGE.refused_bytes <= (total := sum(SESSION.deployed.values())):
+        headline = (
+            f"The deployments {', '.join(SESSION.deployed)} take {format_size(total)} together. "
+            f"{DEPLOYMENT.context} Load their weights in their constructors."
+        )
+        notices.warn_of_size(headline, None)
+
+
+@contextlib.contextmanager
+def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
+    """If the block raises, and something in `code` cannot travel, raise an error that names it."""
+    try:
+        yield
+    except Exception as error:
+        report = _report_on(code, route, name)
+        found = [each for each in report.findings if each.code in FATAL_CODES] if report else []
+        if report is None or not found:
+            raise
+        verb = "pickle" if found[0].code == "unpicklable" else "load its copy of"
+        headline = f"Ray cannot {verb} {notices.listed(report.paths_with(found[0].code))}."
+        raise UnpicklableCaptureError(headline, report) from error
+
+
+def _report_on(code: Any, route: Route, name: str) -> Report | None:
+    """The report, which the listeners get too. None if nobody wants one, or if measuring fails."""
+    if not _is_watched(code) or not (terms := SESSION.terms_for(code)):
+        return None
+    try:
+        report = examine_under(terms.settings, code, route).report
+    except Exception:
+        return None  # Ray's own error then stands
+    report = dataclasses.replace(report, name=name or report.name)
+    for listener in terms.listeners:
+        listener(report)
+    return report
+
+
+def _size_unless_composed(code: Any) -> int | None:
+    """None if it holds other applications. Those become small handles only as it is deployed."""
+    inner: list[object] = []
+
+    def note(obj: object) -> bool:
+        inner.extend([obj] * ray_serve.is_application(obj))
+        return bool(inner)
+
+    with contextlib.suppress(Exception), ray_core.dry_run():
+        size = count(code, Reducer(), note)
+        return None if inner else size
+    return None
+
+
+def _is_watched(code: Any) -> bool:
+    return callable(code) and not ray_core.is_rays_own(code) and SESSION.terms_for(code) is not None
+
+
+def _name(code: Any) -> str:
+    return name_of(layers(code)[-1])
