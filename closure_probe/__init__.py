@@ -4,6 +4,7 @@ Importing this package loads neither Ray nor torch.
 """
 
 from closure_probe.api.guards import Guard, guard, install, uninstall
+from closure_probe.api.portables import portable
 from closure_probe.api.probes import probe
 from closure_probe.capture.objects.describers import Description, register_describer
 from closure_probe.errors import (
@@ -42,6 +43,7 @@ __all__ = [
     "guard",
     "install",
     "measure",
+    "portable",
     "predict_memory",
     "probe",
     "register_describer",

@@ -62,6 +62,8 @@ class Route:
     outlives_process: bool = False
     """Whether workers may load it after this process has ended."""
     is_rays: bool = True
+    is_nested: bool = False
+    """Whether our pickle goes inside that of any other pickler, as `portable`'s does."""
     pickler: Pickler = "ray"
     runtime_env: Any = None
     """That of this one submission, on top of the job's."""
@@ -189,6 +191,7 @@ ELSEWHERE = Route(
     is_rays=False,
 )
 """For a program that does not use Ray."""
+PORTABLE = replace(ELSEWHERE, subject="object", can_enclose=True, is_nested=True)
 
 
 def as_it_would_go(obj: Any, pickler: Pickler = "ray") -> tuple[Any, Route]:

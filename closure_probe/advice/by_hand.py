@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 import types
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 from closure_probe.advice.situation import Situation
 from closure_probe.capture.naming.entries import Entry
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.importable import package_of, works_only_here
+from closure_probe.capture.objects.handles import is_open_file, works_only_here
+from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.wrappers import is_class, name_of
 from closure_probe.compat import torch_code
 from closure_probe.compat.classes import is_a
@@ -30,7 +30,8 @@ def fix_for(entry: Entry, part: Entry, failed: object, situation: Situation) -> 
         return f"It works only in this process. Use it here, send only its results{drop}."
     if situation.route.pickler != "ray" and _is_code(failed) and _is_users(failed):
         name = str(entry.path) if name_of(failed) == "lambda" else name_of(failed)
-        return f"Define {name} at the top level of a module, with def or class."
+        by_hand = f"Define {name} at the top level of a module, with def or class."
+        return situation.with_switches(by_hand, entry)
     by_hand = _for_its_kind(entry, failed, there)
     by_hand = by_hand or _for_what_a_library_made(
         entry, [failed, *(e.value for e in inside)], there
@@ -57,8 +58,7 @@ def _for_its_kind(entry: Entry, failed: object, there: str) -> str:
         return f"Keep the arrays that {path} is made from, and build the {kind} {there}."
     if type(obj) is types.GeneratorType:
         return f"Keep a list at {path}, or make the generator {there}."
-    is_stream = any(obj is each for each in (sys.stdin, sys.stdout, sys.stderr))
-    if (issubclass(type(obj), io.IOBase) and not is_stream) or is_a(obj, "h5py.File"):
+    if is_open_file(obj):
         return f"Keep the file's name at {path}, and open it {there} when it is first needed."
     return ""
 

@@ -65,11 +65,11 @@ class Situation:
 
     @functools.cached_property
     def left_by_repair(self) -> list[Entry] | None:
-        """What `repair=True` would leave behind, or None if it is not to be offered.
+        """What repair would leave behind, or None if it is not to be offered.
 
         It is offered only if all then travels, and the code is not seen to use what stays.
         """
-        if not self.route.can_enclose or (self.settings and self.settings.repair):
+        if self.route.can_enclose and self.settings and self.settings.repair:
             return None
         if (left := self.try_repair()) is None:
             return None
@@ -94,6 +94,8 @@ class Situation:
         can_leave = is_in_code and entry.parent is not None and not self._uses.has(entry)
         leave = self.leaving(_every_path(entry)) if can_leave else ""
         left = self.left_by_repair if is_in_code or self._offloads else None
+        if not self.route.can_enclose:
+            return by_hand + self.portable_offer(entry) * is_in_code
         if left is None or any(each in left for each in entry.lineage()):
             switches = " or ".join(filter(None, (leave, "repair=True" * (left is not None))))
             unused = f" If it is never used there, {self.passing(switches)}."
@@ -102,6 +104,16 @@ class Situation:
         does = "leaves behind only what cannot travel" if is_split else "takes care of it"
         unused = f", or {leave} if it is never used" * bool(leave)
         return f"{by_hand} Or {self.passing('repair=True')}, which {does}{unused}."
+
+    def portable_offer(self, entry: Entry) -> str:
+        """The sentence that offers `portable` for `entry`, if it would do, with a space before."""
+        if self.left_by_repair is None:
+            return ""
+        *_, outermost, root = [entry, *entry.lineage()]
+        # Ray takes no wrapped actor or deployment, so there the variable is wrapped.
+        is_part = self.route.has_constructor and outermost is not root
+        what = outermost.path if is_part else "what you send"
+        return f" Or wrap {what} in closure_probe.portable()."
 
     @property
     def _offloads(self) -> bool:

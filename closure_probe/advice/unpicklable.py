@@ -61,12 +61,13 @@ def _submodule(function: Entry, modules: list[Any], situation: Situation) -> Fin
     """Cloudpickle sends along each submodule whose name a function's code spells."""
     name = max((module.__name__ for module in modules), key=len)
     user = name_of(layers(function.value)[-1])
+    offer = f" Or {situation.passing('repair=True')}." * (situation.left_by_repair is not None)
     return Finding(
         "unpicklable",
         name,
         f"{user} uses it through the global {package_of(name)}, and it cannot be pickled.",
         f"Put `import {package_of(name)}` at the top of {user}'s body."
-        + f" Or {situation.passing('repair=True')}." * (situation.left_by_repair is not None),
+        + (offer if situation.route.can_enclose else situation.portable_offer(function)),
     )
 
 

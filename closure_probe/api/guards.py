@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from closure_probe.cluster import hooks
+from closure_probe.compat import other_pools
 from closure_probe.report import Report
 from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size
+from closure_probe.submission import notices
 from closure_probe.submission.session import SESSION, Watch
 
 
@@ -23,13 +25,23 @@ class Guard:
 
     def __enter__(self) -> Guard:
         watch = Watch(self._settings, self.reports.append)
-        entry = contextlib.nullcontext() if is_off() else hooks.watched(watch)
+        entry = contextlib.nullcontext() if is_off() else self._watching(watch)
         entry.__enter__()
         self._entries.append(entry)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._entries.pop().__exit__(None, None, None)
+
+    @contextlib.contextmanager
+    def _watching(self, watch: Watch) -> Iterator[None]:
+        signs, seen = other_pools.signs(), len(self.reports)
+        with hooks.watched(watch):
+            yield
+        is_idle = len(self.reports) == seen and not SESSION.knows_portable
+        is_idle = is_idle and not any(outer.settings for outer in SESSION.watches)  # it will tell
+        if is_idle and (started := {kind for kind, _ in other_pools.signs() - signs}):
+            notices.log_nothing_seen(min(started))
 
 
 def guard(

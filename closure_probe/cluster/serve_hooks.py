@@ -92,7 +92,9 @@ def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
             raise
         verb = "pickle" if found[0].code == "unpicklable" else "load its copy of"
         headline = f"Ray cannot {verb} {notices.listed(report.paths_with(found[0].code))}."
-        raise UnpicklableCaptureError(headline, report) from error
+        raise UnpicklableCaptureError(
+            headline + notices.ONLY_IF_PORTABLE * (route is not APP), report
+        ) from error
 
 
 def _report_on(code: Any, route: Route, name: str) -> Report | None:

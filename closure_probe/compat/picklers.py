@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import importlib
 import sys
 import threading
 import types
@@ -13,11 +15,24 @@ from typing import Any
 from closure_probe.compat import ray_core
 
 _registry_lock = threading.RLock()
+_is_without_ray = contextvars.ContextVar("is_without_ray", default=False)
 
 
 def pickler_class() -> Any:
     """Ray's copy of cloudpickle, which has reducers of its own, or without Ray the original."""
+    if _is_without_ray.get():
+        return importlib.import_module("cloudpickle").Pickler
     return _imported()[0]
+
+
+@contextlib.contextmanager
+def without_ray() -> Iterator[None]:
+    """Use the original cloudpickle in this thread during the block, even if Ray is installed."""
+    token = _is_without_ray.set(True)
+    try:
+        yield
+    finally:
+        _is_without_ray.reset(token)
 
 
 def is_ray_in_use() -> bool:

@@ -20,6 +20,7 @@ from closure_probe.capture.naming.memory_sizes import memory_sizes
 from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.naming.shared_memory import Sharing
 from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.handles import needs_own_pickler
 from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.objects.pickling import loads_its_own_way
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of, stored_parameters
@@ -36,7 +37,7 @@ from closure_probe.legacy.paths import renamed
 from closure_probe.measuring.stored import with_stored
 from closure_probe.repair.plan import Plan
 from closure_probe.report import Report
-from closure_probe.routes import PARAMETER, Route
+from closure_probe.routes import PARAMETER, PORTABLE, Route
 from closure_probe.settings import Settings
 from closure_probe.tree import STORED, Finding, Node, Wording
 
@@ -76,37 +77,27 @@ def examine(
     `weigh` for why that matters.
     """
     applied = settings if settings and route.can_enclose else Settings()
-    workers = functools.partial(Workers, route.runtime_env, is_pickled_next, route.pickler != "ray")
     with collector.paused(), contextlib.ExitStack() as captures:
-
-        def settled(root: object, *, repairs: bool) -> tuple[Plan, Capture]:
-            its_workers = workers()
-            plan = Plan(its_workers, repairs=repairs, leave=applied.leave)
-
-            def look() -> Capture:
-                reducer = _reducer(route, plan)
-                graph = weigh(root, None, reducer, is_pickled_next=is_pickled_next)
-                capture = Capture(graph, None, its_workers, plan.cuts.has if plan.cuts else None)
-                return captures.enter_context(contextlib.closing(capture))
-
-            return plan, plan.settle(look)
-
-        def try_repair() -> list[object] | None:
-            with contextlib.suppress(UnpicklableCaptureError):  # a repair of the user's has failed
-                plan, capture = settled(obj, repairs=True)
-                if _travels(capture) and (not space or _travels(space) or try_on_space()):
-                    return plan.left
-            return None
-
-        def try_on_space() -> bool:
-            plan, capture = settled(carrier({"param_space": param_space}), repairs=True)
-            return _travels(capture) and not plan.left
-
-        (plan, code), space = settled(obj, repairs=applied.repair), None
+        settled = functools.partial(_settled, captures=captures, is_pickled_next=is_pickled_next)
+        (plan, code), space = settled(obj, route, applied), None
         if param_space:
             graph = weigh(param_space, ray_tune.stays_on_driver, is_pickled_next=is_pickled_next)
-            space = Capture(graph, paths.PARAM_SPACE, workers())
+            space = Capture(graph, paths.PARAM_SPACE, Workers(route.runtime_env, is_pickled_next))
             captures.callback(space.close)
+
+        def try_repair() -> list[object] | None:
+            """Where our pickle cannot take the place of Ray's, try what `portable` would do."""
+            way = route if route.can_enclose else PORTABLE
+            repairing = dataclasses.replace(applied, repair=True)
+            with contextlib.suppress(UnpicklableCaptureError):  # a repair of the user's has failed
+                if space and not _travels(space):
+                    plan, capture = settled(carrier({"space": param_space}), way, repairing)
+                    if plan.left or not _travels(capture):
+                        return None
+                plan, capture = settled(obj, way, repairing)
+                return plan.left if _travels(capture) else None
+            return None
+
         situation = Situation(route, settings, code, try_repair)
         advice = advise(situation, space)
         report, shareable = _report(situation, space, plan, advice, memory)
@@ -117,8 +108,28 @@ def examine(
             report = dataclasses.replace(report, share_saves_bytes=0)
         named = _named(code) if is_pickled_next else {}
         is_stuck = bool(code.graph.failures or (space and space.graph.failures))
-        would_do = is_stuck and situation.left_by_repair is not None
+        would_do = is_stuck and route.can_enclose and situation.left_by_repair is not None
         return Examination(report, plan, named, advice.on_code, shareable, would_do)
+
+
+def _settled(
+    obj: object,
+    route: Route,
+    settings: Settings,
+    captures: contextlib.ExitStack,
+    is_pickled_next: bool,
+) -> tuple[Plan, Capture]:
+    """The plan for `obj`, and its capture under that plan. `captures` gets each to close."""
+    workers = Workers(route.runtime_env, is_pickled_next, route.pickler != "ray")
+    plan = Plan(workers, repairs=settings.repair, leave=settings.leave)
+    omit = (lambda part: needs_own_pickler(type(part))) if route.is_nested else None
+
+    def look() -> Capture:
+        graph = weigh(obj, omit, _reducer(route, plan), is_pickled_next=is_pickled_next)
+        capture = Capture(graph, None, workers, plan.cuts.has if plan.cuts else None)
+        return captures.enter_context(contextlib.closing(capture))
+
+    return plan, plan.settle(look)
 
 
 def _reducer(route: Route, plan: Plan) -> Reducer:

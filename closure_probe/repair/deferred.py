@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any, NoReturn
 
-from closure_probe.capture.objects.importable import works_only_here
+from closure_probe.capture.objects.handles import is_open_file, works_only_here
 from closure_probe.paths import Path
 from closure_probe.repair import worker
 
@@ -19,6 +19,10 @@ _LOADING = (
 _WHY = "cannot be used in a worker: closure_probe left it behind, because {}. {}."
 _CREATE_IT = "Create it inside the code that runs there, and assign it before this use"
 _KEEP_IT = "Take it out of leave=, or create it in the worker, and assign it before this use"
+_OPEN_IT = (
+    "Keep its file's name, and open it in the worker when it is first needed. Or tell "
+    "closure_probe.register_repair how to open it there"
+)
 _USE_IT_HERE = "Use it in the process that made it, and send only its results"
 
 BY_REQUEST, UNPICKLABLE = "leave= names it", "it cannot be pickled"
@@ -68,7 +72,7 @@ def loaded_here(name: str) -> Any:
 
 def placeholder(path: Path, obj: object, reason: str) -> Deferred:
     """Loads as an object whose every use raises an error about `obj` at `path`."""
-    remedy = _KEEP_IT if reason == BY_REQUEST else _CREATE_IT
+    remedy = _KEEP_IT if reason == BY_REQUEST else _OPEN_IT if is_open_file(obj) else _CREATE_IT
     remedy = _USE_IT_HERE if works_only_here(obj) else remedy
     label = f"{path} ({type(obj).__name__})"
     return Deferred(main_of("placeholder"), label, _why(reason, remedy))

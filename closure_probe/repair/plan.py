@@ -92,6 +92,14 @@ class Plan(Changes):
         is_known = cls in self._classes or cls in self.cuts.classes
         return is_known or bool(self._rebuilders and self._rebuilders.cover(cls))
 
+    def may_change(self, cls: type) -> bool:
+        """The same for a plan that is settled, which has no more need to see all code."""
+        if self.cuts or self._placeholders or self._sourceless or self._weak:
+            return self.concerns(cls) or issubclass(cls, (type, types.FunctionType))
+        if cls is types.FunctionType:  # a compiled one fails to pickle, and so gets a new plan
+            return bool(self.rebuilt)
+        return bool(self._rebuilders and self._rebuilders.cover(cls))
+
     def reduce(self, obj: Any, plainly: Reduce) -> tuple[Any, ...] | None:
         # Loading a built-in method would look it up on the placeholder.
         subject = obj.__self__ if type(obj) is types.BuiltinMethodType else obj
@@ -142,6 +150,20 @@ class Plan(Changes):
                 cause = f"The repair for {cls.__name__} raised {describe_error(error)}"
                 raise UnpicklableCaptureError(printable(cause)) from error
         return capture
+
+    def renew(self) -> bool:
+        """Forget the state that objects had, to pickle them again. Say if the plan still holds.
+
+        What `leave` names, and whether a weak reference's target travels, only a search can tell.
+        """
+        self._code.clear()
+        if self._patterns or self._weak:
+            return False
+        return not self._rebuilders or self._rebuilders.renew()
+
+    @property
+    def rebuilt_classes(self) -> set[type]:
+        return set(map(type, self._rebuilders.met.values())) if self._rebuilders else set()
 
     def _again(self, capture: Capture, look: Callable[[], Capture]) -> Capture:
         capture.close()

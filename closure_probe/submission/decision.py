@@ -134,8 +134,8 @@ def publish(
         headline = f"Ray cannot pickle {notices.listed(found)}."
         if examination.repair_would_do:
             headline += " Pass repair=True to have such things rebuilt or left behind."
-        elif terms.settings and terms.settings.changes_pickle and not route.can_enclose:
-            headline += " Nothing can be repaired or left behind on this way to the cluster."
+        elif not route.can_enclose:
+            headline += notices.ONLY_IF_PORTABLE
         refusal = UnpicklableCaptureError(headline, report)
         failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
         return False

@@ -19,6 +19,8 @@ from closure_probe.report import Report
 from closure_probe.report.text import enumerated, share_offer, sharing
 from closure_probe.sizes import format_size
 
+ONLY_IF_PORTABLE = " On this way, things are repaired only inside closure_probe.portable()."
+
 _NAMED_CULPRITS, _NAMED_REPAIRS = 6, 12
 
 _said: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
@@ -113,6 +115,13 @@ def log_shared(report: Report) -> None:
 def log_share_offer(report: Report) -> None:
     if offer := _offer(report):
         _log(f"closure_probe, on {report.name}:{offer}")
+
+
+def log_nothing_seen(started: str) -> None:
+    _log(
+        f"closure_probe's guard saw nothing submitted to Ray, but the program started {started}. "
+        "To measure and repair what goes there, wrap it in closure_probe.portable()."
+    )
 
 
 def _offer(report: Report) -> str:

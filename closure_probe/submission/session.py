@@ -76,6 +76,8 @@ class Session:
         """The name and size of each deployment that was decided on at `.bind()`."""
         self.deployed: dict[str, int] = {}
         """The size of each deployment that was deployed, by its name."""
+        self.knows_portable = False
+        """Whether the program has called `portable`, and so needs no hint of it."""
         self.held_for_good: list[Any] = []
         """Payloads that other processes may need at any time, and so are never freed."""
 

@@ -33,7 +33,7 @@ SETTINGS = [
 @pytest.mark.parametrize("name", ROUTES)
 def test_every_offer_fits_the_route_and_the_settings(name):
     route, mistakes = ROUTES[name], [make() for make in MAKERS]
-    for settings in SETTINGS:
+    for settings in SETTINGS[route.is_nested :]:  # `portable` always has settings
         in_force = settings or Settings()
         for mistake in mistakes:
             report = examine(mistake.original, route, settings).report
@@ -41,6 +41,7 @@ def test_every_offer_fits_the_route_and_the_settings(name):
             barred = {
                 "guard()": settings or not route.is_rays,
                 "repair=True": in_force.repair or not route.can_enclose,
+                "portable": route.can_enclose,
                 "leave=": not route.can_enclose,
                 "share=True": in_force.share or not (in_force.copy_on_write and route.can_enclose),
                 'on_oversize="offload"': in_force.on_oversize == "offload" or not route.can_offload,

@@ -105,7 +105,7 @@ def test_the_older_train_api(script):
 def test_under_ray_client_the_check_comes_before_the_upload(script):
     pytest.importorskip("grpc")
     script("""
-        import socket, numpy as np, pytest, ray, closure_probe as cp
+        import socket, threading, numpy as np, pytest, ray, closure_probe as cp
         from ray import tune
         from ray.cluster_utils import Cluster
 
@@ -133,6 +133,17 @@ def test_under_ray_client_the_check_comes_before_the_upload(script):
             ):
                 with cp.guard(), pytest.raises(cp.ClosureTooLargeError, match="Ray Client"):
                     submit()
+
+            lock = threading.Lock()
+            work = lambda *config: {"score": lock.locked() + ray.get(ref)}
+            with cp.guard(repair=True):
+                with pytest.raises(cp.UnpicklableCaptureError, match="Or wrap") as caught:
+                    ray.remote(work).remote()
+                assert "repair=True" not in str(caught.value)
+                assert ray.get(ray.remote(cp.portable(work)).remote()) == {"score": 5}
+                assert ray.get(ray.remote(lambda f: f()).remote(cp.portable(work))) == {"score": 5}
+                trial = cp.portable(lambda config: {"score": lock.locked()})
+                assert tune.run(trial).trials[0].last_result["score"] is False
 
             task = ray.remote(lambda: small.sum() + ray.get(ref))
             with cp.guard("1MB") as guard, pytest.warns(cp.ClosureSizeWarning, match="Ray Client"):

@@ -18,6 +18,7 @@ from closure_probe.capture.objects.describers import pandas_objects
 from closure_probe.cluster.hooks import ENTRY_POINTS
 from closure_probe.compat import (
     names,
+    other_pools,
     ray_core,
     ray_remote,
     torch_code,
@@ -58,6 +59,7 @@ def lost(name):
 def test_these_tests_remove_every_name():
     removals = {*OF_CORE_AND_TUNE, *OF_LIBRARIES, *OF_TRACING, *OF_MEASURING, *OF_REPAIR}
     only_read_from_files = listed_in("pickled_names")
+    removals.update(other_pools.NAMES)
     assert removals.union(only_read_from_files) == set(ALL_NAMES)
 
 
@@ -154,3 +156,11 @@ def test_the_other_repairs_go_on(name):
         report = examined(held, repair=True).report
     assert "obj['lock']" in report.rebuilt
     assert ("obj['semaphore']" in report.left_behind) == name.startswith("threading")
+
+
+@pytest.mark.parametrize("name", other_pools.NAMES)
+def test_a_guard_needs_no_name_of_other_pools(name, caplog):
+    pytest.importorskip(name.partition(":")[0])
+    with removed(name), cp.guard():
+        pass
+    assert not caplog.text

@@ -59,6 +59,8 @@ assert_type(cp.predict_memory(make_step, 512).largest_size_within("1GiB"), int)
 assert_type(trace.tensors[0].held_by, str)
 assert_type(cp.predict_memory(lambda size: make_step(size[0]), (8, 512)).fits("1GiB"), bool)
 
+assert_type(cp.portable([1]), list[int])
+
 try:
     bare({})
 except cp.ClosureTooLargeError as error:

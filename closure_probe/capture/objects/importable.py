@@ -60,11 +60,6 @@ def package_of(module: str) -> str:
     return str(module).partition(".")[0]
 
 
-def works_only_here(obj: object) -> bool:
-    """Whether `obj` steers a Spark or Dask cluster, and so is not to be made again in a worker."""
-    return package_of(type(obj).__module__) in ("pyspark", "py4j", "distributed")
-
-
 def is_surely_found(module: str) -> bool:
     """Whether workers find `module`, as far as that is known without asking."""
     package = package_of(module)

@@ -6,6 +6,7 @@ library is imported. An object that a rule refuses counts as unpicklable, and so
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import time
@@ -66,6 +67,7 @@ class Rebuilders:
             **torch_objects.for_unnamed_classes(),
             **_registered,
         }
+        self._registered = _registered.copy()
         self._resolved: dict[type, Rule | Repair | None] = {}
         self._answers: dict[int, tuple[object, Reduction | None]] = {}
         self._makers: dict[object, Any] = {}
@@ -126,6 +128,22 @@ class Rebuilders:
         for script in scripts:
             del self._answers[id(script)]
         return len(self.refusals) < refused or bool(scripts)
+
+    def renew(self) -> bool:
+        """Forget all answers. Say if the user's repairs are the same, and all refusals stand."""
+        if not self._answers and not self.refusals:
+            return self._registered == _registered
+        refused = [obj for obj, _ in self.refusals.values()]
+        has_scripts = any(
+            self.cover(type(o)) is torch_objects.SCRIPT_MODULE for o in self.met.values()
+        )
+        for answers in (self.met, self.refusals, self._answers):
+            answers.clear()
+        for obj in refused:
+            with contextlib.suppress(pickle.PicklingError):
+                self.reduce(obj)
+        is_same = len(self.refusals) == len(refused) and self._registered == _registered
+        return is_same and not has_scripts  # those need `reconsider`
 
     def difference(self, obj: object, graph: Graph) -> str:
         """How the worker's `obj` differs by design, or nothing."""

@@ -246,7 +246,7 @@ def open_log(folder):
 @case(
     "self.net",
     ("unpicklable", "self.pool", "Set self.pool to None"),
-    ("unpicklable", "self.db", "Set self.db to None"),
+    ("unpicklable", "self.db", "Keep the file's name at self.db"),
     ("unpicklable", "self.done", "Set self.done to None"),
 )
 def services(folder):

@@ -1,0 +1,77 @@
+"""Decide on a `portable` object at its first pickle, and pack it at each."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from typing import Any
+
+from closure_probe.compat import picklers
+from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
+from closure_probe.measuring.examination import Examination, examine
+from closure_probe.report import Report
+from closure_probe.routes import PORTABLE
+from closure_probe.settings import Settings
+from closure_probe.submission import notices
+from closure_probe.transport.nesting import Nester
+
+_repairs = operator.attrgetter("rebuilt", "left_behind", "notes")
+
+
+class Sender:
+    def __init__(self, obj: object, settings: Settings) -> None:
+        self._obj, self.settings = obj, settings
+        self._lock = threading.RLock()  # pools pickle in threads of their own
+        self._is_busy = self._has_warned = False
+        self._told: Report | None = None
+        self._nester: Nester | None = None
+        self._rebuilt: set[type] = set()
+
+    def reduce(self) -> tuple[Any, ...]:
+        with self._lock:
+            if self._is_busy:  # the object holds its own wrapper, and our pickler has come to that
+                return operator.getitem, ((self._obj,), 0)
+            self._is_busy = True
+            try:
+                with picklers.without_ray():
+                    return self._reduce()
+            finally:
+                self._is_busy = False
+
+    def _reduce(self) -> tuple[Any, ...]:
+        is_judged = self._told is not None
+        if self._nester and self._nester.plan.renew():
+            try:
+                reduction = self._nester.reduce(self._obj)
+            except Exception:
+                is_judged = False  # it has gained something that the plan does not cover
+            else:
+                if self._nester.plan.rebuilt_classes <= self._rebuilt:
+                    return reduction
+        self._nester = None
+        examination = examine(self._obj, PORTABLE, self.settings, is_pickled_next=True)
+        self._judge(examination, checks_size=not is_judged)
+        self._nester, self._rebuilt = Nester(examination.plan), examination.plan.rebuilt_classes
+        return self._nester.reduce(self._obj)
+
+    def _judge(self, examination: Examination, *, checks_size: bool) -> None:
+        """Raise if it is not to be sent, and tell the user what they have not been told."""
+        report, plan, told = examination.report, examination.plan, self._told
+        if found := report.paths_with("unpicklable"):
+            raise UnpicklableCaptureError(f"{notices.listed(found)} cannot be pickled.", report)
+        if checks_size and report.total_bytes > self.settings.budget_bytes:
+            headline = "The portable object is too large."
+            if self.settings.on_oversize == "raise":
+                self._told = None
+                raise ClosureTooLargeError(headline, report)
+            if not self._has_warned:
+                notices.warn_of_size(headline, report)
+                self._has_warned = True
+        if told is None:
+            unmatched = [each for each in self.settings.leave if each not in plan.cuts.matched]
+            notices.warn_of_unmatched(unmatched, report)
+            notices.warn_of_out_of_reach(plan.cuts.out_of_reach, report)
+            notices.log_unloadable(report)
+        if told is None or _repairs(told) != _repairs(report):
+            notices.log_repairs(report, plan.notes)
+        self._told = report
