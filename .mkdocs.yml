@@ -16,6 +16,7 @@ nav:
   - offloading.md
   - sharing.md
   - repair.md
+  - portable.md
   - entry-points.md
   - budgets.md
   - command-line.md
