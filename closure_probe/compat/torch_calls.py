@@ -24,7 +24,6 @@ NAMES = (
     "torch:_C._has_storage",
     "torch:nn.Module._call_impl",
     "torch.autograd.graph:Node._sequence_nr",
-    "torch.autograd.profiler:profile._prepare_trace",
     "torch.optim:Optimizer.profile_hook_step",
 )
 
@@ -85,9 +84,8 @@ def optimizer_step() -> types.CodeType:
     return code
 
 
-def profiler_start() -> types.CodeType:
-    """The code that every profiler of torch's runs before it takes over the thread."""
-    code: types.CodeType = _torch().autograd.profiler.profile._prepare_trace.__code__
+def graph_replay() -> types.CodeType:
+    code: types.CodeType = _torch().cuda.CUDAGraph.replay.__code__
     return code
 
 

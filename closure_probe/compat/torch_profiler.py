@@ -13,12 +13,12 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closure_probe.compat import torch_calls, torch_forms, torch_tensors
+from closure_probe.compat import torch_calls, torch_forms, torch_sessions, torch_tensors
 from closure_probe.compat.names import Feature
 from closure_probe.compat.torch_events import MemoryRecord, Operator
 from closure_probe.compat.torch_forms import Forms
@@ -34,7 +34,11 @@ NAMES = (
     "torch.autograd.profiler:_is_profiler_enabled",
 )
 TRACING = Feature(
-    "trace memory", (*NAMES, *torch_calls.NAMES, *torch_forms.NAMES, *torch_tensors.MODULES.names)
+    "trace memory",
+    (
+        *(*NAMES, *torch_calls.NAMES, *torch_forms.NAMES),
+        *(*torch_sessions.NAMES, *torch_tensors.MODULES.names),
+    ),
 )
 
 MARKER = "closure_probe"
@@ -43,10 +47,13 @@ LOG_SOFTMAX, UNFUSED_ATTENTION = "aten::_log_softmax", "aten::_scaled_dot_produc
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _KINETO_LEVEL, _SILENT = "KINETO_LOG_LEVEL", 6
 _KINETO_VARIABLE = "_ZN9libkineto6Logger14severityLevel_E"
+_INIT_ERROR = b"External init callback must run in same thread"
 _NO_SEQUENCE = -1
 _WHOLE = "closure_probe segment"
 _FAILURE = "[OutOfMemory]"
 _MAKING = ("aten::empty", "aten::empty_strided")
+
+_is_initialised = False
 
 
 class Segment(NamedTuple):
@@ -69,7 +76,8 @@ def _torch() -> Any:
 
 def is_profiling() -> bool:
     torch = _torch()
-    return bool(torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+    is_on = torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+    return bool(is_on) or torch_sessions.is_any_warming_up()
 
 
 def start() -> Any:
@@ -79,17 +87,40 @@ def start() -> Any:
     `record_function` ranges are left out: one that is open across a restart would corrupt memory.
     """
     low, autograd = _torch()._C._profiler, _torch().autograd
-    config = autograd.profiler.profile(
-        use_kineto=True, profile_memory=True, record_shapes=True
-    ).config()
-    activities = {autograd.ProfilerActivity.CPU}
     scopes = {low.RecordScope.FUNCTION, low.RecordScope.BACKWARD_FUNCTION}
     whole = low._RecordFunctionFast(_WHOLE)  # first: a profiler left running crashes the exit
     with _kineto_silenced():
-        autograd._prepare_profiler(config, activities)
-        autograd._enable_profiler(config, activities, scopes)
+        autograd._enable_profiler(*_prepare(), scopes)
     whole.__enter__()
     return whole
+
+
+def _prepare() -> tuple[Any, set[Any]]:
+    """Take Kineto's session, and return the settings and activities that it has."""
+    autograd = _torch().autograd
+    profile = autograd.profiler.profile(use_kineto=True, profile_memory=True, record_shapes=True)
+    arguments = profile.config(), {autograd.ProfilerActivity.CPU}
+    _initialise(lambda: autograd._prepare_profiler(*arguments))
+    return arguments
+
+
+def _initialise(prepare: Callable[[], None]) -> None:
+    """Call `prepare`, and drop the error that Kineto prints if its first use is in a thread.
+
+    That error concerns only profiling on demand, and it is printed whatever the log level.
+    """
+    global _is_initialised
+    was_initialised, _is_initialised = _is_initialised, True
+    if was_initialised:
+        return prepare()
+    with tempfile.TemporaryFile() as caught, open(os.dup(2), "wb") as stderr:
+        os.dup2(caught.fileno(), 2)
+        try:
+            prepare()
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            caught.seek(0)
+            stderr.writelines(line for line in caught if _INIT_ERROR not in line)
 
 
 @contextlib.contextmanager
@@ -124,11 +155,17 @@ def marker() -> Any:
     return _torch()._C._profiler._RecordFunctionFast(MARKER)
 
 
-def stop(whole: Any, forms: Forms, *, knows_other_threads: bool = False) -> Segment:
+def stop(
+    whole: Any, forms: Forms, rivals: torch_sessions.Rivals, *, knows_other_threads: bool = False
+) -> Segment:
     """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
     whole.__exit__(None, None, None)
-    with _kineto_silenced():
+    with torch_sessions.lock, _kineto_silenced():
+        if rivals.took_session and not rivals.is_open:  # ending needs a session, and any will do
+            _prepare()
         result = _torch().autograd._disable_profiler()
+        if rivals.took_session and rivals.is_open:  # that ended the session of another thread
+            _prepare()
     reader = _Reader(result.experimental_event_tree(), forms)
     if reader.makers or knows_other_threads:
         # Only the flat list of events has this, and making that list is slow.

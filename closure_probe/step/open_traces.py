@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from closure_probe.capture.sizing import collector
-from closure_probe.compat import torch_calls, torch_profiler
+from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
 from closure_probe.step.analysis import holders
 from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
@@ -36,6 +36,7 @@ _INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a
 _OTHER_THREAD = (
     "The trace ended on another thread than it began on, so its last allocations are lost."
 )
+_REPLAYED = "A CUDA graph was replayed, and torch reports none of the memory that it uses."
 _FORKED = "The trace began in the parent of this process."
 _DISPLACED = (
     "Python's trace function was taken away, as by a debugger or a RecursionError, "
@@ -89,6 +90,8 @@ class _Recording:
         self._base = set(map(identity, stack(sys._getframe())))
         """The frames below the trace. An operator that they are in is not being recorded."""
         self._base_pass = torch_calls.backward_pass()
+        self._until_retired = contextlib.ExitStack()
+        self._until_retired.enter_context(self._segments.rivals.watched(self._give_way))
         _thread_state.token = token = _Token()
         self._at_thread_end = weakref.finalize(token, self._end_with_thread)
         self._at_thread_end.atexit = False
@@ -176,6 +179,7 @@ class _Recording:
     def _retire(self) -> None:
         global _current
         self._at_thread_end.detach()
+        self._until_retired.close()
         if _current is self:
             _current = None
 
@@ -199,6 +203,8 @@ class _Recording:
         if not self._segments.is_open or self.follower.is_dismissed or not self.may_flush(frame):
             return
         self._flush()
+        if self._segments.rivals.is_open:
+            return
         if is_last_chance or any(map(_has_news, self._device_logs)):
             self._scan_variables(stack(frame))
 
@@ -215,9 +221,17 @@ class _Recording:
             scan = VariableScan(roots, follower.owners, follower.is_users)
             scan.enter(list(self._logs), self._segments.origins)
 
-    def on_other_profiler(self) -> None:
-        self._end_segment()
+    def _give_way(self) -> bool:
+        """Stop for a profiler that is starting on this thread. One on another can run beside us."""
+        if not (self.is_ours and self._segments.is_open):
+            return False
+        with collector.paused():
+            self._end_segment()
         self._add_gap(_OTHER_PROFILER)
+        return True
+
+    def on_replay(self) -> None:
+        self._add_gap(_REPLAYED)
 
     def hold(self, frame: FrameType) -> None:
         """Stop the profiler until `release`, if that can be done here."""
@@ -250,15 +264,15 @@ class _Recording:
         return is_old or len(self.follower.trail.places) > _SEGMENT_PLACES * patience
 
     def _flush(self) -> None:
+        if self._segments.rivals.is_open:
+            return  # it would cost the other thread's profiler its record of the GPU
         with collector.paused():
             self._end_segment()
             self._begin_segment()
 
     def _begin_segment(self) -> None:
-        if torch_profiler.is_profiling():
+        if not self._segments.begin():
             self._add_gap(_OTHER_PROFILER)
-        else:
-            self._segments.begin()
 
     def _end_segment(self) -> list[Event]:
         if not self._segments.is_open:
@@ -302,6 +316,7 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
+    torch_sessions.reset_after_fork()
     if _current:
         _current.disown()
 

@@ -45,6 +45,7 @@ def test_rays_names_are_in_place(script):
         "torch_code",
         "torch_forms",
         "torch_profiler",
+        "torch_sessions",
         "torch_tensors",
     ],
 )

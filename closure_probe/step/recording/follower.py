@@ -49,7 +49,7 @@ class Listener(Protocol):
         `is_last_chance` says that a function with a loop is returning, and its locals will go.
         """
 
-    def on_other_profiler(self) -> None: ...
+    def on_replay(self) -> None: ...
 
     def hold(self, frame: FrameType) -> None:
         """Stop the profiler until `release`."""
@@ -86,7 +86,7 @@ class Follower:
             id(torch_calls.module_call()): Kind.MODULE,
             id(torch_calls.optimizer_step()): Kind.OPTIMIZER,
             id(torch_calls.tensor_swap()): Kind.SWAP,
-            id(torch_calls.profiler_start()): Kind.PROFILER,
+            id(torch_calls.graph_replay()): Kind.REPLAY,
         }
 
     @property
@@ -148,8 +148,8 @@ class Follower:
         self._move(Place(*self._users_line(frame), scope))
 
     def on_call(self, frame: FrameType, kind: Kind) -> None:
-        if kind is Kind.PROFILER:
-            self._listener.on_other_profiler()
+        if kind is Kind.REPLAY:
+            self._listener.on_replay()
         elif kind is Kind.SWAP:
             self._listener.hold(frame)
         elif kind is Kind.OPTIMIZER:

@@ -36,8 +36,8 @@ class Kind(enum.Enum):
     OPTIMIZER = enum.auto()
     SWAP = enum.auto()
     """`torch.utils.swap_tensors`, which refuses a tensor that the profiler has seen."""
-    PROFILER = enum.auto()
-    """The start of another profiler, to which ours gives way."""
+    REPLAY = enum.auto()
+    """The replay of a CUDA graph, which uses memory without allocating any."""
     UNFOLLOWED = enum.auto()
 
     @property

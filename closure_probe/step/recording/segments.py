@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from closure_probe.compat import torch_profiler
+from closure_probe.compat import torch_profiler, torch_sessions
 from closure_probe.compat.torch_events import Operator
 from closure_probe.compat.torch_forms import Forms
 from closure_probe.compat.torch_profiler import Segment
@@ -33,6 +33,7 @@ class Segments:
 
     def __init__(self) -> None:
         self.origins, self._forms = Origins(), Forms()
+        self.rivals = torch_sessions.Rivals()
         self._marks: list[int] = []
         self._open: object = None
 
@@ -44,9 +45,14 @@ class Segments:
     def age_ns(self) -> int:
         return time.perf_counter_ns() - self._marks[0]
 
-    def begin(self) -> None:
-        self._open = torch_profiler.start()
+    def begin(self) -> bool:
+        """Start the profiler, or return False if another one is in the way."""
+        with torch_sessions.lock:
+            if self.rivals.is_open or torch_profiler.is_profiling():
+                return False
+            self.rivals.took_session, self._open = False, torch_profiler.start()
         self.mark()
+        return True
 
     def mark(self) -> None:
         """Leave a few markers and note when, to match the profiler's clock to ours."""
@@ -61,7 +67,7 @@ class Segments:
         opened, marks, self._open, self._marks = self._open, self._marks, None, []
         origins, passes_before = self.origins, self.origins.backward_passes
         segment = torch_profiler.stop(
-            opened, self._forms, knows_other_threads=origins.has_other_threads
+            opened, self._forms, self.rivals, knows_other_threads=origins.has_other_threads
         )
         clock = Clock(marks, [op.time_ns for op in segment.operators if op.sequence is None])
         times = [place.time_ns for place in trail]

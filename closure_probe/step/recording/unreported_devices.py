@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator
 
 from closure_probe.compat import torch_profiler
 from closure_probe.compat.torch_forms import Forms
+from closure_probe.compat.torch_sessions import Rivals
 
 _BACKENDS = ("cuda", "xpu")
 
@@ -61,4 +62,4 @@ def _reports(device: str) -> bool:
     torch, segment = sys.modules["torch"], torch_profiler.start()
     with contextlib.suppress(RuntimeError):
         torch.empty(1, dtype=torch.uint8, device=device)
-    return bool(torch_profiler.stop(segment, Forms()).records)
+    return bool(torch_profiler.stop(segment, Forms(), Rivals()).records)
