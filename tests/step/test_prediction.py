@@ -62,11 +62,12 @@ def moving_peak(size):
     ],
     ids=["constant", "linear", "rnn", "quadratic", "longer loop", "moving peak", "resnet"],
 )
-def test_it_is_right_and_never_runs_more_than_an_eighth(make_step, size, device):
+def test_it_is_right_and_runs_only_what_is_safe(make_step, size, device):
     run = []
     prediction = cp.predict_memory(lambda n: run.append(n) or make_step(n), size)
     assert prediction.reliable, prediction.doubt
-    assert max(run) <= size // 8
+    assert max(run) < size
+    assert max(prediction.measured.values()) <= 1.05 * max(256 * MIB, prediction.total_bytes / 8)
     assert prediction.peak_bytes == pytest.approx(real_peak(make_step, size), rel=0.05)
     assert ("cuDNN's workspace" in str(prediction)) == (device == "cpu")
 
@@ -86,16 +87,57 @@ def test_the_largest_size_within_a_budget():
         lambda n: n**3,
         lambda n: 10**6 + n**3,
         lambda n: 2**n,
-        lambda n: n * (1000 if n < 16 else 9000),
         lambda n: 1000 * (n * 7 % 5 + 1),
         lambda n: 0,
     ],
-    ids=["cubic", "hidden cubic", "exponential", "jump", "erratic", "nothing"],
+    ids=["cubic", "hidden cubic", "exponential", "erratic", "nothing"],
 )
 def test_growth_that_it_cannot_model_is_not_reliable(elements):
     prediction = cp.predict_memory(lambda size: lambda: torch.empty(elements(size)), 512)
     assert not prediction.reliable
     assert "not reliable" in str(prediction)
+
+
+def in_pieces(split):
+    def make_step(batch):
+        model, inputs = nn.Sequential(nn.Linear(64, 64), nn.GELU()), torch.rand(batch, 256, 64)
+        return lambda: [model(piece).mean().backward() for piece in split(inputs)]
+
+    return make_step
+
+
+@pytest.mark.parametrize(
+    "make_step",
+    [
+        in_pieces(lambda inputs: inputs.chunk(4)),
+        in_pieces(lambda inputs: inputs.split(12)),
+        lambda size: lambda: torch.empty(size * (1000 if size < 32 else 9000)),
+        lambda size: lambda: torch.ones(size * 1000).view(size // 16, 16, 1000),
+    ],
+    ids=["larger pieces", "more pieces", "jump", "multiples of 16"],
+)
+def test_what_small_runs_alone_would_get_wrong(make_step):
+    prediction = cp.predict_memory(make_step, 128)
+    assert prediction.reliable, prediction.doubt
+    assert prediction.peak_bytes == pytest.approx(real_peak(make_step, 128), rel=0.02)
+
+
+def test_a_further_run_that_fails_is_a_doubt():
+    prediction = cp.predict_memory(lambda n: lambda: torch.ones(n).view(min(n, 100)), 1024)
+    assert "a run near size 896 raised RuntimeError" in prediction.doubt
+
+
+def test_shapes_that_depend_on_data_need_a_larger_run():
+    def make_step(size):
+        return lambda: torch.arange(size * 100).remainder(2).nonzero()
+
+    assert cp.predict_memory(make_step, 512).reliable
+    assert "depend on its data" in cp.predict_memory(make_step, 512, sizes=range(2, 7)).doubt
+
+
+def test_if_all_sizes_are_refused_the_error_names_them():
+    with pytest.raises(cp.ClosureProbeError, match=r"tried: 2, .*sizes=.*is invalid"):
+        cp.predict_memory(lambda size: lambda: torch.ones(size).view(77), 100)
 
 
 def test_chosen_sizes_are_run_and_too_few_are_not_reliable():
@@ -280,7 +322,7 @@ def leaking(size):
     [
         (leaking, 512, "the second step keeps another 200.0 KiB"),
         (lambda size: lambda: torch.empty(sum(size), 100), (64, 512), "do not simply multiply"),
-        (lambda size: lambda: torch.empty(size[0], size[1] ** 3), (64, 512), "smaller runs give"),
+        (lambda size: lambda: torch.empty(size[0] ** 3, size[1]), (512, 8), "smaller runs give"),
     ],
     ids=["leak", "sum of the axes", "cubic axis"],
 )

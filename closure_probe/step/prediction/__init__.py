@@ -1,6 +1,6 @@
 """`predict_memory`: a function that builds a step, and a size, go in. A `Prediction` comes out.
 
-Read `predict_memory`, below, first. That size is never run. `sample_sizes` picks small ones,
+Read `predict_memory`, below, first. That size is never run. `exploration` picks smaller ones,
 `sample_runs` traces the step at each, `growth` extrapolates every allocation, and `reliability`
 checks the result.
 """
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,8 +22,8 @@ from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import diagnose
 from closure_probe.step.prediction import sample_sizes
+from closure_probe.step.prediction.exploration import Explorer
 from closure_probe.step.prediction.growth import Fit, Growth, Point, Run
-from closure_probe.step.prediction.reliability import reasons_to_doubt
 from closure_probe.step.prediction.sample_runs import SampleRun
 from closure_probe.step.summary import use_at
 from closure_probe.step.trace import require_torch
@@ -153,7 +152,8 @@ def predict_memory(
         size: A batch size, a tuple such as batch and length, or whatever else `make_step` takes.
         sizes: The sizes to run, if the model accepts only some. Five are needed to check the fit.
             Of tuples, the numbers are recombined, and five are needed in each position that varies.
-            By default they reach an eighth of `size` at most, and less where it is large.
+            By default small sizes run, and then larger ones that are predicted to need at most
+            256 MiB, or an eighth of what `size` needs if that is more.
     """
     if not callable(make_step):
         raise TypeError("make_step must be a function from a size to the step to run.")
@@ -164,17 +164,15 @@ def predict_memory(
     def as_asked(point: Point) -> Any:
         return point if isinstance(size, tuple) else point[0]
 
+    explorer = Explorer(lambda point: SampleRun(make_step, as_asked(point)), target)
     with _random_state_kept():
-        sample_runs = _sample_runs(
-            lambda point: SampleRun(make_step, as_asked(point)), target, chosen
-        )
-    largest = sample_runs[max(sample_runs)]
-    runs = {point: each.on(largest.device) for point, each in sample_runs.items()}
-    fit = Fit(runs)
+        explored = explorer.by_itself(as_asked) if chosen is None else explorer.at_chosen(chosen)
+    fit, runs = explored.fit, explored.runs
+    largest = explorer.samples[fit.corner]
     scaled = fit.with_shapes_at(target)
     snapshot = PeakSnapshot.at_peak_of(largest.log, scaled.allocations)
     findings = (*largest.log.models.findings.values(), *diagnose(snapshot))
-    doubt = next(reasons_to_doubt(fit, runs, target, scaled), "")
+    doubt = explored.doubt_at(target, scaled)
     if largest.second_error and largest.log.optimizer_steps:
         doubt = f"a second call of the step raised {largest.second_error}"
     return Prediction(
@@ -183,27 +181,15 @@ def predict_memory(
         not doubt,
         doubt,
         largest.device,
-        {as_asked(point): run.first_peak for point, run in runs.items()},
+        {as_asked(point): run.first_peak for point, run in explored.measured.items()},
         Growth(fit.levels(target), 0 if _is_exact(fit, runs) else _HEADROOM),
         Usage((use_at(largest.device, snapshot),), findings),
     )
 
 
-def _sample_runs(
-    run_at: Callable[[Point], SampleRun], target: Point, chosen: sample_sizes.Axes | None
-) -> dict[Point, SampleRun]:
-    run, axes = functools.cache(run_at), chosen or sample_sizes.default_axes(target)
-    first = run(sample_sizes.points(axes)[0])
-    if is_gpu := first.device != "cpu":
-        run.cache_clear()  # that run also made the libraries' workspaces, which stay
-    if not chosen and len(target) == 1:
-        axes = sample_sizes.affordable(target, first.on(first.device).first_peak, is_rounded=is_gpu)
-    return {point: run(point) for point in sample_sizes.points(axes)}
-
-
 def _is_exact(fit: Fit, runs: Mapping[Point, Run]) -> bool:
     """Whether the fit gives every run's peak to the byte, on a device that does not round sizes."""
-    return not fit.run.is_rounded and all(fit.at(p).peak == run.peak for p, run in runs.items())
+    return not fit.run.is_rounded and all(map(fit.explains, runs, runs.values()))
 
 
 @contextlib.contextmanager

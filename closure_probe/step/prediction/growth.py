@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -89,6 +90,26 @@ class Growth:
         return round(max(_value(level, size) for level in self._levels))
 
 
+class Surface:
+    """The peak as a function of all axes. Unlike a `Fit`, it is plain data."""
+
+    def __init__(self, corner: Point, ends: Sequence[tuple[int, tuple[Curve, ...]]]) -> None:
+        """`ends` has each allocation and free in order: its sign, and its curve on each axis."""
+        numbers: dict[tuple[Curve, ...], int] = {}
+        self._ends = [(sign, numbers.setdefault(curves, len(numbers))) for sign, curves in ends]
+        self._corner, self._curves = corner, list(numbers)
+
+    def peak_at(self, size: Point) -> int:
+        sizes = [
+            max(
+                _value(first, size[0]) * math.prod(map(_ratio, others, size[1:], self._corner[1:])),
+                0,
+            )
+            for first, *others in self._curves
+        ]
+        return round(max(itertools.accumulate(s * sizes[n] for s, n in self._ends), default=0))
+
+
 class Fit:
     """How each allocation of the largest run grows along each axis. The axes' effects multiply.
 
@@ -146,6 +167,11 @@ class Fit:
         ]
         return Run(allocations, run.built, run.stepped, is_rounded=run.is_rounded)
 
+    def explains(self, size: Point, run: Run) -> bool:
+        """Whether this gives a real run's peak to the byte, or else to the allocator's rounding."""
+        slack = (run.rounding + run.peak // 50) * run.is_rounded
+        return abs(self.at(size).peak - run.peak) <= slack
+
     def with_shapes_at(self, size: Point) -> Run:
         """The predicted run at `size`, with the tensors' shapes extrapolated too."""
         scaled = self.at(size)
@@ -172,6 +198,14 @@ class Fit:
             if sign > 0:
                 found.add(level)
         return found
+
+    def surface(self) -> Surface:
+        ends = [
+            (at, sign, a) for a in self.run.allocations for at, sign in ((a.born, 1), (a.died, -1))
+        ]
+        ends.sort(key=lambda end: end[:2])
+        curves = [(sign, tuple(axis[a][0] for axis in self._curves)) for _, sign, a in ends]
+        return Surface(self.corner, curves)
 
     def _curve(self, allocation: Allocation, size: Point, fastest: bool) -> Curve:
         first, *others = (curves[allocation][-1 if fastest else 0] for curves in self._curves)

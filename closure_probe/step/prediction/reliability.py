@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 
 from closure_probe.sizes import format_size
@@ -10,10 +11,11 @@ from closure_probe.step.prediction.growth import Fit, Point, Run
 from closure_probe.step.prediction.sample_sizes import FEWEST_RUNS
 
 _TOLERANCE = 0.05
+_DATA_DEPENDENT = re.compile(r"aten::_?(nonzero|unique|masked_select|bincount)")
 
 
 def reasons_to_doubt(
-    fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run
+    fit: Fit, runs: Mapping[Point, Run], target: Point, scaled: Run, *, is_confirmed: bool
 ) -> Iterator[str]:
     """Yield each reason why the prediction may be wrong. `scaled` is `fit`'s run at `target`."""
     for arm, size in zip(fit.arms, target, strict=True):
@@ -22,7 +24,7 @@ def reasons_to_doubt(
     if not fit.run.first_peak:
         yield "torch allocated nothing in this thread"
     most = fit.at(target, fastest=True).peak if scaled.is_rounded else scaled.peak
-    if most > scaled.peak * (1 + _TOLERANCE):
+    if most > scaled.peak * (1 + _TOLERANCE) and not is_confirmed:
         yield (
             "the sizes that were run are so small that the allocator's rounding could hide growth "
             f"up to {format_size(most)}"
@@ -35,6 +37,12 @@ def reasons_to_doubt(
             yield from _of_axes_together(fit, point, run)
     if (kept := _kept_by_second_step(scaled)) > scaled.peak * _TOLERANCE:
         yield f"the second step keeps another {format_size(kept)}, and so may every later one"
+
+
+def depends_on_data(fit: Fit) -> bool:
+    """Whether the step has an operator whose result's shape comes from the values in a tensor."""
+    names = {name for each in fit.run.allocations for name in each.operators}
+    return any(map(_DATA_DEPENDENT.match, names))
 
 
 def _of_one_axis(runs: Mapping[Point, Run], size: int) -> Iterator[str]:

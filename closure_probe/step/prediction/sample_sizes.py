@@ -8,7 +8,8 @@ more run, (2, 16), is smaller on both.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from closure_probe.step.prediction.growth import Point
 
@@ -17,6 +18,7 @@ Axes = Sequence[Sequence[int]]
 
 FEWEST_RUNS = 5
 _COMFORTABLE_BYTES = 2**31
+_MOST_STEPS = 16
 
 
 def checked_target(size: object) -> Point:
@@ -81,6 +83,39 @@ def affordable(target: Point, first_peak: int, *, is_rounded: bool) -> Axes:
     while is_rounded and 0 < unit <= size // 128 and expected * 16 <= _COMFORTABLE_BYTES:
         expected, unit = expected * 4, unit * 2
     return [_values(unit, size)]
+
+
+def roomier(axes: Axes, target: Point) -> Iterator[Axes]:
+    """Other sample values to try where the model refuses some, the smallest first.
+
+    Each is a run of multiples of one step. It is not known which axis is at fault, so each is
+    raised alone, and then all but the first.
+    """
+    steps = sorted({n for size in target for n in range(1, size // 2 + 1) if _is_round(n, size)})
+    varying = [n for n, values in enumerate(axes) if len(values) > 1]
+    groups = dict.fromkeys([*((n,) for n in reversed(varying)), tuple(varying[1:]), tuple(varying)])
+    for step, group in itertools.product(steps[:_MOST_STEPS], filter(None, groups)):
+        first = 2 if step == 1 else 1  # batch norm refuses a batch of 1
+        raised = {
+            n: [*range(first * step, target[n] + (len(target) > 1), step)][:FEWEST_RUNS]
+            for n in group
+        }
+        others = [raised.get(n, values) for n, values in enumerate(axes)]
+        if all(len(each) > 1 for each in raised.values()) and target not in points(others):
+            yield others
+
+
+def _is_round(step: int, size: int) -> bool:
+    return step.bit_count() == 1 or size % step == 0
+
+
+def run_up_to(most: int) -> list[int]:
+    """Five consecutive multiples of a power of two, which end as near `most` as they can.
+
+    Sizes that a power of two divides split evenly into micro-batches and patches.
+    """
+    step = _power_below(most // FEWEST_RUNS)
+    return [*range(step, most + 1, step)][-FEWEST_RUNS:]
 
 
 def points(axes: Axes) -> list[Point]:

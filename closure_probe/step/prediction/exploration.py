@@ -1,0 +1,188 @@
+"""Choose and make the sample runs for one prediction, and check their fit near the target.
+
+Small runs can all fall on one side of a change, as when a batch is smaller than its micro-batches.
+So their fit chooses one further run for each axis, as large as is safe. If the fit misses that run,
+it is made anew from sizes around that run.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.sizes import format_size
+from closure_probe.step import out_of_memory
+from closure_probe.step.prediction import sample_sizes
+from closure_probe.step.prediction.growth import Fit, Point, Run
+from closure_probe.step.prediction.reliability import depends_on_data, reasons_to_doubt
+from closure_probe.step.prediction.sample_runs import SampleRun
+from closure_probe.step.prediction.sample_sizes import Axes
+
+SAFE_BYTES = 2**28
+"""A further run may need this much, or an eighth of the target's need if that is more."""
+
+_TOLERANCE, _STRIDE = 0.02, 4
+_REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError, ZeroDivisionError)
+
+
+class Explored(NamedTuple):
+    fit: Fit
+    runs: dict[Point, Run]
+    """Those that `fit` is made from."""
+    measured: dict[Point, Run]
+    """All that were made."""
+    doubt: str
+    is_confirmed: bool
+    """Whether a larger run has agreed with the fit."""
+
+    def doubt_at(self, target: Point, scaled: Run) -> str:
+        """The first reason not to rely on `scaled`, which is the fit's run at `target`, or ""."""
+        reasons = reasons_to_doubt(
+            self.fit, self.runs, target, scaled, is_confirmed=self.is_confirmed
+        )
+        return self.doubt or next(reasons, "")
+
+    @property
+    def axes(self) -> Axes:
+        return [list(arm) for arm in self.fit.arms]
+
+
+class Explorer:
+    def __init__(
+        self, run_at: Callable[[Point], SampleRun], target: Point, *, backs_off: bool = False
+    ) -> None:
+        """With `backs_off`, a further run that runs out of memory is tried again, smaller."""
+        self._run_at, self._target, self._backs_off = run_at, target, backs_off
+        self._most_bytes = math.inf
+        self.samples: dict[Point, SampleRun] = {}
+
+    def at_chosen(self, axes: Axes) -> Explored:
+        """Run only the sizes that the user has chosen."""
+        runs = self._runs(axes)
+        return self._explored(runs, _unconfirmed(Fit(runs)))
+
+    def by_itself(self, spell: Callable[[Point], object]) -> Explored:
+        """Run small sizes, and then check near the target. `spell` gives a size as users do."""
+        axes, refitted, is_confirmed = list(self._accepted(spell)), list[int](), False
+        runs, others = self._runs(axes), [values[-1] for values in axes]
+        for axis in [n for n, values in enumerate(axes) if len(values) > 1]:
+            reached = axes[axis][-1]
+            while values := self._next_values(runs, others, axis, reached):
+                fit, before, reached = Fit(runs), reached, values[-1]
+                point = (*others[:axis], reached, *others[axis + 1 :])
+                try:
+                    if is_confirmed := not (miss := _miss(fit.at(point), self._run(point))):
+                        continue
+                    # Large values on two axes at once would not be safe.
+                    if refitted not in ([], [axis]) or depends_on_data(fit):
+                        return self._explored(runs, f"at size {spell(point)} {miss}")
+                    runs = self._runs([*axes[:axis], values, *axes[axis + 1 :]])
+                    axes[axis], others[axis] = values, values[0]
+                    refitted.append(axis)
+                except Exception as error:
+                    if self._backs_off and out_of_memory.is_out_of_memory(error):
+                        self._most_bytes, reached = fit.at(point).peak / 4, before
+                        continue
+                    cause = describe_error(error).partition("\n")[0]
+                    return self._explored(runs, f"a run near size {spell(point)} raised {cause}")
+        return self._explored(
+            runs, "" if is_confirmed else _unconfirmed(Fit(runs)), is_confirmed=is_confirmed
+        )
+
+    def _next_values(
+        self, runs: dict[Point, Run], others: list[int], axis: int, reached: int
+    ) -> list[int]:
+        """Sample values that end at the next size to check, or none if `reached` is far enough.
+
+        A fit that is not exact could be far too low, so it is followed only a little way at a time.
+        """
+        fit = Fit(runs)
+        most = self._farthest(fit, others, axis)
+        if not all(fit.explains(point, run) for point, run in runs.items()):
+            most = min(most, _STRIDE * reached)
+        values = sample_sizes.run_up_to(most)
+        return values if values and values[-1] > reached else []
+
+    def _accepted(self, spell: Callable[[Point], object]) -> Axes:
+        """The smallest sample values that the model takes."""
+        default, refused = sample_sizes.default_axes(self._target), dict[Point, Exception]()
+
+        def takes(points: list[Point]) -> bool:
+            for point in points if refused.keys().isdisjoint(points) else ():
+                try:
+                    self._sample(point)
+                except _REFUSALS as error:
+                    if out_of_memory.is_out_of_memory(error):
+                        raise
+                    refused[point] = error
+                    break
+            return refused.keys().isdisjoint(points)
+
+        candidates = [default, *sample_sizes.roomier(default, self._target)]
+        if len(self._target) == 1 and takes(smallest := sample_sizes.points(default)[:1]):
+            run = self._run(*smallest)
+            afforded = sample_sizes.affordable(
+                self._target, run.first_peak, is_rounded=run.is_rounded
+            )
+            candidates.insert(0, afforded)
+        for axes in candidates:
+            if takes(sample_sizes.points(axes)):
+                return axes
+        raise _all_refused({spell(point): error for point, error in refused.items()})
+
+    def _farthest(self, fit: Fit, others: list[int], axis: int) -> int:
+        """The largest safe value on one axis, while the other axes stay small."""
+        allowed = min(max(SAFE_BYTES, fit.at(self._target).peak // 8), self._most_bytes)
+
+        def at(value: int) -> Point:
+            return (*others[:axis], value, *others[axis + 1 :])
+
+        values = range(1, self._target[axis] + (at(self._target[axis]) != self._target))
+        return bisect.bisect(values, allowed, key=lambda v: fit.at(at(v), fastest=True).peak)
+
+    def _sample(self, point: Point) -> SampleRun:
+        if point not in self.samples:
+            is_first, sample = not self.samples, self._run_at(point)
+            # On a GPU the first run also makes the libraries' workspaces, which stay.
+            is_cold = is_first and sample.device != "cpu"
+            self.samples[point] = self._run_at(point) if is_cold else sample
+        return self.samples[point]
+
+    def _run(self, point: Point) -> Run:
+        return self._sample(point).on(self.samples[max(self.samples)].device)
+
+    def _runs(self, axes: Axes) -> dict[Point, Run]:
+        samples = {point: self._sample(point) for point in sample_sizes.points(axes)}
+        return {point: self._run(point) for point in samples}
+
+    def _explored(
+        self, runs: dict[Point, Run], doubt: str, *, is_confirmed: bool = False
+    ) -> Explored:
+        measured = {point: self._run(point) for point in sorted(self.samples)}
+        return Explored(Fit(runs), runs, measured, doubt, is_confirmed)
+
+
+def _miss(predicted: Run, real: Run) -> str:
+    """How a prediction differs from a real run, or "" if they agree."""
+    slack = real.rounding + real.peak * _TOLERANCE * (1 + real.is_rounded)
+    for ours, theirs in ((predicted.peak, real.peak), (predicted.first_peak, real.first_peak)):
+        if abs(ours - theirs) > slack:
+            return f"the smaller runs give {format_size(ours)}, and it took {format_size(theirs)}"
+    return ""
+
+
+def _unconfirmed(fit: Fit) -> str:
+    return "its shapes depend on its data, and no larger run confirmed them" * depends_on_data(fit)
+
+
+def _all_refused(errors: dict[object, Exception]) -> ClosureProbeError:
+    first = next(iter(errors.values()))
+    error = ClosureProbeError(
+        f"The step failed at each size that was tried: {', '.join(map(str, errors))}. If it takes "
+        f"only some sizes, list five of them in sizes=. The first error was {describe_error(first)}"
+    )
+    error.__cause__ = first
+    return error
