@@ -86,6 +86,7 @@ def simulated():
     yield simulation.native()
     simulation.native().set_capacity(simulation.CAPACITY)
     simulation.native().set_silent(False)
+    simulation.native().set_fraction(1)
 
 
 @pytest.fixture(autouse=True)

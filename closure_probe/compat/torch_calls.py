@@ -22,6 +22,8 @@ NAMES = (
     "torch:_C._dynamo.eval_frame._FrameExecStrategy",
     "torch:_C._dynamo.eval_frame.set_code_exec_strategy",
     "torch:_C._has_storage",
+    "torch:_C._storage_Use_Count",
+    "torch:Tensor._use_count",
     "torch:nn.Module._call_impl",
     "torch.autograd.graph:Node._sequence_nr",
     "torch.optim:Optimizer.profile_hook_step",
@@ -114,6 +116,16 @@ def gradient_of(tensor: Any) -> Any:
         return tensor.grad if tensor.is_leaf else None
     except RuntimeError:
         return None
+
+
+def is_held_only_by_python(tensor: Any) -> bool:
+    """Whether no autograd graph and no view refers to a tensor."""
+    return bool(tensor._use_count() == 1)
+
+
+def count_on_storage(tensor: Any) -> int:
+    """How many tensors have the storage of this one, wherever they are held."""
+    return int(_torch()._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
 
 
 def sequence_of(node: Any) -> int:

@@ -40,3 +40,7 @@ class MemoryRecord:
     """Its shape and dtype, which may become known only in a later segment."""
     copies_repeats: bool = False
     """Whether it is a copy of a view that shows the same elements several times."""
+    is_broadcast: bool = False
+    """Whether an elementwise operator made it from arguments that are all far smaller."""
+    is_collected: bool = False
+    """For a free, whether Python's garbage collector did it, so that only a cycle held it."""

@@ -6,6 +6,7 @@ another operator, where it is known by the address of its storage.
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -72,6 +73,12 @@ class Forms:
             extent = 1 + sum((size - 1) * stride for size, stride in steps)
             return bool(source.strides) and math.prod(source.sizes) >= 1.5 * extent
         return False
+
+    def broadcasts(self, operator: Any) -> bool:
+        """Whether an elementwise operator's result has many times the elements of any argument."""
+        shapes = [tensor.sizes for tensor in self._arguments(operator)]
+        axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        return math.prod(map(max, axes)) >= 4 * max(map(math.prod, shapes), default=1)
 
     def _arguments(self, event: Any) -> Iterator[Any]:
         for argument in event.extra_fields.inputs:

@@ -51,6 +51,8 @@ _INIT_ERROR = b"External init callback must run in same thread"
 _NO_SEQUENCE = -1
 _WHOLE = "closure_probe segment"
 _FAILURE = "[OutOfMemory]"
+_NOTABLE_BYTES = 2**14
+_ELEMENTWISE = {f"aten::{name}" for name in ("add", "sub", "mul", "div", "eq", "ne", "lt", "gt")}
 _MAKING = ("aten::empty", "aten::empty_strided")
 
 _is_initialised = False
@@ -186,6 +188,8 @@ class _Around(NamedTuple):
     operator: Operator | None
     names: tuple[str, ...]
     copies_repeats: bool
+    elementwise: Any = None
+    """The operator that Python called, if it is one that may broadcast."""
 
 
 class _Reader:
@@ -207,6 +211,9 @@ class _Reader:
         for record, maker in self._made_by:
             record.form = record.form or forms.guess(record, maker)
 
+    def _broadcasts(self, around: _Around) -> bool:
+        return around.elementwise is not None and self._forms.broadcasts(around.elementwise)
+
     def _read(self, roots: list[Any]) -> None:
         kinds: Any = roots and type(roots[0].tag)
         pending = [(event, _Around(None, None, (), False)) for event in reversed(roots)]
@@ -220,7 +227,12 @@ class _Reader:
                     names += () if name == _WHOLE else (name,)
                     repeats = name == "aten::clone" and self._forms.repeats_elements(event)
                     maker = around.event if name in _MAKING else event
-                    inside = _Around(maker, operator, names, repeats or around.copies_repeats)
+                    called = (
+                        event if name in _ELEMENTWISE and len(names) == 1 else around.elementwise
+                    )
+                    inside = _Around(
+                        maker, operator, names, repeats or around.copies_repeats, called
+                    )
                     pending += [(child, inside) for child in reversed(children)]
                 elif name in _MAKING:
                     self.has_unreported = True
@@ -230,6 +242,7 @@ class _Reader:
                 where = around.operator, around.names
                 failure = MemoryRecord(event.start_time_ns, "", None, 0, 0, *where)
                 failure.copies_repeats = around.copies_repeats
+                failure.is_broadcast = self._broadcasts(around)
                 self.records.append(failure)
 
     def _add_record(self, event: Any, around: _Around) -> None:
@@ -237,6 +250,7 @@ class _Reader:
         what = str(fields.device), fields.ptr, fields.alloc_size, fields.total_allocated
         record = MemoryRecord(event.start_time_ns, *what, around.operator, around.names)
         record.copies_repeats = around.copies_repeats
+        record.is_broadcast = record.size > _NOTABLE_BYTES and self._broadcasts(around)
         self.records.append(record)
         self._forms.on_record(record)
         if record.size > 0 and around.event:

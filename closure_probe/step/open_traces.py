@@ -8,17 +8,18 @@ share one recording, and each has a log of its own.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 
 from closure_probe.capture.sizing import collector
 from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
-from closure_probe.step.analysis import holders
+from closure_probe.step.analysis import cycles, holders, liveness, unmade
 from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.variable_scan import VariableScan
@@ -92,6 +93,7 @@ class _Recording:
         self._base_pass = torch_calls.backward_pass()
         self._until_retired = contextlib.ExitStack()
         self._until_retired.enter_context(self._segments.rivals.watched(self._give_way))
+        self._until_retired.enter_context(self._segments.collections.watched())
         _thread_state.token = token = _Token()
         self._at_thread_end = weakref.finalize(token, self._end_with_thread)
         self._at_thread_end.atexit = False
@@ -123,8 +125,9 @@ class _Recording:
     def remove(self, log: AllocationLog) -> None:
         if self.is_ours and log in self._logs:
             with self._paused(leaving=log):
-                failed = traceback.walk_tb(sys.exc_info()[2])
-                self._scan_variables([*stack(sys._getframe()), *(frame for frame, _ in failed)])
+                failed = dict(traceback.walk_tb(sys.exc_info()[2]))
+                self._scan_variables(_lines(sys._getframe()) | failed, has_failed=bool(failed))
+                self._look_for_cycles(log)
                 self._settle(log)
             return
         with _lock:
@@ -206,10 +209,10 @@ class _Recording:
         if self._segments.rivals.is_open:
             return
         if is_last_chance or any(map(_has_news, self._device_logs)):
-            self._scan_variables(stack(frame))
+            self._scan_variables(_lines(frame))
 
-    def _scan_variables(self, frames: Iterable[FrameType]) -> None:
-        """Find the variables that hold tensors.
+    def _scan_variables(self, lines: dict[FrameType, int], *, has_failed: bool = False) -> None:
+        """Find the variables that hold tensors, given some frames and the line that each is on.
 
         If a user's object breaks this, only names are lost.
         """
@@ -217,9 +220,20 @@ class _Recording:
             return
         follower = self.follower
         with contextlib.suppress(Exception), collector.paused(), torch_calls.unobserved():
-            roots = holders.variables_of(follower.users_among(frames))
-            scan = VariableScan(roots, follower.owners, follower.is_users)
+            frames = list(follower.users_among(lines))
+            unread = liveness.unread_names({frame: lines[frame] for frame in frames})
+            roots = holders.variables_of(frames)
+            scan = VariableScan(roots, follower.owners, follower.is_users, unread)
             scan.enter(list(self._logs), self._segments.origins)
+            for log in self._logs if has_failed else ():
+                log.unmade = unmade.by_device(scan.owners, scan.roles)
+
+    def _look_for_cycles(self, log: AllocationLog) -> None:
+        """If memory piles up that no variable holds, record what a collection frees."""
+        if cycles.are_suspected(log):
+            self._begin_segment()
+            gc.collect()
+            self._end_segment()
 
     def _give_way(self) -> bool:
         """Stop for a profiler that is starting on this thread. One on another can run beside us."""
@@ -290,6 +304,10 @@ class _Recording:
                 log.optimizer_steps += trail.optimizer_steps
                 log.has_unreported |= joined.has_unreported
         return joined.events
+
+
+def _lines(frame: FrameType) -> dict[FrameType, int]:
+    return {each: each.f_lineno or 0 for each in stack(frame)}
 
 
 def _has_news(device_log: DeviceLog) -> bool:

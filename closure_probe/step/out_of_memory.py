@@ -18,6 +18,7 @@ _WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_
 _SIZE = r"([\d.]+) (bytes|[KMGT]i?B)"
 _ASKED = re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}")
 _FREE = re.compile(rf"of which {_SIZE} is free")
+_ALLOWED = re.compile(rf"{_SIZE} allowed")
 _DEVICE_WORDS = {"CUDA": "cuda", "HIP": "cuda", "XPU": "xpu", "MPS": "mps"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
@@ -78,8 +79,21 @@ def device_of(error: BaseException, used: Sequence[str]) -> str:
 def is_fragmentation(error: BaseException, failure: MemoryRecord) -> bool:
     """Whether a CUDA allocation failed only because the free memory was in small pieces."""
     is_tried = any("expandable_segments:True" in os.getenv(n, "") for n in _ALLOCATOR_SETTINGS)
-    room = failure.reserved - failure.total + _size_in(error, _FREE)
-    return failure.device.startswith("cuda") and not is_tried and 0 < failure.size <= room
+    fits = 0 < failure.size <= room_left(error, failure)
+    return failure.device.startswith("cuda") and not is_tried and fits
+
+
+def room_left(error: BaseException, failure: MemoryRecord) -> int:
+    """What was reserved and unused, and what more the device and the process's cap allowed."""
+    free = _size_in(error, _FREE)
+    if allowed := _size_in(error, _ALLOWED):
+        free = max(min(free, allowed - failure.reserved), 0)
+    return failure.reserved - failure.total + free
+
+
+def binding_cap(error: BaseException) -> int:
+    """The cap from `set_per_process_memory_fraction`, if the device itself had room. Or 0."""
+    return _size_in(error, _ALLOWED) if 0 < asked_bytes(error) <= _size_in(error, _FREE) else 0
 
 
 def _lines(error: BaseException) -> list[tuple[str, int]]:

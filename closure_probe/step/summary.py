@@ -11,7 +11,7 @@ from closure_probe.step import out_of_memory
 from closure_probe.step.analysis import tensors
 from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, total
-from closure_probe.step.analysis.snapshot import PeakSnapshot
+from closure_probe.step.analysis.snapshot import Failure, PeakSnapshot
 from closure_probe.step.analysis.tensors import grouped, line_of
 from closure_probe.step.findings import diagnose, statements
 from closure_probe.step.recording.places import shown_name
@@ -19,6 +19,7 @@ from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
 
 _NEGLIGIBLE_BYTES = 2**20
+_OF_THE_DEVICE = ("fragmentation", "memory-cap")
 
 
 def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
@@ -34,7 +35,7 @@ def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
         snapshots[main] = snapshot
 
     snapshot = snapshots.setdefault(main, PeakSnapshot(log))
-    known = {finding.path for finding in findings if finding.code != "fragmentation"}
+    known = {finding.path for finding in findings if finding.code not in _OF_THE_DEVICE}
     findings += (finding for finding in diagnose(snapshot) if finding.path not in known)
     order = sorted(snapshots, key=lambda name: (name != main, name))
     first, *others = (_traced_use(name, snapshots[name]) for name in order)
@@ -73,11 +74,19 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
     unused = None if failed.device == "cpu" else failed.reserved - failed.total
     if out_of_memory.is_fragmentation(error, failed):
         findings.append(statements.fragmentation_finding(path, asked, unused or 0))
+    elif allowed := out_of_memory.binding_cap(error):
+        findings.append(statements.cap_finding(path, allowed))
+    if failed.is_broadcast:
+        findings.append(statements.broadcast_finding(path, asked, asked, is_reduced=False))
     if statements.is_mask_index(failed.operators):
         findings.append(statements.mask_finding(path, asked))
     if statements.is_copied_view(failed):
         findings.append(statements.copy_finding(path, failed, asked, asked))
     snapshot = PeakSnapshot.of(log, failed.device, (positions.get(failed.device, 0), event.time_ns))
+    if not any(finding.saves_bytes >= asked for finding in findings):
+        room = None if unused is None else out_of_memory.room_left(error, failed)
+        wanted = Failure(Allocation(event, asked, snapshot.position + 0.5), room)
+        snapshot = dataclasses.replace(snapshot, failure=wanted)
     inner = (line_of(event.place.inner, asked),) if event.place.inner else ()
     failure = line_of(line, asked, asked * event.is_backward, inner)
     return _RanOut(failed.device, snapshot, failure, unused, findings)

@@ -113,7 +113,7 @@ def test_the_failure_has_the_tensors_size_and_what_was_unused(simulated):
         kept = torch.empty(3 * MIB, device="cuda:1", dtype=torch.uint8)
         return kept, torch.empty(18 * MIB + 512, device="cuda:1", dtype=torch.uint8)
 
-    simulated.set_capacity(30 * MIB)
+    simulated.set_capacity(21 * MIB)
     report = run_out(step)
     assert (report.failure.bytes, report.lines[0].bytes) == (18 * MIB + 512, 3 * MIB)
     assert report.devices["cuda:1"].unused_bytes == 17 * MIB

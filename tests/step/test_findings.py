@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import closure_probe as cp
+from closure_probe.capture.sizing import collector
 from closure_probe.step.recording.places import source_at
 
 CASES = {}
@@ -297,6 +298,112 @@ def traced(run, *args):
     with cp.trace_memory() as trace:
         run(*args)
     return trace
+
+
+@case("unused-graph", "torch.no_grad()", "scores.append(model")
+def validation(repaired):
+    model, scores = mlp().eval(), []
+    with torch.set_grad_enabled(not repaired):
+        for _ in range(4):
+            scores.append(model(torch.ones(2048, 64)).mean().item())
+
+
+@case("consider-no-grad", "unless one follows")
+def forward_alone(repaired):
+    model = mlp()
+    with torch.set_grad_enabled(not repaired):
+        model(torch.ones(2048, 64))
+
+
+@case("pinning-view", "Each pass adds 1.0 MiB")
+def kept_first_tokens(repaired):
+    model, kept = nn.Linear(64, 64), []
+    with torch.no_grad():
+        for _ in range(100):
+            first = model(torch.ones(32, 128, 64))[:, 0]
+            kept.append(first.clone() if repaired else first)
+
+
+@case("pinning-view", "rows holds a view of 512.0 KiB")
+def one_slice_of_a_table(repaired):
+    rows = torch.rand(2**15, 64)[:2048]
+    rows = rows.clone() if repaired else rows
+    mlp()(rows).sum().backward()
+
+
+@case("reduced-broadcast", "torch.cdist")
+def pairwise_distances(repaired):
+    a, b = torch.rand(4, 128, 64, requires_grad=True), torch.rand(4, 128, 64)
+    if repaired:
+        cost = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+    else:
+        differences = a[:, :, None] - b[:, None]
+        cost = differences.square().sum(-1).sqrt()
+    cost.mean().backward()
+
+
+@case("inactive-checkpointing", "model.train()")
+def checkpointing_in_eval(repaired):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(mlp(depth=3) for _ in range(8))
+            self.gradient_checkpointing = True
+
+        def forward(self, x):
+            for block in self.blocks:
+                is_on = self.gradient_checkpointing and self.training
+                x = checkpoint(block, x, use_reentrant=False) if is_on else block(x)
+            return x
+
+    Net().train(repaired)(torch.ones(1024, 64)).sum().backward()
+
+
+@case("unread-variable", "`del saved`")
+def a_loaded_checkpoint(repaired):
+    model = mlp(256, 50)
+    saved = {name: each.clone() for name, each in model.state_dict().items()}
+    model.load_state_dict(saved)
+    if repaired:
+        del saved
+    model(torch.ones(256, 256)).sum().backward()
+
+
+@case("reference-cycle", "Exp.forward makes")
+def an_output_on_ctx(repaired):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            result = x.exp()
+            if repaired:
+                ctx.save_for_backward(result)
+            else:
+                ctx.result = result
+            return result
+
+        @staticmethod
+        def backward(ctx, slope):
+            return slope * (ctx.saved_tensors[0] if repaired else ctx.result)
+
+    weight = torch.ones(512, 256, requires_grad=True)
+    for _ in range(20):
+        Exp.apply(weight).sum().backward()
+
+
+@case("reference-cycle", "weakref")
+def a_record_that_refers_to_itself(repaired):
+    with collector.paused():
+        for _ in range(20):
+            record = {"picture": torch.rand(512, 256)}
+            record["all"] = None if repaired else record
+
+
+@case("piled-up", "Each pass adds 1.0 MiB")
+def as_wide_as_a_hidden_layer(repaired):
+    model, kept = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 512)), []
+    with torch.no_grad():
+        for _ in range(13):
+            kept.append(model(torch.rand(512, 8)).mean() if repaired else model(torch.rand(512, 8)))
 
 
 @pytest.mark.parametrize("name", CASES)

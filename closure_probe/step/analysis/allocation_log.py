@@ -20,6 +20,7 @@ from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.analysis.timeline import Point, Timeline
+from closure_probe.step.analysis.unmade import Unmade
 from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.modules import ModelFacts
 from closure_probe.usage import Usage
@@ -124,6 +125,9 @@ class AllocationLog:
         """The variables that kept graphs on purpose, for one backward pass through them all."""
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The modules and optimizers that ran."""
+        self.searched_at = 0
+        """The peak at which we last had garbage collected."""
+        self.unmade: dict[str, Unmade] = {}
         self.backward_passes = self.optimizer_steps = 0
         self._keeps_history = keeps_history
 

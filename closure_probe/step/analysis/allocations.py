@@ -36,6 +36,12 @@ class Allocation:
     known_form: Form | None = None
     is_scanned: bool = False
     """Whether a variable scan has looked for it."""
+    viewed_bytes: int = 0
+    """How much of it the user's variables showed at the last scan that found it."""
+    pinned_from: float = math.inf
+    """The position from which only small views of it were seen to hold it."""
+    unread_from: float = math.inf
+    """The position from which only variables that are never read again were seen to hold it."""
 
     @property
     def place(self) -> Place:

@@ -31,6 +31,13 @@ def shrunk(allocations: Iterable[Allocation], factor: float) -> dict[Allocation,
     }
 
 
+class Failure(NamedTuple):
+    allocation: Allocation
+    """The one that was asked for, as if it had been made."""
+    room: int | None
+    """What the process could still have had, in pieces of any size. Only a GPU tells."""
+
+
 @dataclass(frozen=True)
 class PeakSnapshot:
     """One device's allocations at its peak, or at the point where memory ran out."""
@@ -41,6 +48,8 @@ class PeakSnapshot:
     position: float = 0
     time_ns: int = 0
     ran_out: bool = False
+    failure: Failure | None = None
+    """The allocation that failed, if the profiler recorded it."""
 
     @classmethod
     def of(

@@ -42,6 +42,22 @@ def rounds(allocations: Iterable[Allocation]) -> int:
     return statistics.median_low(len({a.place.round for a in each}) for each in by_place.values())
 
 
+def piled(allocations: Iterable[Allocation]) -> list[Allocation]:
+    """Those that one operator of one module has made in several passes.
+
+    That tells a pile of outputs from a hidden layer's tensor that has the same shape.
+    """
+    by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
+    piles = (each for each in by_place.values() if len({a.place.round for a in each}) >= SEVERAL)
+    return [allocation for each in piles for allocation in each]
+
+
+def unheld(allocations: Iterable[Allocation]) -> list[Allocation]:
+    """The step's piles that no variable was seen to hold."""
+    piles = by_maker(piled(a for a in allocations if a.role in (*MADE_BY_THE_STEP, "inputs")))
+    return [allocation for each in piles if not container_of(each) for allocation in each]
+
+
 def container_of(allocations: Sequence[Allocation]) -> Path | None:
     """The path of the variable that holds these like allocations, or None if too few say so.
 
@@ -65,10 +81,8 @@ def is_in_graph(allocation: Allocation, graph: KeptGraph) -> bool:
 
 
 def largest(snapshot: PeakSnapshot) -> tuple[TensorUse, ...]:
-    groups = grouped(
-        snapshot.allocations,
-        lambda allocation: (allocation.maker, allocation.form, allocation.role),
-    )
+    in_piles = set(piled(snapshot.allocations))
+    groups = grouped(snapshot.allocations, lambda a: (a.maker, a.form, a.role, a in in_piles))
     return tuple(
         _use(allocations, snapshot) for allocations in list(groups.values())[:_MOST_GROUPS]
     )

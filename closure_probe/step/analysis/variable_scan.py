@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import collections
+import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from closure_probe.compat import torch_calls, torch_forms, torch_tensors
@@ -12,8 +14,10 @@ from closure_probe.compat.torch_events import Form
 from closure_probe.paths import Path
 from closure_probe.step.analysis import graphs, holders
 from closure_probe.step.analysis.allocation_log import AllocationLog
-from closure_probe.step.analysis.allocations import Allocation
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.recording.origins import Origins
+
+_PINNED_RATIO, _SMALLEST_PINNED = 4, 2**12
 
 
 class VariableScan:
@@ -24,16 +28,22 @@ class VariableScan:
         roots: Iterable[tuple[str, Any]],
         owners: Iterable[Any],
         is_users: Callable[[str], bool],
+        unread: Collection[str] = (),
     ) -> None:
-        """`owners` are modules and optimizers that count whether or not `roots` lead to them."""
+        """`owners` are modules and optimizers that count whether or not `roots` lead to them.
+
+        `unread` are the names of the roots that no code will read again.
+        """
+        self._roots, self._is_users, self._unread = list(roots), is_users, unread
         torch, owners = sys.modules["torch"], list(owners)
         self.tensors: list[tuple[Any, Path]] = []
-        for obj, path in holders.walk(roots, is_users):
+        for obj, path in holders.walk(self._roots, is_users):
             if torch_calls.has_storage(obj):
                 self.tensors.append((obj, path))
             elif issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
                 owners.append(obj)
-        self.roles = [pair for each in {id(o): o for o in owners}.values() for pair in _owned(each)]
+        self.owners = list({id(each): each for each in owners}.values())
+        self.roles = [pair for each in self.owners for pair in _owned(each)]
 
     def enter(self, logs: Iterable[AllocationLog], origins: Origins) -> None:
         """Write roles, holders and kept graphs into `logs`, whose events must all be flushed."""
@@ -56,6 +66,35 @@ class VariableScan:
                     _note_form(allocation, tensor)
             for allocation in live.values():
                 allocation.is_scanned = True
+            self._note_idle(log, [(live[at], t, path) for at, t, path in holding if at in live])
+
+    def _note_idle(self, log: AllocationLog, held: list[tuple[Allocation, Any, Path]]) -> None:
+        """Note what is held only through small views, or only by variables that go unread."""
+        views, unread = collections.defaultdict(list), set[Allocation]()
+        held = [each for each in held if each[0].known_role in ("", "inputs")]
+        for allocation, tensor, path in held:
+            views[allocation].append(tensor)
+            if path.root in self._unread and torch_calls.is_held_only_by_python(tensor):
+                unread.add(allocation)
+        if total(unread) * 20 > sum(each.level for each in log.devices.values()):
+            read = (pair for pair in self._roots if pair[0] not in self._unread)
+            found = filter(
+                torch_calls.has_storage, (o for o, _ in holders.walk(read, self._is_users))
+            )
+            in_use = set(map(torch_calls.address_of, found))
+            unread = {each for each in unread if _start(each) not in in_use}
+        else:
+            unread.clear()
+        for allocation, seen in views.items():
+            now = log.devices[allocation.event.record.device].position
+            size = sum(allocation.size if each.is_nested else each.nbytes for each in seen)
+            is_pinned = size * _PINNED_RATIO <= allocation.size > _SMALLEST_PINNED
+            # A loop over a tensor's parts holds the others, where no variable shows them.
+            is_pinned = is_pinned and torch_calls.count_on_storage(seen[0]) <= len(seen) + 1
+            allocation.viewed_bytes = size
+            allocation.pinned_from = min(allocation.pinned_from, now) if is_pinned else math.inf
+            is_unread = allocation in unread
+            allocation.unread_from = min(allocation.unread_from, now if is_unread else math.inf)
 
 
 def allocation_finder(allocations: Iterable[Allocation]) -> Callable[[int], Allocation | None]:

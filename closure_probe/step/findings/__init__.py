@@ -9,7 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from closure_probe.step.analysis.snapshot import PeakSnapshot
-from closure_probe.step.findings import choices, models, piles, retained, statements
+from closure_probe.step.findings import (
+    after_failure,
+    checkpointing,
+    choices,
+    idle,
+    models,
+    piles,
+    retained,
+    statements,
+    unused_graphs,
+)
 from closure_probe.tree import Finding
 
 Finder = Callable[[PeakSnapshot], Iterable[Finding]]
@@ -17,11 +27,23 @@ Finder = Callable[[PeakSnapshot], Iterable[Finding]]
 _MISTAKES: tuple[Finder, ...] = (
     statements.mask_indexing,
     statements.copied_views,
+    statements.reduced_broadcasts,
+    idle.pinning_views,
+    idle.cycles,
     retained.graphs_with_tensors,
     piles.gathered_by_library,
     piles.in_containers,
+    idle.unread_variables,
+    checkpointing.inactive,
+    unused_graphs.find,
 )
 _DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
+_EXPLAINED_BY = {
+    retained.CODE: {idle.CYCLE_CODE},
+    unused_graphs.CODE: {idle.CYCLE_CODE, retained.CODE},
+    unused_graphs.CHOICE_CODE: {idle.CYCLE_CODE, retained.CODE},
+}
+"""A finding is left out beside one that has the deeper cause of the same memory."""
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)
 
 
@@ -35,10 +57,12 @@ def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
     if not snapshot.bytes:
         return []
     mistakes = _unless_taken(snapshot, _MISTAKES, [])
-    designs = [] if mistakes else [finding for find in _DESIGNS for finding in find(snapshot)]
+    has_fault = not all(finding.is_choice for finding in mistakes)
+    designs = [] if has_fault else [finding for find in _DESIGNS for finding in find(snapshot)]
     mistakes += _unless_taken(snapshot, _LAST_RESORTS, [*mistakes, *designs])
     matters = any(finding.saves_bytes * 5 > snapshot.bytes for finding in mistakes)
-    found = [*mistakes, *designs, *(() if matters else choices.for_main_role(snapshot))]
+    remedies = after_failure.what_would_fit if snapshot.failure else choices.for_main_role
+    found = [*mistakes, *designs, *(() if matters else remedies(snapshot))]
     return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
 
 
@@ -49,5 +73,10 @@ def _unless_taken(
     found: list[Finding] = []
     for find in finders:
         taken = {finding.path for finding in (*known, *found) if not finding.is_choice}
-        found += (finding for finding in find(snapshot) if finding.path not in taken)
+        codes = {finding.code for finding in (*known, *found)}
+        found += (
+            finding
+            for finding in find(snapshot)
+            if finding.path not in taken and codes.isdisjoint(_EXPLAINED_BY.get(finding.code, ()))
+        )
     return found

@@ -44,7 +44,8 @@ def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
         for allocation in snapshot.allocations
         if allocation.role in tensors.MADE_BY_THE_STEP
     )
-    for allocations in tensors.by_maker(made):
+    for alike in tensors.by_maker(made):
+        allocations = tensors.piled(alike) or alike
         if len(allocations) >= SEVERAL and (holder := tensors.container_of(allocations)):
             by_holder[holder] += allocations
     for holder, allocations in by_holder.items():

@@ -31,7 +31,7 @@ def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
     made = (allocation for allocation in snapshot.allocations if not allocation.is_the_models)
     named = {allocation for each in _repeated(made, in_container=True) for allocation in each}
     inputs = (allocation for allocation in snapshot.allocations if allocation.role == "inputs")
-    batches = _earlier(_repeated(inputs, in_container=False))
+    batches = of_earlier_rounds(_repeated(inputs, in_container=False))
     for graph in sorted(snapshot.kept_graphs, key=lambda graph: not graph.is_running):
         held = [
             allocation
@@ -75,7 +75,7 @@ def _of_earlier_passes(snapshot: PeakSnapshot, graph: KeptGraph) -> list[Allocat
     saved = (
         allocation for allocation in snapshot.allocations if tensors.is_in_graph(allocation, graph)
     )
-    return _earlier(_repeated(saved, in_container=False))
+    return of_earlier_rounds(_repeated(saved, in_container=False))
 
 
 def _repeated(
@@ -91,7 +91,7 @@ def _repeated(
             yield each
 
 
-def _earlier(groups: Iterable[list[Allocation]]) -> list[Allocation]:
+def of_earlier_rounds(groups: Iterable[list[Allocation]]) -> list[Allocation]:
     """The allocations in `groups`, without those of each module's latest pass."""
     found: list[Allocation] = []
     for allocations in groups:

@@ -6,13 +6,19 @@ from collections.abc import Iterator, Sequence
 
 from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.sizes import format_size
-from closure_probe.step.analysis.allocations import total
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import SEVERAL
 from closure_probe.step.analysis.snapshot import PeakSnapshot, path_of, shrunk
 from closure_probe.step.analysis.tensors import MADE_BY_THE_STEP, grouped
 from closure_probe.tree import Finding
 
 _RESHAPING = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
+_REDUCTIONS = (
+    *("sum", "mean", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "prod"),
+    *("min", "max", "amin", "amax", "argmin", "argmax", "all", "any"),
+)
+_PRODUCTS = ("linear", "matmul", "bmm", "conv1d", "conv2d", "softmax")
+_LONGEST_CHAIN = 12
 
 
 def mask_indexing(snapshot: PeakSnapshot) -> Iterator[Finding]:
@@ -55,6 +61,16 @@ def fragmentation_finding(path: str, asked: int, unused: int) -> Finding:
     )
 
 
+def cap_finding(path: str, allowed: int) -> Finding:
+    return Finding(
+        "memory-cap",
+        path,
+        f"The device had room, but this process may use only {format_size(allowed)} of it.",
+        "Raise the share that is given to torch.cuda.set_per_process_memory_fraction, and run "
+        "fewer processes on that device.",
+    )
+
+
 def copied_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
     copies = (
         allocation for allocation in snapshot.around if is_copied_view(allocation.event.record)
@@ -81,6 +97,46 @@ def copy_finding(path: str, copy: MemoryRecord, size: int, saving: int) -> Findi
         f"unfold() give. The view is free, and the copy takes {format_size(size)}.",
         "Compute on the view as it is, and let operators broadcast or reduce over its axes. "
         "Otherwise reshape one slice at a time.",
+        saving,
+    )
+
+
+def reduced_broadcasts(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    """Find all pairs being spelled out only to be summed, as in pairwise distances."""
+    forward = [each for each in snapshot.around if not each.event.is_backward]
+    chains: dict[tuple[str, int], list[Allocation]] = {}
+    for position, each in enumerate(forward):
+        if each.event.record.is_broadcast:
+            chain = _until_reduced(forward[position : position + _LONGEST_CHAIN])
+            chains.setdefault(each.place.line, []).extend(chain)
+    for line, chain in ((line, chain) for line, chain in chains.items() if chain):
+        places, size = {each.place for each in chain}, chain[0].size
+        backward = [a for a in snapshot.around if a.event.is_backward and a.place in places]
+        large = [each for each in (*chain, *backward) if each.size * 4 > size]
+        if (saving := snapshot.saving(shrunk(large, 0))) >= snapshot.bytes / 5:
+            yield broadcast_finding(path_of(line), size, saving, is_reduced=True)
+
+
+def _until_reduced(following: Sequence[Allocation]) -> list[Allocation]:
+    """A broadcast and what is made from it, up to a reduction. Empty if no reduction follows."""
+    first = following[0]
+    for count, each in enumerate(following):
+        name = each.operator.removeprefix("aten::")
+        if name in _REDUCTIONS and each.size * 4 <= first.size:
+            return list(following[: count + 1])
+        if name in _PRODUCTS or each.place.call is not first.place.call:
+            break
+    return []
+
+
+def broadcast_finding(path: str, size: int, saving: int, *, is_reduced: bool) -> Finding:
+    return Finding(
+        "reduced-broadcast",
+        path,
+        f"Broadcasting spells out every pair of elements, in {format_size(size)}"
+        f"{', only to reduce that at once' * is_reduced}.",
+        "For distances use torch.cdist(a, b), and for sums of products a @ b.mT or torch.einsum. "
+        "Otherwise work through one of the tensors in chunks.",
         saving,
     )
 

@@ -166,6 +166,8 @@ class Follower:
         if kind is Kind.MODULE:
             module = frame.f_locals["self"]
             call = Call(site, id(module), self.modules.name_of(module, site.module))
+            if call.outermost is None:
+                call.is_training = vars(module).get("training", True)
         elif kind is Kind.USERS and not is_comprehension(code):
             call, inner = Call(site, id(code), None), None
         is_in_optimizer = kind is Kind.OPTIMIZER or (site.is_in_optimizer and call is site.call)

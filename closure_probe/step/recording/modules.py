@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from closure_probe.compat.classes import is_a
 from closure_probe.paths import Path
 from closure_probe.tree import Finding
 
+_SWITCHES = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint")
+
 
 @dataclass
 class ModelFacts:
@@ -24,11 +27,17 @@ class ModelFacts:
     """The `num_embeddings` of each embedding layer."""
     hooked: set[Path] = field(default_factory=set)
     """The modules that have a forward hook."""
+    checkpointing: dict[Path, bool] = field(default_factory=dict)
+    """The modules that have a switch for checkpointing on, and whether each was training."""
+    layer_counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    """By the name of each whole model, how many of its modules have no submodules."""
 
     def update(self, other: ModelFacts) -> None:
         self.findings |= other.findings
         self.vocabularies |= other.vocabularies
         self.hooked |= other.hooked
+        self.checkpointing |= other.checkpointing
+        self.layer_counts |= other.layer_counts
 
 
 class ModuleNames:
@@ -62,6 +71,8 @@ class ModuleNames:
         """Name `model` and all modules below it, registered or not, and collect their facts."""
         known = {id(module) for module in torch_tensors.submodules(model)}
         pending = [(model, name)]
+        if not name.steps:  # another model of its class may have had that name
+            self.facts.layer_counts[name.root] = 0
         for module, path in pending:
             if id(module) in self._names:
                 continue
@@ -73,6 +84,9 @@ class ModuleNames:
                 self.facts.vocabularies.add(others.get("num_embeddings", 0))
             if torch_tensors.has_forward_hook(module):
                 self.facts.hooked.add(path)
+            if any(others.get(switch) is True for switch in _SWITCHES):
+                self.facts.checkpointing[path] = others.get("training", True)
+            self.facts.layer_counts[path.root] += not torch_tensors.registered(module, "modules")
             found = [rnn_weights.scattered(module, path)]
             for key, value in others.items():
                 missed = unregistered_modules.missed_in(value, known)

@@ -116,7 +116,7 @@ class Call:
 
     __slots__ = (
         *("backward_ns", "callee", "end_ns", "graph_ends", "is_module", "module"),
-        *("outermost", "outputs", "site", "start_ns"),
+        *("is_training", "outermost", "outputs", "site", "start_ns"),
     )
 
     def __init__(self, site: Place, callee: int, module: Path | None) -> None:
@@ -126,6 +126,8 @@ class Call:
         self.outermost = site.model_call
         """The outermost module call around this one."""
         self.start_ns, self.end_ns = time.perf_counter_ns(), math.inf
+        self.is_training = True
+        """For a whole model, whether it was not in `eval()`."""
         self.backward_ns: int | None = None
         self.outputs: tuple[int, ...] = ()
         self.graph_ends: list[float] = []

@@ -14,6 +14,7 @@ from closure_probe.compat.torch_forms import Forms
 from closure_probe.compat.torch_profiler import Segment
 from closure_probe.step.recording.clock import Clock
 from closure_probe.step.recording.events import Event
+from closure_probe.step.recording.garbage import Collections
 from closure_probe.step.recording.origins import Origins
 from closure_probe.step.recording.places import Place, statement_at
 
@@ -33,7 +34,7 @@ class Segments:
 
     def __init__(self) -> None:
         self.origins, self._forms = Origins(), Forms()
-        self.rivals = torch_sessions.Rivals()
+        self.rivals, self.collections = torch_sessions.Rivals(), Collections()
         self._marks: list[int] = []
         self._open: object = None
 
@@ -80,6 +81,7 @@ class Segments:
         for maker in segment.makers:
             origins.add_maker(maker, place_at(maker.time_ns))
         events = list(_events(segment, self._forward_places(segment, clock), clock, place_at))
+        self.collections.mark(events)
         origins.trim()
         busy = set(map(place_at, segment.busy_times))
         busy.update(event.running for event in events if event.record.size > 0)

@@ -23,6 +23,7 @@ constexpr size_t kRounding = 512;
 constexpr size_t kLargestSmallBlock = kMiB;
 
 inline size_t capacity = 8192 * kMiB;  // of each device
+inline size_t allowed = 0;             // as set_per_process_memory_fraction caps it, or 0
 inline bool is_silent = false;         // as with backend:cudaMallocAsync
 
 inline size_t rounded_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -104,8 +105,9 @@ class Heap {
 
   Blocks::iterator reserve(size_t block, c10::Device device) {
     size_t size = segment_size_for(block);
-    if (reserved + size > capacity) release_free_segments();
-    if (reserved + size > capacity) run_out(block, size, device);
+    size_t most = allowed ? std::min(allowed, capacity) : capacity;
+    if (reserved + size > most) release_free_segments();
+    if (reserved + size > most) run_out(block, size, device);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;  // untouched pages cost nothing
     auto* segment = static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0));
     reserved += size;
@@ -121,7 +123,10 @@ class Heap {
     } else {
       message << "CUDA out of memory. Tried to allocate " << std::fixed << std::setprecision(2)
               << static_cast<double>(segment) / kMiB << " MiB. GPU " << +device.index()
-              << " has a total capacity of " << capacity / kMiB << " MiB.";
+              << " has a total capacity of " << capacity / kMiB << " MiB of which "
+              << static_cast<double>(capacity - std::min(reserved, capacity)) / kMiB
+              << " MiB is free. ";
+      if (allowed) message << static_cast<double>(allowed) / kMiB << " MiB allowed; ";
     }
     C10_THROW_ERROR(OutOfMemoryError, message.str());
   }

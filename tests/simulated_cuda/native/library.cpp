@@ -59,5 +59,6 @@ void empty_cache() {
 }
 
 void set_capacity(size_t bytes) { capacity = bytes; }
+void set_fraction(double share) { allowed = share < 1 ? share * capacity : 0; }
 void set_silent(bool value) { is_silent = value; }
 }

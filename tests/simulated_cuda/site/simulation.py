@@ -21,6 +21,7 @@ def native():
     for counter in (library.allocated_bytes, library.reserved_bytes, library.peak_bytes):
         counter.restype = ctypes.c_size_t
     library.set_capacity.argtypes = [ctypes.c_size_t]
+    library.set_fraction.argtypes = [ctypes.c_double]
     return library
 
 
@@ -36,7 +37,7 @@ def wait_for_torch():
         def exec_module(torch):
             native()
             run_torch(torch)
-            for complete in (_devices, _memory, _storages, _recurrent_layers):
+            for complete in (_devices, _memory, _graphs, _storages, _recurrent_layers):
                 complete(torch)
 
         spec.loader.exec_module = exec_module
@@ -84,7 +85,15 @@ def _memory(torch):
         max_memory_allocated=for_device(native().peak_bytes),
         reset_peak_memory_stats=for_device(native().reset_peak),
         empty_cache=lambda: native().empty_cache(),
+        set_per_process_memory_fraction=lambda share, device=None: native().set_fraction(share),
     )
+
+
+def _graphs(torch):
+    """A graph replays the kernels that it captured, and takes nothing from the allocator."""
+    base = torch._C._CUDAGraph
+    base.__new__, base.__init__ = (lambda cls, *_, **__: object.__new__(cls)), lambda *_, **__: None
+    base.replay = lambda graph: None
 
 
 def _storages(torch):

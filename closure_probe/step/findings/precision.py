@@ -1,0 +1,46 @@
+"""Which tensors of a step would be smaller under autocast.
+
+Products, such as `linear`, give half precision, and what is made from them stays so. But
+embeddings are float32, and so is the residual stream that begins with them, with all its norms.
+Each product that reads the stream saves a half-precision copy of its own, in place of its input.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from closure_probe.step.analysis.allocations import Allocation
+from closure_probe.step.analysis.snapshot import Life
+
+_HALF_PRECISION = ("bfloat16", "float16")
+_STAYS_FLOAT32 = re.compile(r"softmax|embedding|loss", re.IGNORECASE)
+_PRODUCT = re.compile(r"linear|mm|matmul|conv|attention|einsum", re.IGNORECASE)
+_PROJECTIONS = ("aten::linear", "aten::addmm")
+_OF_STREAMS = ("aten::embedding", "aten::layer_norm", "aten::rms_norm")
+
+
+def under_autocast(batch: Sequence[Allocation]) -> dict[Allocation, Life]:
+    """The changes to the allocations that grow with the batch. None if they are mixed already."""
+    if any(each.form and each.form.dtype in _HALF_PRECISION for each in batch):
+        return {}
+    streams = {each.size for each in batch if each.operator in _OF_STREAMS}
+    factors = {
+        each: 1 if each.size in streams and not _PRODUCT.search(each.operator) else 1 / 2
+        for each in batch
+        if is_float32(each) and not _STAYS_FLOAT32.search(each.operator)
+    }
+    source, readers = None, set[object]()
+    for each in sorted((a for a in factors if not a.event.is_backward), key=lambda a: a.born):
+        if source and each.operator in _PROJECTIONS:
+            readers.add(each.event.record.operator)
+            factors[source] = len(readers) / 2
+        elif each.size in streams and factors[each] == 1:
+            source, readers = each, set()
+        elif readers:
+            source = None
+    return {each: Life(each.size * n, each.born, each.died) for each, n in factors.items()}
+
+
+def is_float32(allocation: Allocation) -> bool:
+    return allocation.form is not None and allocation.form.dtype == "float32"
