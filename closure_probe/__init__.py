@@ -4,6 +4,7 @@ Importing this package loads neither Ray nor torch.
 """
 
 from closure_probe.api.guards import Guard, guard, install, uninstall
+from closure_probe.api.plans import plan_search
 from closure_probe.api.portables import portable
 from closure_probe.api.probes import probe
 from closure_probe.capture.objects.describers import Description, register_describer
@@ -20,7 +21,9 @@ from closure_probe.repair.rebuilders import register_repair
 from closure_probe.report import Diff, Report
 from closure_probe.report.changes import Change
 from closure_probe.step.prediction import Prediction, predict_memory
+from closure_probe.step.prediction.search.plan import Plan
 from closure_probe.step.trace import Trace, trace_memory
+from closure_probe.step.trials import TracedTrial
 from closure_probe.tree import Finding, Node
 from closure_probe.version import __version__ as __version__
 
@@ -35,14 +38,17 @@ __all__ = [
     "FormatError",
     "Guard",
     "Node",
+    "Plan",
     "Prediction",
     "Report",
     "Trace",
+    "TracedTrial",
     "UnpicklableCaptureError",
     "explain",
     "guard",
     "install",
     "measure",
+    "plan_search",
     "portable",
     "predict_memory",
     "probe",

@@ -35,6 +35,7 @@ def blocks(page, language):
 def with_marks(page):
     needs_models = "transformers" in "".join(blocks(page, "python"))
     marks = [pytest.mark.integration, pytest.mark.slow] if needs_models else []
+    marks = [pytest.mark.slow] if page.name == "planning.md" else marks
     return pytest.param(page, marks=marks, id=page.name)
 
 

@@ -10,6 +10,7 @@ from closure_probe.compat import other_pools
 from closure_probe.report import Report
 from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size
+from closure_probe.step.trials import TracedTrial
 from closure_probe.submission import notices
 from closure_probe.submission.session import SESSION, Watch
 
@@ -20,11 +21,13 @@ class Guard:
     def __init__(self, settings: Settings) -> None:
         self.reports: list[Report] = []
         """One for each submission, in order, those inside inner guards included."""
+        self.trials: list[TracedTrial] = []
+        """Under `trace_memory=True`, each trial of the runs that have ended, with its peak."""
         self._settings = settings
         self._entries: list[contextlib.AbstractContextManager[None]] = []
 
     def __enter__(self) -> Guard:
-        watch = Watch(self._settings, self.reports.append)
+        watch = Watch(self._settings, self.reports.append, trials=self.trials)
         entry = contextlib.nullcontext() if is_off() else self._watching(watch)
         entry.__enter__()
         self._entries.append(entry)

@@ -13,7 +13,7 @@ from closure_probe.version import __version__
 
 _EPILOG = """exit codes:
   0  done, and within any budget that was given
-  1  over a budget, or unpicklable
+  1  over a budget, unpicklable, or a config that does not fit
   2  bad usage, or a file that cannot be read
 `run` exits as the program does, unless it is a --dry-run."""
 
@@ -27,12 +27,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             options.budget = settings.budget_from_environment()
     except ValueError as error:
         parser.error(str(error))
-    if options.command == "run":
+    if options.command in ("run", "plan"):
         options.program = (options.module or []) + options.program
         if options.program[:1] == ["--"]:
             del options.program[0]
         if not options.program:
-            parser.error("run needs a script, or -m and a module")
+            parser.error(f"{options.command} needs a script, or -m and a module")
         if options.stored_budget is not None and not options.dry_run:
             parser.error("run takes --stored-budget only with --dry-run")
     if options.output and options.format is None:
@@ -84,23 +84,17 @@ def _parser() -> argparse.ArgumentParser:
     memory.add_argument("--share", action="store_true", help="also share what Ray stores by itself")
     run.add_argument("--trace-memory", action="store_true", help="explain out-of-memory in trials")
     run.add_argument(
-        "--repair", action="store_true", help="rebuild, or leave behind, what cannot travel"
-    )
-    run.add_argument(
-        "--leave", action="append", default=[], metavar="PATTERN", help="leave these paths behind"
-    )
-    run.add_argument(
         "--dry-run", action="store_true", help="report the first submission, and start nothing"
     )
-    run.add_argument(
-        "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
-    )
-    run.add_argument(
-        "program",
-        nargs=argparse.REMAINDER,
-        metavar="script.py ARG...",
-        help="a script and its arguments",
-    )
+    _add_program(run)
+
+    summary = "plan the memory of a program's first search, and run no trial"
+    plan = commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
+    plan.add_argument("--memory", type=_size, required=True, metavar="SIZE", help="such as 16GiB")
+    plan.add_argument("--time-limit", type=float, default=60, metavar="SECONDS", help="for one run")
+    plan.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write the page there")
+    plan.set_defaults(budget=None, stored_budget=None, format="html")
+    _add_program(plan)
 
     measure = command("measure", "measure an object in a module or a file")
     measure.add_argument(
@@ -118,3 +112,21 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("older", type=Path)
     diff.add_argument("file", type=Path, metavar="newer")
     return parser
+
+
+def _add_program(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--repair", action="store_true", help="rebuild, or leave behind, what cannot travel"
+    )
+    command.add_argument(
+        "--leave", action="append", default=[], metavar="PATTERN", help="leave these paths behind"
+    )
+    command.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
+    )
+    command.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="script.py ARG...",
+        help="a script and its arguments",
+    )

@@ -34,7 +34,7 @@ def complain(message: str) -> int:
 
 def inspect(options: argparse.Namespace) -> int:
     """Run `measure`, `explain`, `show` or `diff`: write one report, and return the exit code."""
-    output = _checked_output(options.output, *_inputs(options))
+    output = checked_output(options.output, *_inputs(options))
     report = _report(options)
     if options.budget is not None:
         report = dataclasses.replace(report, budget_bytes=options.budget)
@@ -70,7 +70,7 @@ def _report(options: argparse.Namespace) -> Report:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        output = _checked_output(options.output, Path(options.program[0]))
+        output = checked_output(options.output, Path(options.program[0]))
         start = programs.starter(options.program, is_module=options.module is not None)
         guard = guards.install(
             options.budget,
@@ -119,7 +119,7 @@ def _write_all(reports: list[Report], form: str, output: Path | None, pid: int) 
         _write(report, form, output if number == 1 else numbered, sys.stderr)
 
 
-def _checked_output(output: Path | None, *inputs: Path) -> Path | None:
+def checked_output(output: Path | None, *inputs: Path) -> Path | None:
     """The path for `-o`, checked before the work and not after it.
 
     It is absolute, since the program may change directory meanwhile.

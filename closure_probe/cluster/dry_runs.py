@@ -1,17 +1,20 @@
-"""Run a program up to its first submission, with no cluster behind it."""
+"""Run a program up to its first submission, or up to its first search."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from closure_probe.cluster import hooks
 from closure_probe.cluster.detours import intercepted
 from closure_probe.cluster.imports import on_import
 from closure_probe.measuring.stored import UNSTORED
 from closure_probe.report import Report
+from closure_probe.settings import Settings
 from closure_probe.submission.session import Watch
+
+T = TypeVar("T")
 
 
 class _Submitted(BaseException):
@@ -33,6 +36,22 @@ def first_report(program: Callable[[], object]) -> Report | None:
         with contextlib.suppress(_Submitted):
             program()
     return reports[0] if reports else None
+
+
+def at_first_search(
+    program: Callable[[], object], settings: Settings, act: Callable[[Any, dict[str, Any]], T]
+) -> T | None:
+    """Call `act` in place of the program's first `tune.run`, and end the program there."""
+    results: list[T] = []
+
+    def stop(trainable: Any, options: dict[str, Any]) -> None:
+        results.append(act(trainable, options))
+        raise _Submitted
+
+    watch = Watch(settings, lambda _: None, on_search=stop)
+    with hooks.watched(watch), contextlib.suppress(_Submitted):
+        program()
+    return results[0] if results else None
 
 
 def _disarm(stack: contextlib.ExitStack) -> None:

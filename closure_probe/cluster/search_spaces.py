@@ -43,7 +43,7 @@ class Rewriter(NamedTuple):
             return value
         if _is_domain(value):
             return self._domain(value, path)
-        if _has_search(value) or _is_section(value):
+        if has_search(value) or _is_section(value):
             return self.section(value, path)
         return self.for_value(path, value)
 
@@ -77,14 +77,14 @@ def _is_domain(value: object) -> bool:
     return is_a(value, "ray.tune.search.sample.Domain")
 
 
-def _has_search(value: Any) -> bool:
+def has_search(value: Any) -> bool:
     """Whether a container has something inside that Tune is to choose."""
     if not isinstance(value, dict) and type(value) not in _SECTIONS:
         return _is_domain(value)
     if isinstance(value, dict) and "grid_search" in value:
         return True
     items = value.values() if isinstance(value, dict) else value
-    return not set(map(type, items)) <= {*_PLAIN, str} and any(map(_has_search, items))
+    return not set(map(type, items)) <= {*_PLAIN, str} and any(map(has_search, items))
 
 
 def _is_section(value: Any) -> bool:

@@ -44,7 +44,7 @@ def prepared(
     if isinstance(decision, Submit) and not refinements:
         yield trainable
         return
-    real = functools.reduce(lambda cls, refine: refine(cls), refinements, _as_class(trainable))
+    real = functools.reduce(lambda cls, refine: refine(cls), refinements, as_class(trainable))
     unpacked = ray_tune.named_like(real, trainable) if refinements else trainable
     if isinstance(decision, Submit):
         yield unpacked
@@ -88,7 +88,7 @@ def _archive(payload: Payload) -> None:
             payload.archive()
 
 
-def _as_class(trainable: Any) -> type:
+def as_class(trainable: Any) -> type:
     """The class that Tune would make of `trainable`."""
     from ray.tune.trainable import wrap_function
 

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any
 
 from closure_probe.capture.sizing.counter import pickled_size
-from closure_probe.cluster import configs, parameters, search_spaces, trainables
+from closure_probe.cluster import configs, parameters, search_spaces, trainables, trial_traces
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.tune_runs import Run, decide_on, is_trainable, looked_up
@@ -20,21 +20,29 @@ from closure_probe.submission.decision import Decision, Enclose, Pack, Submit, d
 from closure_probe.submission.session import SESSION
 
 TUNE = EntryPoint(
-    "Tune", "ray.tune", [ray_core.CONNECTION], [ray_tune.PACKING, ray_tune.PARAMETERS]
+    "Tune",
+    "ray.tune",
+    [ray_core.CONNECTION],
+    [ray_tune.PACKING, ray_tune.PARAMETERS, ray_tune.IDLE_SESSION],
 )
 
 
 @TUNE.intercepts("ray.tune.tune:run")
 def _run(run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any:
     """Decide on each trainable of a run. `Tuner.fit` and `run_experiments` end here too."""
+    for watch in SESSION.own_watches():
+        if watch.on_search:
+            watch.on_search(run_or_experiment, options)
     is_list = isinstance(run_or_experiment, list)
     with notices.kept_in_notebook(), contextlib.ExitStack() as until_done:
         experiments = run_or_experiment if is_list else [run_or_experiment]
         this_run = Run(options, until_done, len(experiments))
         prepared = [this_run.prepare(each) for each in experiments]
+        if this_run.is_traced:
+            until_done.enter_context(trial_traces.collected(options))
         analysis = run(prepared if is_list else prepared[0], *args, **options)
-    if this_run.moved:
-        this_run.moved.put_back(analysis.trials)
+        if this_run.moved:
+            this_run.moved.put_back(analysis.trials)
     return analysis
 
 

@@ -10,7 +10,7 @@ from closure_probe.cluster import following, parameters, trainables
 from closure_probe.cluster.configs import MovedValues, may_move_values
 from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
-from closure_probe.compat import ray_tune
+from closure_probe.compat import ray_archive, ray_tune
 from closure_probe.routes import TRAINABLE
 from closure_probe.submission.decision import Decision, Submit, decide
 from closure_probe.submission.session import SESSION
@@ -28,6 +28,7 @@ class Run:
         self._can_pack = not ray_tune.PACKING.why_lost()
         # Tune knows a trainable by its name, so two experiments could not get different values.
         self._is_alone = count == 1
+        self.is_traced = False
         self.moved = MovedValues(until_done)
 
     def prepare(self, given: Any) -> Any:
@@ -50,6 +51,7 @@ class Run:
         is_done = is_stand_in(trainable) and (original is trainable or not configured)
         if is_done or not self._can_pack:
             original, decision = trainable, Submit()
+        self.is_traced |= decision.settings.trace_memory and not ray_archive.OFFLOADING.why_lost()
         resources = options.get("resources_per_trial")
         submitted = self._until_done.enter_context(
             trainables.prepared(

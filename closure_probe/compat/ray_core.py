@@ -32,6 +32,7 @@ SIZE_LIMIT = Feature(
 )
 NAMES = (CONNECTION, *UNPINNED_REFS.names, *SIZE_LIMIT.names)
 
+_OUR_TASKS = ("closure_probe.compat.", "closure_probe.cluster.planning")
 _DEFAULT_SIZE_LIMIT = 10**8
 
 _is_dry = contextvars.ContextVar("is_dry", default=False)
@@ -140,4 +141,4 @@ def is_installed() -> bool:
 def is_rays_own(code: Any) -> bool:
     """Whether a function or class is Ray's, or one of ours, and so not for the user to shrink."""
     module = str(getattr(code, "__module__", ""))
-    return module.partition(".")[0] == "ray" or module.startswith("closure_probe.compat.")
+    return module.partition(".")[0] == "ray" or module.startswith(_OUR_TASKS)

@@ -41,7 +41,10 @@ PACKING = Feature(
         "ray.experimental.internal_kv:_internal_kv_put",
     ),
 )
-NAMES = (TUNER_VALIDATION, TUNER_FIT, *PARAMETERS.names, *PACKING.names)
+IDLE_SESSION = Feature(
+    "give a trainable its context while it plans", ("ray.train._internal.session:_session",)
+)
+NAMES = (TUNER_VALIDATION, TUNER_FIT, *IDLE_SESSION.names, *PARAMETERS.names, *PACKING.names)
 
 _WRAPPER_MODULES = ("ray.tune.trainable.util", "ray.tune.trainable.function_trainable")
 _PICKLED_REF_BYTES = 200
@@ -198,3 +201,21 @@ def is_plain_function_class(cls: type) -> bool:
 def working_methods(cls: type) -> tuple[str, ...]:
     """The methods in which a trainable class runs the user's code, in the order of their calls."""
     return (RUN_FUNCTION,) if hasattr(cls, RUN_FUNCTION) else ("setup", "step")
+
+
+@contextlib.contextmanager
+def idle_session(folder: str) -> Iterator[None]:
+    """Let a trainable ask for its context outside a trial, and have `tune.report` do nothing."""
+    if not IDLE_SESSION.works():
+        yield  # Tune then warns at each such call, and does nothing
+        return
+    module = sys.modules["ray.train._internal.session"]
+    names = dict.fromkeys(("experiment_name", "trial_name", "trial_id", "run_id"), "plan")
+    unset = dict.fromkeys(("loaded_checkpoint", "world_rank", "trial_resources", "storage"))
+    idle = types.SimpleNamespace(**names, **unset, trial_dir=folder, metadata={})
+    idle.report = lambda *args, **kwargs: None
+    vars(module)["_session"] = idle
+    try:
+        yield
+    finally:
+        vars(module)["_session"] = None

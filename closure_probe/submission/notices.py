@@ -62,19 +62,19 @@ def log_repairs(report: Report, differences: list[str]) -> None:
     said = [f"{verb} {enumerated(found, _NAMED_REPAIRS)}" for verb, found in done if found]
     if said or differences:
         what = "; and ".join(said) or "changes nothing"
-        _log(" ".join([f"For {report.name}, closure_probe {what}.", *differences]))
+        log(" ".join([f"For {report.name}, closure_probe {what}.", *differences]))
 
 
 def log_finding(report: Report, code: str) -> None:
     """Log the first finding that has `code`, if there is one."""
     if first := next((each for each in report.findings if each.code == code), None):
-        _log(f"closure_probe, on {first.path} in {report.name}: {first.message} {first.fix}")
+        log(f"closure_probe, on {first.path} in {report.name}: {first.message} {first.fix}")
 
 
 def log_unloadable(report: Report) -> None:
     if found := report.paths_with("unloadable"):
         first = next(finding for finding in report.findings if finding.code == "unloadable")
-        _log(f"closure_probe expects workers to fail at loading {listed(found)}. {first.fix}")
+        log(f"closure_probe expects workers to fail at loading {listed(found)}. {first.fix}")
 
 
 def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) -> None:
@@ -88,7 +88,7 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
     shared = f" Workers on a node {sharing(report, moved)}" if is_shared else ""
     staged = f" {format_size(from_gpus)} came from GPUs, through a copy in this process's memory"
     grown = f", and takes {format_size(on_gpu)} on each worker's GPU" * (on_gpu > from_gpus)
-    _log(
+    log(
         f"closure_probe moved {what} to the object store, where it takes "
         f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}."
         f"{shared}{staged + grown + '.' if from_gpus else ''}{_offer(report)}"
@@ -98,7 +98,7 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
 def log_left_to_ray(report: Report) -> None:
     culprits = [node.path for node in report.culprits]
     mostly = f", most of it at {listed(culprits)}" if culprits else ""
-    _log(
+    log(
         f"closure_probe left {report.name} to Ray, which keeps a {report.subject} in the object "
         f"store itself. It takes {format_size(report.total_bytes)}{mostly}.{_offer(report)}"
     )
@@ -106,7 +106,7 @@ def log_left_to_ray(report: Report) -> None:
 
 def log_shared(report: Report) -> None:
     what = f"a parameter of {report.name}" if report.subject == "parameter" else report.name
-    _log(
+    log(
         f"closure_probe packed {what}, which takes {format_size(report.total_bytes)} in the object "
         f"store. Workers on a node {sharing(report, report.culprits)}"
     )
@@ -114,11 +114,11 @@ def log_shared(report: Report) -> None:
 
 def log_share_offer(report: Report) -> None:
     if offer := _offer(report):
-        _log(f"closure_probe, on {report.name}:{offer}")
+        log(f"closure_probe, on {report.name}:{offer}")
 
 
 def log_nothing_seen(started: str) -> None:
-    _log(
+    log(
         f"closure_probe's guard saw nothing submitted to Ray, but the program started {started}. "
         "To measure and repair what goes there, wrap it in closure_probe.portable()."
     )
@@ -147,10 +147,10 @@ def kept_in_notebook() -> Iterator[None]:
         lines = _said.get() or []
         _said.reset(token)
         for line in lines:
-            _log(line)
+            log(line)
 
 
-def _log(line: str) -> None:
+def log(line: str) -> None:
     logger.warning("%s", printable(line))
     if (lines := _said.get()) is not None:
         lines.append(line)

@@ -31,6 +31,10 @@ class Watch:
     listener: Listener
     thread: int = field(default_factory=threading.get_ident)
     tried: set[str] = field(default_factory=set)
+    trials: list[Any] = field(default_factory=list)
+    """It gets each traced trial."""
+    on_search: Callable[[Any, dict[str, Any]], None] | None = None
+    """Is called with the first argument and the keywords of each `tune.run`, before that starts."""
 
 
 class Terms(NamedTuple):
@@ -99,14 +103,17 @@ class Session:
             if not self.hook_users:
                 self.hooks.close()
 
+    def own_watches(self) -> list[Watch]:
+        """A thread that has opened a guard ignores the guards of other threads."""
+        everyones = self.watches.copy()
+        return [each for each in everyones if each.thread == threading.get_ident()] or everyones
+
     def terms_for(self, code: Any) -> Terms | None:
         """The settings and listeners for `code`, or None if nobody is interested in it.
 
-        The settings are those of the code's own probe, or else of the innermost guard. A thread
-        that has opened a guard ignores the guards of other threads.
+        The settings are those of the code's own probe, or else of the innermost guard.
         """
-        everyones = self.watches.copy()
-        watches = [w for w in everyones if w.thread == threading.get_ident()] or everyones
+        watches = self.own_watches()
         guard = next((watch for watch in reversed(watches) if watch.settings), None)
         settings, tried = marks.settings_of(code), set[str]()
         if guard and not settings:

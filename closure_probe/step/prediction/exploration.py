@@ -114,8 +114,8 @@ class Explorer:
             for point in points if refused.keys().isdisjoint(points) else ():
                 try:
                     self._sample(point)
-                except _REFUSALS as error:
-                    if out_of_memory.is_out_of_memory(error):
+                except Exception as error:
+                    if not is_refusal(error):
                         raise
                     refused[point] = error
                     break
@@ -163,6 +163,11 @@ class Explorer:
     ) -> Explored:
         measured = {point: self._run(point) for point in sorted(self.samples)}
         return Explored(Fit(runs), runs, measured, doubt, is_confirmed)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether `error` may only mean that the model does not take that size."""
+    return isinstance(error, _REFUSALS) and not out_of_memory.is_out_of_memory(error)
 
 
 def _miss(predicted: Run, real: Run) -> str:

@@ -29,7 +29,7 @@ _WORTH_COLLECTING_BYTES = 2**26
 
 
 class SampleRun:
-    def __init__(self, make_step: Callable[[Any], Callable[[], object]], size: Any) -> None:
+    def __init__(self, make_step: Callable[[Any], Any], size: Any) -> None:
         self.log = AllocationLog(keeps_history=True)
         self.second_error = ""
         """What the second call raised, for a step that can be called only once."""
@@ -46,7 +46,7 @@ class SampleRun:
             if not callable(step):
                 kind = type(step).__name__
                 raise TypeError(f"make_step must return the step to run, not a {kind}.")
-            with _without_cudnn_search():
+            with without_cudnn_search():
                 with recorded(first := AllocationLog(), file_of(step)):
                     self._built = self._positions()
                     step()
@@ -108,7 +108,7 @@ def _standing_allocation(tensor: Any, size: int, role: str) -> Allocation:
 
 
 @contextlib.contextmanager
-def _without_cudnn_search() -> Iterator[None]:
+def without_cudnn_search() -> Iterator[None]:
     """Turn `cudnn.benchmark` off: it tries plans in a workspace as large as the GPU allows."""
     cudnn = sys.modules["torch"].backends.cudnn
     before, cudnn.benchmark = cudnn.benchmark, False

@@ -1,0 +1,147 @@
+"""Read the keys of a Tune `param_space`, and make a config from a value for each."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import numbers
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from closure_probe.cluster.search_spaces import has_search
+from closure_probe.compat import ray_tune
+from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.step.prediction.search.keys import Key, Values
+
+_DRAWS, _MOST_DRAWN_OPTIONS = 400, 20
+
+
+class Space:
+    """A `param_space` and its keys. A `sample_from` that follows from other keys is no key."""
+
+    def __init__(self, param_space: dict[str, Any]) -> None:
+        self._space, self.keys = param_space, list[Key]()
+        self._derived: dict[tuple[Any, ...], Any] = {}
+        samplers = {}
+        with _seeded():
+            for path, domain in _domains(param_space, ()):
+                if ray_tune.stays_on_driver(domain):
+                    samplers[path] = domain.func
+                else:
+                    self.keys.append(_key(path, domain))
+            for path, function in samplers.items():
+                self._add_sampler(path, function)
+
+    @property
+    def varying(self) -> list[Key]:
+        return [key for key in self.keys if len(key.values) > 1]
+
+    def config(self, values: Values) -> dict[str, Any]:
+        """The config with those values, and with its highest for any other key."""
+        given = {key.path: key.actual(values.get(key.name, key.high)) for key in self.keys}
+        for path, function in self._derived.items():
+            given[path] = _call(function, _Spec(_filled(self._space, (), given)))
+        config: dict[str, Any] = _filled(self._space, (), given)
+        return config
+
+    def _add_sampler(self, path: tuple[Any, ...], function: Any) -> None:
+        spec = _Spec(self.config({}))
+        try:
+            draws = [_call(function, spec)]
+            draws += (_call(function, spec) for _ in range(_DRAWS * _is_plain(draws[0])))
+        except Exception as error:
+            raise _unbounded(path, f"it raised {describe_error(error)}") from error
+        options = list({repr(each): each for each in draws}.values())
+        if len(options) == 1:
+            self._derived[path] = function
+        elif all(type(each) is float or isinstance(each, np.floating) for each in draws):
+            self.keys.append(Key(path, "real", (min(draws), max(draws)), tuple(draws)))
+        elif spec.was_read or len(options) > _MOST_DRAWN_OPTIONS:
+            raise _unbounded(path, "it is random, and reads other keys or has many values")
+        else:
+            self.keys.append(Key.among(path, options))
+
+
+def _domains(section: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if type(section) in (list, tuple) or (isinstance(section, dict) and not _is_grid(section)):
+        items = section.items() if isinstance(section, dict) else enumerate(section)
+        for step, value in items if has_search(section) else ():
+            yield from _domains(value, (*path, step))
+    elif has_search(section):
+        yield path, section
+
+
+def _filled(section: Any, path: tuple[Any, ...], given: dict[tuple[Any, ...], Any]) -> Any:
+    if path in given or not has_search(section):
+        return given.get(path, section)
+    if isinstance(section, dict):
+        return {step: _filled(each, (*path, step), given) for step, each in section.items()}
+    if type(section) in (list, tuple):
+        return type(section)(_filled(each, (*path, n), given) for n, each in enumerate(section))
+    return section
+
+
+def _key(path: tuple[Any, ...], domain: Any) -> Key:
+    if _is_grid(domain) or ray_tune.is_choice(domain):
+        options = list(domain["grid_search"] if _is_grid(domain) else domain.categories)
+        if not options or has_search(options):
+            raise _unbounded(path, "it has no options, or one that is itself a search")
+        return Key.among(path, options)
+    draws = [domain.sample() for _ in range(_DRAWS)]
+    is_whole = isinstance(draws[0], numbers.Integral)
+    ends = [min(draws), max(draws)]
+    if math.isfinite(domain.lower) and math.isfinite(domain.upper):  # `randn` has no bounds
+        is_exclusive = is_whole and not hasattr(domain.get_sampler(), "q")
+        ends = [domain.lower, domain.upper - is_exclusive]
+    cast = int if is_whole else float
+    kind: Any = "whole" if is_whole and ends[0] > 0 else "real"
+    return Key(path, kind, tuple(dict.fromkeys(map(cast, ends))), tuple(map(cast, draws)))
+
+
+def _is_grid(value: object) -> bool:
+    return isinstance(value, dict) and "grid_search" in value
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, numbers.Number | str | tuple | list | type(None))
+
+
+def _call(function: Any, spec: _Spec) -> Any:
+    return function(spec) if inspect.signature(function).parameters else function()
+
+
+class _Spec(dict[str, Any]):
+    """What a `sample_from` gets. Tune lets it write `spec.config.width` or `config["width"]`."""
+
+    was_read = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.was_read = True
+        value = self if name == "config" and name not in self else super().__getitem__(name)
+        return _Spec(value) if type(value) is dict else value
+
+    __getattr__ = __getitem__
+
+
+def _unbounded(path: tuple[Any, ...], reason: str) -> ClosureProbeError:
+    return ClosureProbeError(
+        f"The values of {'/'.join(map(str, path))} cannot be bounded, because {reason}. For the "
+        "plan, put a tune.choice or tune.randint in place of any sample_from or nested search."
+    )
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """Draw the same each time, and leave the program's own random numbers as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)

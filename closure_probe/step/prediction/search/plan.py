@@ -1,0 +1,172 @@
+"""`Plan`, which `plan_search` returns: the need of any config, and what follows from it."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+import random
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from closure_probe.display import printable
+from closure_probe.report import html, plan_html, trace_text
+from closure_probe.report.text import advice_lines
+from closure_probe.sizes import Size, format_size, parse_size
+from closure_probe.step import packing
+from closure_probe.step.prediction.search.fitted import Fitted
+from closure_probe.step.prediction.search.keys import Key, Values
+from closure_probe.tree import Finding
+from closure_probe.usage import Usage
+
+_MOST_CONFIGS, _MOST_CELLS = 500, 8
+
+
+class Plan:
+    """Needs count torch's tensors alone, as a `Prediction` does.
+
+    Where `memory` is optional, it defaults to the size of the GPU that the plan was made on.
+    """
+
+    def __init__(self, keys: Sequence[Key], fitted: Fitted) -> None:
+        self._fitted = fitted
+        self._keys = [key for key in keys if key.name in (*fitted.axes, *fitted.knots)]
+        self.keys = tuple(key.name for key in self._keys)
+        """The keys that change the need. A nested one is written as "model/depth"."""
+        self.device, self.doubt, self.reliable = fitted.device, fitted.doubt, not fitted.doubt
+        self.findings = fitted.findings
+        """The remedies for the largest config."""
+
+    def total_bytes(self, config: Mapping[str, Any]) -> int:
+        """The peak of steady training for one config. Only its `keys` are read."""
+        if not isinstance(config, Mapping):
+            raise TypeError(f"config must be a dict, not {type(config).__name__}.")
+        return self._fitted.bytes_at({key.name: key.value_in(config) for key in self._keys})
+
+    def fits(self, config: Mapping[str, Any], memory: Size) -> bool:
+        return self.total_bytes(config) <= parse_size(memory)
+
+    @property
+    def largest_bytes(self) -> int:
+        return self._fitted.bytes_at(self._corners[-1])
+
+    def share_that_fits(self, memory: Size) -> float:
+        """The share of the configs that fit. Of ranges, or of over 500, a sample is counted."""
+        return bisect.bisect(self._needs, parse_size(memory)) / len(self._needs)
+
+    def trials_per_gpu(self, memory: Size) -> int:
+        """How many trials of the largest config share a card, with a reserve for each process."""
+        return packing.trials_per_gpu(self.largest_bytes, parse_size(memory))
+
+    def to_text(self, memory: Size | None = None) -> str:
+        lines = [textwrap.fill(printable(each), 100) for each in self._sentences(memory)]
+        if advice := advice_lines(self._findings(), None):
+            lines += "", plan_html.REMEDIES, *advice
+        return "\n".join(lines)
+
+    def to_html(self, memory: Size | None = None) -> str:
+        """One page, which draws the need over the two keys that matter most."""
+        drawn = sorted(self._keys, key=self._spread, reverse=True)[:2]
+        ticks = [[(key.spelled(value), value) for value in _spaced(key)] for key in drawn]
+        needs = {
+            tuple(label for label, _ in cell): self._need_with(
+                self._corners[-1], {key.name: v for key, (_, v) in zip(drawn, cell, strict=True)}
+            )
+            for cell in itertools.product(*ticks)
+        }
+        grid = plan_html.Grid([key.name for key in drawn], needs, self._card(memory))
+        return plan_html.page([*self._sentences(memory)], grid, self._findings())
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def __repr__(self) -> str:
+        return f"<Plan: up to {format_size(self.largest_bytes)} on {self.device}>"
+
+    def _repr_html_(self) -> str:
+        return html.embedded(self.to_html())
+
+    def _sentences(self, memory: Size | None) -> Iterator[str]:
+        smallest, largest = self._corners[0], self._corners[-1]
+        least, most = (format_size(self._need_with(each, {})) for each in (smallest, largest))
+        if self._keys:
+            yield f"This search needs from {least} to {most} on {self.device}."
+            yield f"The smallest config has {self._spelled(smallest)}."
+            yield f"The largest has {self._spelled(largest)}. No other key changes the need."
+        else:
+            yield f"Each trial needs {most} on {self.device}. No key of the search changes that."
+        if self.doubt:
+            yield f"This is not reliable: {self.doubt}."
+        if (card := self._card(memory)) is None:
+            yield 'To see what fits a card, call .to_text("16GiB").'
+            return
+        if self.largest_bytes <= card:
+            yield f"Every config fits in {format_size(card)}."
+        else:
+            share = min(self.share_that_fits(card), 0.99)
+            yield f"{share:.0%} of the configs fit in {format_size(card)}."
+            for key in self._keys if self._need_with(smallest, {}) <= card else ():
+                at_most, at_least = (self._limit(key, each, card) for each in (largest, smallest))
+                yield (
+                    f"  {key.name}: {at_least} with the others at their smallest, {at_most} with "
+                    "them at their largest."
+                )
+        yield packing.advice(self.largest_bytes, card)
+
+    def _limit(self, key: Key, others: Values, card: int) -> str:
+        """The values of `key` that fit, while the other keys are as in `others`."""
+
+        def need(value: Any) -> int:
+            return self._need_with(others, {key.name: value})
+
+        if key.kind == "whole" and need(key.low) < need(key.high):
+            count = bisect.bisect(values := range(key.low, key.high + 1), card, key=need)
+            return (
+                "any"
+                if count == len(values)
+                else f"up to {values[count - 1]:,}"
+                if count
+                else "none"
+            )
+        fitting = [key.spelled(value) for value in key.values if need(value) <= card]
+        return "any" if len(fitting) == len(key.values) else " or ".join(fitting) or "none"
+
+    @functools.cached_property
+    def _corners(self) -> list[Values]:
+        """The configs in which each key is at one of its ends or options, by rising need."""
+        choices = (key.values if key.kind == "other" else (key.low, key.high) for key in self._keys)
+        configs = (dict(zip(self.keys, each, strict=True)) for each in itertools.product(*choices))
+        return sorted(configs, key=self._fitted.bytes_at)
+
+    @functools.cached_property
+    def _needs(self) -> list[int]:
+        pools, draw = [key.draws or key.values for key in self._keys], random.Random(0).choice
+        configs: Any = itertools.product(*pools)
+        if math.prod(map(len, pools)) > _MOST_CONFIGS:
+            configs = (map(draw, pools) for _ in range(_MOST_CONFIGS))
+        return sorted(self._need_with({}, dict(zip(self.keys, c, strict=True))) for c in configs)
+
+    def _need_with(self, values: Values, changes: Values) -> int:
+        return self._fitted.bytes_at(values | changes)
+
+    def _spread(self, key: Key) -> int:
+        needs = [self._need_with(self._corners[-1], {key.name: each}) for each in _spaced(key)]
+        return max(needs) - min(needs)
+
+    def _spelled(self, values: Values) -> str:
+        return ", ".join(f"{key.name} {key.spelled(values[key.name])}" for key in self._keys)
+
+    def _card(self, memory: Size | None) -> int | None:
+        return self._fitted.card_bytes if memory is None else parse_size(memory)
+
+    def _findings(self) -> list[Finding]:
+        return trace_text.findings(Usage((), self.findings))
+
+
+def _spaced(key: Key) -> list[Any]:
+    """A few of a key's values, from one end to the other."""
+    values = sorted({*key.values, *key.draws})
+    count = min(len(values), _MOST_CELLS)
+    return [values[n * (len(values) - 1) // max(count - 1, 1)] for n in range(count)]

@@ -1,0 +1,213 @@
+"""`plan_search`, `closure-probe plan`, and the peak that each traced trial leaves."""
+
+import pickle
+import random
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import MIB, numbers
+from ray import tune
+from torch import nn
+
+import closure_probe as cp
+from closure_probe.cluster.search_keys import Space
+
+SPACE = {
+    "model": {"width": tune.choice([64, 512]), "depth": tune.randint(1, 6)},
+    "batch": tune.grid_search([32, 2048]),
+    "optimizer": tune.choice([torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW]),
+    "rate": tune.loguniform(1e-4, 1e-1),
+    "seed": tune.randint(0, 100),
+}
+
+
+def trainable(steps, device="cpu"):
+    def train(config):
+        width, depth = config["model"]["width"], config["model"]["depth"]
+        hidden = (m for _ in range(depth) for m in (nn.Linear(width, width), nn.ReLU()))
+        model = nn.Sequential(nn.Linear(16, width), *hidden).to(device)
+        optimizer = config["optimizer"](model.parameters(), config["rate"], foreach=False)
+        for _ in range(steps):
+            model(torch.rand(config["batch"], 16).to(device)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if steps > 2:
+                tune.report({"folder": tune.get_context().get_trial_dir()})
+
+    return train
+
+
+def config_of(width, depth, batch, optimizer):
+    model = {"width": width, "depth": depth}
+    return {"model": model, "batch": batch, "optimizer": optimizer, "rate": 0.1}
+
+
+def true_bytes(config, device="cpu"):
+    with cp.trace_memory() as trace:
+        trainable(2, device)(config)
+    return trace.peak_bytes
+
+
+@pytest.fixture(scope="module")
+def plan(cluster):
+    return cp.plan_search(trainable(10**9), SPACE)
+
+
+@pytest.mark.recent_tune
+def test_it_finds_the_keys_that_matter_and_is_right(plan):
+    assert (plan.keys, plan.doubt) == (("model/width", "model/depth", "batch", "optimizer"), "")
+    for values in (64, 1, 32, torch.optim.SGD), (512, 3, 2048, torch.optim.AdamW):
+        config = config_of(*values)
+        assert plan.total_bytes(config) == pytest.approx(true_bytes(config), rel=0.05)
+    assert pickle.loads(pickle.dumps(plan)).total_bytes(config) == plan.total_bytes(config)
+
+
+@pytest.mark.recent_tune
+def test_the_plan_reads_as_an_answer(plan):
+    text = " ".join(plan.to_text("30MiB").split())
+    assert "The largest has model/width 512, model/depth 5, batch 2,048, optimizer Adam" in text
+    assert 0.5 < plan.share_that_fits("30MiB") < 1
+    limit = int(
+        text.partition("batch: any with the others at their smallest, up to ")[2].split()[0]
+    )
+    fit = [plan.fits(config_of(512, 5, limit + n, torch.optim.Adam), "30MiB") for n in (0, 1)]
+    assert fit == [True, False]
+    assert "consider-accumulation" in text
+    assert plan.trials_per_gpu("2GiB") == 2**31 // (plan.largest_bytes + 512 * MIB) == 3
+    assert '{"gpu": 0.333}' in plan.to_text("2GiB")
+    assert "<del>" in plan.to_html("30MiB")
+    assert "<del>" not in plan.to_html()
+
+
+@pytest.mark.recent_tune
+def test_a_config_that_the_plan_cannot_read(plan):
+    with pytest.raises(KeyError, match="lacks model/width"):
+        plan.total_bytes({"batch": 3})
+    with pytest.raises(ValueError, match="SGD, Adam, AdamW"):
+        plan.total_bytes(config_of(64, 1, 32, "Lion"))
+
+
+def test_a_class_with_parameters_is_offloaded_and_repaired_and_ours_stays_as_it_is(cluster, caplog):
+    table, lock, net = numbers(2), threading.Lock(), nn.Linear(8, 8)
+
+    class Learner(tune.Trainable):
+        def setup(self, config, scale):
+            self.optimizer, self.rows = torch.optim.SGD(net.parameters(), 1), config["rows"] * scale
+
+        def step(self):
+            with lock:
+                net(torch.ones(self.rows, 8) * table[1]).sum().backward()
+            self.optimizer.step()
+            return {}
+
+    before, learner = net.weight.clone(), tune.with_parameters(Learner, scale=100)
+    with cp.guard("1MB", repair=True):
+        plan = cp.plan_search(learner, {"rows": tune.choice([100, 1000])})
+    assert plan.total_bytes({"rows": 1000}) == pytest.approx(2 * 100_000 * 32, rel=0.01)
+    assert net.weight.equal(before)
+    assert all(words in caplog.text for words in ("moved", "rebuilds", "is planning: run 1"))
+
+
+@pytest.mark.parametrize(
+    ("train", "seconds", "words"),
+    [
+        (lambda config: threading.Event().wait(), 2, "twice within 2 s"),
+        pytest.param(lambda config: None, 60, "without stepping", marks=pytest.mark.slow),
+        pytest.param(lambda config: config["width"], 60, "'width'.*lack", marks=pytest.mark.slow),
+    ],
+)
+def test_a_trainable_that_cannot_be_planned(cluster, train, seconds, words):
+    with pytest.raises(cp.ClosureProbeError, match=words):
+        cp.plan_search(train, {}, time_limit=seconds)
+
+
+def test_a_sample_from_is_bounded_followed_or_refused():
+    state = np.random.get_state()[1].copy(), random.getstate()
+    space = Space(
+        {
+            "width": tune.sample_from(lambda _: 2 ** np.random.randint(2, 5)),
+            "layers": [tune.sample_from(lambda spec: spec.config.width * 4), tune.randn()],
+        }
+    )
+    assert [(key.name, key.kind) for key in space.keys] == [
+        ("layers/1", "real"),
+        ("width", "whole"),
+    ]
+    assert space.keys[1].values == (4, 8, 16)
+    assert space.config({"width": 3, "layers/1": 0.5}) == {"width": 3, "layers": [12, 0.5]}
+    assert (np.random.get_state()[1] == state[0]).all()
+    assert random.getstate() == state[1]
+    with pytest.raises(cp.ClosureProbeError, match="width cannot be bounded"):
+        Space({"width": tune.sample_from(lambda _: np.random.geometric(0.01))})
+
+
+SCRIPT = """
+import torch
+from ray import tune
+
+def train(config):
+    net = torch.nn.Linear(256, 256)
+    optimizer = torch.optim.SGD(net.parameters(), 1)
+    while True:
+        net(torch.ones(config["batch"], 256)).sum().backward()
+        optimizer.step()
+
+tune.Tuner(train, param_space={"batch": tune.grid_search([64, 4096])}).fit()
+print("the search ran")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("memory", "status"), [("2MiB", 1), ("1GiB", 0)])
+def test_the_command(running_ray, tmp_path, memory, status):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "closure_probe", "plan", "--memory", memory]
+    options = {"cwd": tmp_path, "capture_output": True, "text": True}
+    done = subprocess.run([*command, "-o", "plan.html", "train.py"], **options)
+    assert done.returncode == status, done.stderr
+    assert ("50% of the configs fit" if status else "Every config fits") in done.stdout
+    assert "the search ran" not in done.stdout + done.stderr
+    assert "batch 4,096" in (tmp_path / "plan.html").read_text()
+
+
+@pytest.mark.cuda
+def test_a_card_that_no_config_fits_can_still_plan(cluster, simulated):
+    train = trainable(10**9, "cuda")
+
+    def on_a_small_card(config):
+        sys.modules["simulation"].native().set_capacity(24 * MIB)
+        train(config)
+
+    model = {"width": tune.choice([1024, 2048]), "depth": 2}
+    space = {**SPACE, "model": model, "optimizer": torch.optim.Adam}
+    plan = cp.plan_search(on_a_small_card, space, resources_per_trial={"gpu": 1})
+    config = config_of(2048, 2, 2048, torch.optim.Adam)
+    assert plan.total_bytes(config) == pytest.approx(true_bytes(config, "cuda"), rel=0.05)
+    assert "trials share a card of 8.0 GiB" in " ".join(str(plan).split())
+
+
+@pytest.mark.recent_tune
+@pytest.mark.parametrize("is_class", [False, True])
+def test_each_traced_trial_leaves_its_peak_also_when_the_run_raises(cluster, caplog, is_class):
+    def train(config):
+        while True:
+            tune.report({"size": torch.empty(config["size"], dtype=torch.uint8).numel()})
+
+    class Stepping(tune.Trainable):
+        def step(self):
+            return {"size": torch.empty(self.config["size"], dtype=torch.uint8).numel()}
+
+        def reset_config(self, config):
+            return True
+
+    space, stop = {"size": tune.grid_search([MIB, 2 * MIB, 2**60])}, {"training_iteration": 2}
+    options = {"stop": stop, "reuse_actors": True, "max_concurrent_trials": 1, "verbose": 0}
+    with cp.guard(trace_memory=True) as guard, pytest.raises(tune.TuneError):
+        tune.run(Stepping if is_class else train, config=space, **options)
+    outcomes = {each.config["size"]: (each.peak_bytes, each.ran_out) for each in guard.trials}
+    assert outcomes == {MIB: (MIB, False), 2 * MIB: (2 * MIB, False), 2**60: (0, True)}
+    assert f"1.0 MiB to 2.0 MiB. Memory ran out in {guard.trials[2].trial_id}" in caplog.text
