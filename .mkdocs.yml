@@ -22,6 +22,7 @@ nav:
   - command-line.md
   - step-memory.md
   - fitting.md
+  - planning.md
   - gpus.md
   - api.md
   - formats.md

@@ -11,7 +11,7 @@ from harness import ROOT
 from local_ray import loopback_only
 
 BENCHMARKS = ["measuring", "shapes", "offloading", "sharing", "configs", "tasks", "explaining"]
-BENCHMARKS += ["resending", "steps", "loops", "training", "tracing"]
+BENCHMARKS += ["resending", "steps", "loops", "searches", "training", "tracing"]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
