@@ -76,9 +76,11 @@ class Forms:
 
     def broadcasts(self, operator: Any) -> bool:
         """Whether an elementwise operator's result has many times the elements of any argument."""
-        shapes = [tensor.sizes for tensor in self._arguments(operator)]
-        axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-        return math.prod(map(max, axes)) >= 4 * max(map(math.prod, shapes), default=1)
+        tensors = list(self._arguments(operator))
+        axes = itertools.zip_longest(*(reversed(each.sizes) for each in tensors), fillvalue=1)
+        # An argument that `expand` has stretched counts as what it was before.
+        own = (math.prod(itertools.compress(each.sizes, each.strides)) for each in tensors)
+        return math.prod(map(max, axes)) >= 4 * max(own, default=1)
 
     def _arguments(self, event: Any) -> Iterator[Any]:
         for argument in event.extra_fields.inputs:

@@ -189,7 +189,7 @@ class _Around(NamedTuple):
     names: tuple[str, ...]
     copies_repeats: bool
     elementwise: Any = None
-    """The operator that Python called, if it is one that may broadcast."""
+    """The innermost operator of a forward pass that may broadcast."""
 
 
 class _Reader:
@@ -227,9 +227,8 @@ class _Reader:
                     names += () if name == _WHOLE else (name,)
                     repeats = name == "aten::clone" and self._forms.repeats_elements(event)
                     maker = around.event if name in _MAKING else event
-                    called = (
-                        event if name in _ELEMENTWISE and len(names) == 1 else around.elementwise
-                    )
+                    is_forward = operator is not None and operator.sequence is None
+                    called = event if is_forward and name in _ELEMENTWISE else around.elementwise
                     inside = _Around(
                         maker, operator, names, repeats or around.copies_repeats, called
                     )

@@ -342,6 +342,16 @@ def pairwise_distances(repaired):
     cost.mean().backward()
 
 
+@case("reduced-broadcast", "torch.cdist", "(a - b).norm")
+def distances_between_expanded_points(repaired):
+    a, b = torch.rand(512, 4), torch.rand(512, 4)
+    if repaired:
+        torch.cdist(a, b)
+    else:
+        a, b = a[:, None].expand(-1, 512, -1), b.expand(512, -1, -1)
+        (a - b).norm(dim=-1)
+
+
 @case("inactive-checkpointing", "model.train()")
 def checkpointing_in_eval(repaired):
     class Net(nn.Module):
@@ -359,13 +369,14 @@ def checkpointing_in_eval(repaired):
     Net().train(repaired)(torch.ones(1024, 64)).sum().backward()
 
 
-@case("unread-variable", "`del saved`")
+@case("unread-variable", "`del saved, weights`")
 def a_loaded_checkpoint(repaired):
     model = mlp(256, 50)
-    saved = {name: each.clone() for name, each in model.state_dict().items()}
-    model.load_state_dict(saved)
+    saved = {"model": {name: each.clone() for name, each in model.state_dict().items()}}
+    weights = saved["model"]
+    model.load_state_dict(weights)
     if repaired:
-        del saved
+        del saved, weights
     model(torch.ones(256, 256)).sum().backward()
 
 

@@ -42,6 +42,8 @@ class Allocation:
     """The position from which only small views of it were seen to hold it."""
     unread_from: float = math.inf
     """The position from which only variables that are never read again were seen to hold it."""
+    unread_names: tuple[str, ...] = ()
+    """Those variables."""
 
     @property
     def place(self) -> Place:

@@ -76,15 +76,9 @@ class VariableScan:
             views[allocation].append(tensor)
             if path.root in self._unread and torch_calls.is_held_only_by_python(tensor):
                 unread.add(allocation)
+        unread = {each for each in unread if not each.unread_names}
         if total(unread) * 20 > sum(each.level for each in log.devices.values()):
-            read = (pair for pair in self._roots if pair[0] not in self._unread)
-            found = filter(
-                torch_calls.has_storage, (o for o, _ in holders.walk(read, self._is_users))
-            )
-            in_use = set(map(torch_calls.address_of, found))
-            unread = {each for each in unread if _start(each) not in in_use}
-        else:
-            unread.clear()
+            self._note_unread(unread, log)
         for allocation, seen in views.items():
             now = log.devices[allocation.event.record.device].position
             size = sum(allocation.size if each.is_nested else each.nbytes for each in seen)
@@ -93,8 +87,19 @@ class VariableScan:
             is_pinned = is_pinned and torch_calls.count_on_storage(seen[0]) <= len(seen) + 1
             allocation.viewed_bytes = size
             allocation.pinned_from = min(allocation.pinned_from, now) if is_pinned else math.inf
-            is_unread = allocation in unread
-            allocation.unread_from = min(allocation.unread_from, now if is_unread else math.inf)
+
+    def _note_unread(self, suspects: set[Allocation], log: AllocationLog) -> None:
+        """The first search found one path to each. These find all variables that lead to it."""
+
+        def reached(roots: Iterable[tuple[str, Any]]) -> set[int]:
+            found = (obj for obj, _ in holders.walk(roots, self._is_users))
+            return set(map(torch_calls.address_of, filter(torch_calls.has_storage, found)))
+
+        in_use = reached(pair for pair in self._roots if pair[0] not in self._unread)
+        by_name = {pair[0]: reached([pair]) for pair in self._roots if pair[0] in self._unread}
+        for each in (each for each in suspects if _start(each) not in in_use):
+            each.unread_from = log.devices[each.event.record.device].position
+            each.unread_names = tuple(name for name in by_name if _start(each) in by_name[name])
 
 
 def allocation_finder(allocations: Iterable[Allocation]) -> Callable[[int], Allocation | None]:

@@ -49,19 +49,19 @@ def unread_variables(snapshot: PeakSnapshot) -> Iterator[Finding]:
     for allocations in tensors.by_maker(a for a in snapshot.allocations if not a.is_the_models):
         seen = [each for each in allocations if each.holder]
         unread = [each for each in seen if each.unread_from < each.died]
-        if unread and unread[0].holder:
+        if unread and unread[0].unread_names:
             # A scan sees only the ends of a long container, which then speak for all of it.
             is_sampled = len(unread) == len(seen) >= holders.LAST_ITEMS
             since = min(each.unread_from for each in unread)
             held = dict.fromkeys(allocations if is_sampled else unread, since)
-            by_name.setdefault(unread[0].holder.root, {}).update(held)
+            by_name.setdefault(", ".join(unread[0].unread_names), {}).update(held)
     for name, held in by_name.items():
         if (saving := snapshot.saving(_freed_at(held, snapshot))) >= snapshot.bytes / 10:
             yield Finding(
                 "unread-variable",
                 main_path(held),
-                f"{name} still holds {format_size(total(held))}, and no later line reads it.",
-                f"Add `del {name}` after its last use.",
+                f"{format_size(total(held))} stay because of {name}, which no later line reads.",
+                f"Add `del {name}` after the last use.",
                 saving,
             )
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from closure_probe.compat.torch_profiler import UNFUSED_ATTENTION
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.snapshot import Life
 
@@ -29,7 +30,11 @@ def under_autocast(batch: Sequence[Allocation]) -> dict[Allocation, Life]:
         each: 1 if each.size in streams and not _PRODUCT.search(each.operator) else 1 / 2
         for each in batch
         if is_float32(each) and not _STAYS_FLOAT32.search(each.operator)
+        if UNFUSED_ATTENTION not in each.operators  # it computes in float32
     }
+    # Attention's softmax stays float32 too, and the product after it saves a copy.
+    softmaxes = (each for each in batch if each.operator == "aten::softmax" and len(each.shape) > 2)
+    factors |= dict.fromkeys(softmaxes, 3 / 2)
     source, readers = None, set[object]()
     for each in sorted((a for a in factors if not a.event.is_backward), key=lambda a: a.born):
         if source and each.operator in _PROJECTIONS:

@@ -112,7 +112,7 @@ def reduced_broadcasts(snapshot: PeakSnapshot) -> Iterator[Finding]:
     for line, chain in ((line, chain) for line, chain in chains.items() if chain):
         places, size = {each.place for each in chain}, chain[0].size
         backward = [a for a in snapshot.around if a.event.is_backward and a.place in places]
-        large = [each for each in (*chain, *backward) if each.size * 4 > size]
+        large = [each for each in (*chain, *backward) if each.size * 2 > size]
         if (saving := snapshot.saving(shrunk(large, 0))) >= snapshot.bytes / 5:
             yield broadcast_finding(path_of(line), size, saving, is_reduced=True)
 
@@ -121,10 +121,10 @@ def _until_reduced(following: Sequence[Allocation]) -> list[Allocation]:
     """A broadcast and what is made from it, up to a reduction. Empty if no reduction follows."""
     first = following[0]
     for count, each in enumerate(following):
-        name = each.operator.removeprefix("aten::")
-        if name in _REDUCTIONS and each.size * 4 <= first.size:
+        names = {name.removeprefix("aten::") for name in each.operators}
+        if not names.isdisjoint(_REDUCTIONS) and each.size * 2 <= first.size:
             return list(following[: count + 1])
-        if name in _PRODUCTS or each.place.call is not first.place.call:
+        if not names.isdisjoint(_PRODUCTS) or each.place.call is not first.place.call:
             break
     return []
 
