@@ -21,7 +21,7 @@ def plan_search(
 ) -> Plan:
     """Predict the memory of every config in a search, from short runs at a few small configs.
 
-    The trainable runs in a Ray task, until its second optimizer step. `tune.report` does nothing
+    The trainable runs in a Ray worker, until its second optimizer step. `tune.report` does nothing
     there, but its other side effects do happen. The settings of an open guard apply.
 
     Args:

@@ -1,6 +1,6 @@
-"""Make a search's plan in one Ray task, which has the resources of a trial.
+"""Make a search's plan in one Ray worker, which has the resources of a trial.
 
-The task loads the trainable anew for each sample run. It runs them on a thread, as Tune does, and
+The worker loads the trainable anew for each sample run. It runs them on a thread, as Tune does, and
 meanwhile tells the driver of each, so that the driver can show progress and end one that hangs.
 """
 
@@ -52,21 +52,25 @@ def plan(given: Any, param_space: dict[str, Any], resources: Any, time_limit: fl
         kind = type(given).__name__
         raise TypeError(f"plan_search takes a function, a Trainable class or a name, not a {kind}.")
     space, cls = Space(param_space), trainables.as_class(trainable)
-    options = _task_options(cls.default_resource_request(space.config({})) or resources)  # type: ignore[attr-defined]
+    options = _actor_options(cls.default_resource_request(space.config({})) or resources)  # type: ignore[attr-defined]
     ray_tune.auto_init()
     with contextlib.ExitStack() as stored:
         code = _ticket(trainable, cls, stored, owner=trainable)
         carried = carrier({"param_space": param_space})
         data = _ticket(carried, carrier({"space": space}), stored, owner=trainable)
-        stream = ray.remote(max_retries=0, max_calls=1, **options)(_plan_here).remote(code, data)
-        try:
-            return Plan(space.varying, _outcome(stream, time_limit, options))
-        except BaseException:
-            ray.cancel(stream, force=True)
-            raise
+        planner = ray.remote(**options)(_Planner).remote()
+        stored.callback(ray.kill, planner)
+        return Plan(space.varying, _outcome(planner.plan.remote(code, data), time_limit, options))
 
 
-def _task_options(resources: Any) -> dict[str, Any]:
+class _Planner:
+    """An actor, because a task's worker could stay alive afterwards, and keep its GPU memory."""
+
+    def plan(self, code: bytes, data: bytes) -> Iterator[str | Fitted]:
+        yield from _plan_here(code, data)
+
+
+def _actor_options(resources: Any) -> dict[str, Any]:
     if not isinstance(resources, dict | None):
         resources = {} if resources.head_bundle_is_empty else resources.bundles[0]
     asked = {"cpu": 1, **(resources or {})}
@@ -90,7 +94,7 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
 
 
 def _outcome(stream: Any, time_limit: float, options: dict[str, Any]) -> Fitted:
-    """Wait for the task's result. Each text that comes before it is a config that starts to run."""
+    """Wait for the worker's result. Each text that comes before it is a config that starts to run."""
     import ray
 
     running, count, told_at = None, 0, time.monotonic()

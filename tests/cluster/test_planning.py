@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import MIB, numbers
+from helpers import MIB, eventually, numbers, stored_mib
 from ray import tune
 from torch import nn
 
@@ -105,10 +105,12 @@ def test_a_class_with_parameters_is_offloaded_and_repaired_and_ours_stays_as_it_
             return {}
 
     before, learner = net.weight.clone(), tune.with_parameters(Learner, scale=100)
-    with cp.guard("1MB", repair=True):
+    with cp.guard("1MB", repair=True) as guard:
         plan = cp.plan_search(learner, {"rows": tune.choice([100, 1000])})
+    assert {report.subject for report in guard.reports} == {"trainable"}
     assert plan.total_bytes({"rows": 1000}) == pytest.approx(2 * 100_000 * 32, rel=0.01)
     assert net.weight.equal(before)
+    assert eventually(lambda: stored_mib() < 1)
     assert all(words in caplog.text for words in ("moved", "rebuilds", "is planning: run 1"))
 
 

@@ -1,5 +1,7 @@
 """`repeated-argument`, on a real Ray."""
 
+import gc
+
 import pytest
 import ray
 import torch
@@ -90,6 +92,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_share_stores_it_once_and_frees_it_with_the_last_call(cluster, shape):
+    assert eventually(lambda: gc.collect() is None or stored_mib() < 20)  # earlier tests let go
     table, (wrap, _), before = numbers(20), SHAPES[shape], stored_mib()
     never_runs = ray.remote(resources={"nowhere": 1})(lambda job: 1)
     with cp.guard(share=True):
