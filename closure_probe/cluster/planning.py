@@ -94,7 +94,7 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
 
 
 def _outcome(stream: Any, time_limit: float, options: dict[str, Any]) -> Fitted:
-    """Wait for the worker's result. Each text that comes before it is a config that starts to run."""
+    """Wait for the worker's result. Each text before it is a config that starts to run."""
     import ray
 
     running, count, told_at = None, 0, time.monotonic()
