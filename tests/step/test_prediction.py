@@ -122,6 +122,16 @@ def test_what_small_runs_alone_would_get_wrong(make_step):
     assert prediction.peak_bytes == pytest.approx(real_peak(make_step, 128), rel=0.02)
 
 
+def test_micro_batches_beside_weights_that_allow_no_larger_run_are_doubted():
+    def make_step(batch):
+        weights, inputs = torch.empty(80 * MIB), torch.empty(batch, 1)
+        return lambda: [torch.empty(len(part), MIB).ndim + weights.ndim for part in inputs.chunk(4)]
+
+    prediction = cp.predict_memory(make_step, 64)
+    assert max(prediction.measured) == 8
+    assert "unevenly" in prediction.doubt
+
+
 def test_a_further_run_that_fails_is_a_doubt():
     prediction = cp.predict_memory(lambda n: lambda: torch.ones(n).view(min(n, 100)), 1024)
     assert "a run near size 896 raised RuntimeError" in prediction.doubt

@@ -125,6 +125,8 @@ class Fit:
             for n in range(len(self.corner))
         ]
         """For each axis, the runs that differ from the largest only there."""
+        self.uneven: set[Allocation] = set()
+        """Those made in loops whose length, and whose memory, follow the size in steps."""
         self._twins: list[dict[Allocation, list[tuple[int, Allocation]]]] = []
         self._curves: list[dict[Allocation, list[Curve]]] = []
         for arm in self.arms:
@@ -146,6 +148,9 @@ class Fit:
                 # A loop whose length depends on the size grows as the most that it holds at once.
                 [whole] = _curves(tuple((s, arm[s].most_live[kind]) for s in having), False)
                 held = self.run.most_live[kind]
+                errors = (abs(_value(whole, s) - arm[s].most_live[kind]) for s in having)
+                if max(errors) > held / 20 + ROUNDING * len(allocations) * self.run.is_rounded:
+                    self.uneven.update(allocations)
                 curves |= {a: [tuple(c * a.size / held for c in whole)] for a in allocations}
         self._twins.append(twins)
         self._curves.append(curves)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import total
+from closure_probe.step.analysis.snapshot import most_of
 from closure_probe.step.prediction.growth import Fit, Point, Run
 from closure_probe.step.prediction.sample_sizes import FEWEST_RUNS
 
@@ -29,6 +30,10 @@ def reasons_to_doubt(
             "the sizes that were run are so small that the allocator's rounding could hide growth "
             f"up to {format_size(most)}"
         )
+    pairs = zip(fit.run.allocations, scaled.allocations, strict=True)
+    uneven = most_of(predicted for each, predicted in pairs if each in fit.uneven)
+    if uneven > scaled.peak * _TOLERANCE and not is_confirmed:
+        yield "a loop in it splits the small sizes unevenly, and no larger run confirmed the fit"
     for arm, size in zip(fit.arms, target, strict=True):
         if len(arm) >= FEWEST_RUNS:
             yield from _of_one_axis({(value,): run for value, run in arm.items()}, size)
