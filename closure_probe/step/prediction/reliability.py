@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterator, Mapping
 
@@ -30,8 +31,8 @@ def reasons_to_doubt(
             "the sizes that were run are so small that the allocator's rounding could hide growth "
             f"up to {format_size(most)}"
         )
-    pairs = zip(fit.run.allocations, scaled.allocations, strict=True)
-    uneven = most_of(predicted for each, predicted in pairs if each in fit.uneven)
+    # Steps can hide growth altogether, so take them to grow as fast as the size does.
+    uneven = most_of(fit.uneven) * max(map(operator.truediv, target, fit.corner))
     if uneven > scaled.peak * _TOLERANCE and not is_confirmed:
         yield "a loop in it splits the small sizes unevenly, and no larger run confirmed the fit"
     for arm, size in zip(fit.arms, target, strict=True):
