@@ -142,6 +142,6 @@ def run():
     doubted = [name for name, (*_, doubt) in found.items() if doubt]
     rows = [
         ["Largest error without a doubt", f"{max(errors):.1%}", verdict("5%", max(errors) <= 0.05)],
-        ["Doubted", f"{len(doubted)}: {'; '.join(doubted)}", verdict("4", len(doubted) <= 4)],
+        ["Doubted", "; ".join(doubted) or "None", verdict("4", len(doubted) <= 4)],
     ]
     return {"loops": table([f"Of {len(found)} predictions", "Result", "Target"], rows)}
