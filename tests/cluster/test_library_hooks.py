@@ -105,20 +105,20 @@ def test_the_older_train_api(script):
 def test_under_ray_client_the_check_comes_before_the_upload(script):
     pytest.importorskip("grpc")
     script("""
-        import socket, threading, numpy as np, pytest, ray, closure_probe as cp
+        import socket, subprocess, sys, threading, numpy as np, pytest, ray, closure_probe as cp
         from ray import tune
         from ray.cluster_utils import Cluster
 
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        head = {"num_cpus": 2, "ray_client_server_port": port, "include_dashboard": False}
+        head = {"num_cpus": 2, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
+        # Ray's proxy forks a server for each client, which often fails on a busy machine.
+        options = f"--mode=legacy --host=127.0.0.1 --port={port} --address={cluster.address}"
+        command = [sys.executable, "-m", "ray.util.client.server", *options.split()]
+        server = subprocess.Popen(command)
         try:
-            try:
-                ray.init(f"ray://127.0.0.1:{port}")
-            except ConnectionAbortedError:  # Ray's proxy sometimes fails to fork its server
-                ray.shutdown()
-                ray.init(f"ray://127.0.0.1:{port}")
+            ray.init(f"ray://127.0.0.1:{port}")
             large, small, ref = np.ones(110 * 2**17), np.ones(2**18), ray.put(5)
 
             class Table:
@@ -151,6 +151,7 @@ def test_under_ray_client_the_check_comes_before_the_upload(script):
             assert len(guard.reports) == 1
         finally:
             ray.shutdown()
+            server.kill()
             cluster.shutdown()
     """)
 
