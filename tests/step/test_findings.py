@@ -352,6 +352,30 @@ def distances_between_expanded_points(repaired):
         (a - b).norm(dim=-1)
 
 
+@case("reduced-broadcast", "into 8 chunks", "pairs = ")
+def pairs_that_a_layer_scores(repaired):
+    words, activation, score = torch.rand(128, 64), nn.Tanh(), nn.Linear(64, 1)
+
+    def scores(part):
+        pairs = activation(part[:, None] + words)
+        return score(pairs)
+
+    with torch.no_grad():
+        torch.cat([scores(part) for part in words.chunk(8 if repaired else 1)])
+
+
+@case("reduced-broadcast", "checkpoint")
+def additive_attention_in_training(repaired):
+    words, score = torch.rand(128, 64, requires_grad=True), nn.Linear(64, 1)
+
+    def scores(part):
+        return score(torch.tanh(part[:, None] + words))
+
+    if repaired:
+        parts = [checkpoint(scores, part, use_reentrant=False) for part in words.chunk(8)]
+    (torch.cat(parts) if repaired else scores(words)).sum().backward()
+
+
 @case("inactive-checkpointing", "model.train()")
 def checkpointing_in_eval(repaired):
     class Net(nn.Module):

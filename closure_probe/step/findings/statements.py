@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from closure_probe.compat.torch_events import MemoryRecord
@@ -18,7 +19,12 @@ _REDUCTIONS = (
     *("min", "max", "amin", "amax", "argmin", "argmax", "all", "any"),
 )
 _PRODUCTS = ("linear", "matmul", "bmm", "conv1d", "conv2d", "softmax")
-_LONGEST_CHAIN = 12
+_LONGEST_CHAIN, _CHUNKS = 12, 8
+_IN_CHUNKS = (
+    f"Split one of the two tensors into {_CHUNKS} chunks, and take each as far as the layer that "
+    "shrinks the pairs. In training, do so inside torch.utils.checkpoint.checkpoint(..., "
+    "use_reentrant=False)."
+)
 
 
 def mask_indexing(snapshot: PeakSnapshot) -> Iterator[Finding]:
@@ -113,20 +119,33 @@ def reduced_broadcasts(snapshot: PeakSnapshot) -> Iterator[Finding]:
         places, size = {each.place for each in chain}, chain[0].size
         backward = [a for a in snapshot.around if a.event.is_backward and a.place in places]
         large = [each for each in (*chain, *backward) if each.size * 2 > size]
-        if (saving := snapshot.saving(shrunk(large, 0))) >= snapshot.bytes / 5:
-            yield broadcast_finding(path_of(line), size, saving, is_reduced=True)
+        is_projected = not _is_made_by(chain[-1], _REDUCTIONS)
+        if is_projected and sum(_is_made_by(each, _PRODUCTS) for each in chain) > 1:
+            continue  # it is in chunks already
+        saving = snapshot.saving(shrunk(large, 1 / _CHUNKS if is_projected else 0))
+        if saving >= snapshot.bytes / 5:
+            found = broadcast_finding(path_of(line), size, saving, is_reduced=True)
+            yield dataclasses.replace(found, fix=_IN_CHUNKS) if is_projected else found
 
 
 def _until_reduced(following: Sequence[Allocation]) -> list[Allocation]:
-    """A broadcast and what is made from it, up to a reduction. Empty if no reduction follows."""
+    """A broadcast and what is made from it, up to a reduction or a layer that shrinks it.
+
+    It is empty if neither follows.
+    """
     first = following[0]
     for count, each in enumerate(following):
-        names = {name.removeprefix("aten::") for name in each.operators}
-        if not names.isdisjoint(_REDUCTIONS) and each.size * 2 <= first.size:
+        is_product = _is_made_by(each, _PRODUCTS)
+        if (is_product or _is_made_by(each, _REDUCTIONS)) and each.size * 2 <= first.size:
             return list(following[: count + 1])
-        if not names.isdisjoint(_PRODUCTS) or each.place.call is not first.place.call:
+        is_nearby = each.place.call is first.place.call or each.place.line == first.place.line
+        if is_product or not is_nearby:
             break
     return []
+
+
+def _is_made_by(allocation: Allocation, operators: Sequence[str]) -> bool:
+    return any(name.removeprefix("aten::") in operators for name in allocation.operators)
 
 
 def broadcast_finding(path: str, size: int, saving: int, *, is_reduced: bool) -> Finding:
