@@ -160,6 +160,19 @@ def test_an_open_file_says_how_to_open_it_and_runs_with_a_repair(script):
     script(HANDLES)
 
 
+def test_a_part_of_an_open_file_is_found_again_by_its_name(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["train/x"] = [7]
+        rows = {"x": file["train/x"]}
+        [finding] = cp.measure(rows, pickler="multiprocessing").findings
+        assert finding.fix.startswith(f"Keep {finding.path}.name in its place")
+        rows["x"] = rows["x"].name
+    assert cp.measure(rows, pickler="multiprocessing").findings == ()
+    with h5py.File(tmp_path / "rows.h5") as file:
+        assert file[rows["x"]][0] == 7
+
+
 def start_a_process():
     process = multiprocessing.get_context("fork").Process(target=os.getpid)
     process.start()

@@ -58,6 +58,8 @@ def _for_its_kind(entry: Entry, failed: object, there: str) -> str:
         return f"Keep the arrays that {path} is made from, and build the {kind} {there}."
     if type(obj) is types.GeneratorType:
         return f"Keep a list at {path}, or make the generator {there}."
+    if is_a(obj, "h5py.HLObject") and not is_a(obj, "h5py.File"):
+        return f"Keep {path}.name in its place, and look that up once the file is open {there}."
     if is_open_file(obj):
         return f"Keep the file's name at {path}, and open it {there} when it is first needed."
     return ""
