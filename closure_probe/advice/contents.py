@@ -36,7 +36,8 @@ def contents_of(obj: object) -> Contents | None:
             if is_a(part, "torch.Tensor") and not part.is_cpu:
                 raise pickle.PicklingError("it is on another device")
             if torch_tensors.is_storage(part):
-                memory = pickle.PickleBuffer(torch_tensors.host_memory(part))
+                # Not over the memoryview itself: see `buffer_over`. We keep only its `raw()`.
+                memory = pickle.PickleBuffer(torch_tensors.host_memory(part).obj)
                 return tuple, (getattr(part, "dtype", None), memory)
             return super().reducer_override(part)
 

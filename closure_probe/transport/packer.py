@@ -13,7 +13,7 @@ from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import arrays, polars_frames
-from closure_probe.capture.objects.pickling import PROTOCOL
+from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.capture.sizing.reducer import is_copied_array
@@ -77,7 +77,7 @@ def pack(
     slots, blobs = without_repeats(holes.slots(), holes.blobs)
     if pools_small:
         slots, blobs = pooled(slots, blobs)
-    return Parcel(PickleBuffer(skeleton.getbuffer()), slots, blobs, landmarks)
+    return Parcel(buffer_over(skeleton.getbuffer()), slots, blobs, landmarks)
 
 
 def _landmarks(pickler: Any, file: io.BytesIO, named: list[tuple[object, str]]) -> Landmarks:
@@ -225,7 +225,7 @@ class _Holes:
     def _blob(self, key: Hashable, read: Callable[[], memoryview]) -> int:
         if key not in self._blob_numbers:
             self._blob_numbers[key] = len(self.blobs)
-            self.blobs.append(PickleBuffer(read()))
+            self.blobs.append(buffer_over(read()))
         return self._blob_numbers[key]
 
     def _offer(self, hole: _Hole, *, readonly: bool = False) -> PickleBuffer:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import types
+import weakref
 from collections.abc import Iterator
+from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from closure_probe import paths
@@ -70,3 +72,15 @@ def _defines(cls: type, method: str) -> bool:
         for base in cls.__mro__
         if base.__module__ != "collections"
     )
+
+
+def buffer_over(memory: memoryview) -> PickleBuffer:
+    """`PickleBuffer(memory)`, which is safe to leave in a cycle, as a kept traceback does.
+
+    Older releases of Python crash if they collect a memoryview in the same pass as a buffer over it
+    (CPython's issue 77894). So the view is held from outside for as long as the buffer lives. Do
+    not keep the buffer's `raw()` for longer than the buffer.
+    """
+    buffer = PickleBuffer(memory)
+    weakref.finalize(buffer, id, memory).atexit = False
+    return buffer

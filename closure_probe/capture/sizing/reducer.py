@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.capture.objects.pickling import PROTOCOL
+from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over
 from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
@@ -95,7 +95,7 @@ class Reducer:
         """Something that pickles like `bytes(length)`, on pages that are never touched."""
         if len(self._blank) < length:
             self._blank = memoryview(mmap.mmap(-1, length, access=mmap.ACCESS_READ))
-        return pickle.PickleBuffer(self._blank[:length])
+        return buffer_over(self._blank[:length])
 
 
 class StandardReducer(Reducer):

@@ -1,0 +1,29 @@
+"""What we make can be collected as part of a cycle, as it is when a user keeps a traceback."""
+
+import pytest
+
+IN_A_CYCLE = """
+    import gc, numpy as np, torch
+    from closure_probe.advice.contents import contents_of
+    from closure_probe.capture.sizing.reducer import Reducer
+    from closure_probe.transport.packer import pack
+    from ray import cloudpickle
+
+    data = torch.ones(2**16), np.ones(2**16)
+    cycle = [{}]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+"""
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "Reducer().reduce(data[0].untyped_storage())",
+        "pack(data, cloudpickle.CloudPickler)",
+        "contents_of(data)",
+    ],
+)
+def test_collecting_our_buffers_does_not_crash_python(script, made):
+    assert "BufferError" not in script(IN_A_CYCLE.format(made)).stderr
