@@ -47,8 +47,8 @@ def local_bytes(ref: Any) -> memoryview | None:
     ray = sys.modules["ray"]
     if not ray_core.is_connected() or not READING.works():
         return None
-    with contextlib.suppress(ray.exceptions.RayError):
-        location = ray.experimental.get_local_object_locations([ref]).get(ref, {})
+    with contextlib.suppress(ray.exceptions.RayError, TypeError):  # Ray 2.10 takes other arguments
+        location = _locations([ref]).get(ref, {})
         if ray.get_runtime_context().get_node_id() in location.get("node_ids", ()):
             data = ray_core.worker().core_worker.get_objects([ref], _PATIENCE_MS)[0][0]
             return None if data is None else memoryview(data).cast("B")
@@ -60,9 +60,16 @@ def sizes_of(refs: list[Any]) -> dict[Any, int]:
     ray = sys.modules["ray"]
     with contextlib.suppress(ray.exceptions.RayError):
         if ray_core.is_connected():
-            found = ray.experimental.get_local_object_locations(refs).items()
+            found = _locations(refs).items()
             return {ref: size for ref, each in found if (size := each["object_size"] or 0) > 0}
     return {}
+
+
+def _locations(refs: list[Any]) -> Any:
+    experimental = sys.modules["ray"].experimental
+    if hasattr(experimental, "get_local_object_locations"):
+        return experimental.get_local_object_locations(refs)
+    return experimental.get_object_locations(refs, _PATIENCE_MS)  # Ray 2.10 has to ask the owners
 
 
 def outer_part(stored: memoryview) -> memoryview:
