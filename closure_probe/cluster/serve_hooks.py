@@ -25,7 +25,7 @@ from closure_probe.submission import notices
 from closure_probe.submission.decision import decide, examine_under
 from closure_probe.submission.session import SESSION
 
-SERVE = EntryPoint("Serve", "ray.serve", ray_serve.CONFIG_NAMES, [ray_serve.UNWRAPPING])
+SERVE = EntryPoint("Serve", "ray.serve", ray_serve.CONFIG_NAMES)
 
 
 @SERVE.intercepts("ray.serve.api:ingress")

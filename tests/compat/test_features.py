@@ -21,6 +21,7 @@ from closure_probe.compat import (
     other_pools,
     ray_core,
     ray_remote,
+    ray_serve,
     torch_code,
     torch_profiler,
     torch_tensors,
@@ -78,7 +79,15 @@ def test_a_guard_still_refuses_without_a_name_of_rays(cluster, name):
                 submit()
 
 
-@pytest.mark.parametrize("name", OF_LIBRARIES)
+@pytest.mark.parametrize("name", ray_serve.UNWRAPPING.names)
+def test_an_application_is_measured_whole_where_it_cannot_be_unwrapped(name):
+    serve = pytest.importorskip("ray.serve")
+    application = serve.deployment(type("Model", (), {})).bind(numbers(1))
+    with lost(name):
+        assert cp.measure(application).subject != "deployment"
+
+
+@pytest.mark.parametrize("name", sorted({*OF_LIBRARIES} - {*ray_serve.UNWRAPPING.names}))
 def test_a_name_of_one_library_costs_no_other(cluster, name):
     for each in ENTRY_POINTS.values():
         with contextlib.suppress(ImportError):
