@@ -50,8 +50,9 @@ def _pickle(create: Any, cls: Any, /, deployment_def: Any, *args: Any, **options
 
 @SERVE.intercepts("ray.serve.deployment:Deployment.bind")
 def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
-    application = bind(deployment, *args, **kwargs)
     code = ray_serve.bound(deployment.func_or_class, args, kwargs)
+    with _explained(code, DEPLOYMENT):  # Ray 2.10 pickles the arguments here too
+        application = bind(deployment, *args, **kwargs)
     if _is_watched(code) and (size := _size_unless_composed(code)) is not None:
         decide(code, DEPLOYMENT)
         SESSION.bound.add((_name(code), size))
@@ -85,6 +86,8 @@ def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
     """If the block raises, and something in `code` cannot travel, raise an error that names it."""
     try:
         yield
+    except UnpicklableCaptureError:
+        raise
     except Exception as error:
         report = _report_on(code, route, name)
         found = [each for each in report.findings if each.code in FATAL_CODES] if report else []

@@ -31,7 +31,8 @@ def holder(work):
 
 
 def actor(work):
-    return ray.get(ray.remote(holder(work)).remote().get.remote())
+    handle = ray.remote(holder(work)).remote()
+    return ray.get(handle.get.remote())
 
 
 def train(work):

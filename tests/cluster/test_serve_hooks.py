@@ -60,8 +60,8 @@ def test_a_parent_is_not_charged_for_the_deployments_that_it_is_bound_to():
 
 
 def test_serves_own_errors_stand():
-    with cp.guard(), pytest.raises(ValueError, match="not supported for function"):
-        serve.deployment(lambda request: 0).bind(3)
+    with cp.guard(), pytest.raises(ValueError, match="colour"):
+        serve.deployment(lambda request: 0, ray_actor_options={"colour": 3})
 
 
 def test_an_app_that_will_not_load_is_named_at_ingress():
@@ -133,10 +133,11 @@ DEPLOYER = """
 
     weights = np.ones(100_000)
     ref = ray.put(weights)
-    ray.get(Keeper.options(name="weights", lifetime="detached").remote(weights).get.remote())
+    keeper = Keeper.options(name="weights", lifetime="detached").remote(weights)
+    ray.get(keeper.get.remote())
     loaders = {
         "constructor": lambda: np.ones(100_000),
-        "detached": lambda: ray.get(ray.get_actor("weights", "models").get.remote()),
+        "detached": lambda: ray.get((kept := ray.get_actor("weights", "models")).get.remote()),
     }
     options = {"ray_actor_options": {"num_cpus": 0}, "health_check_period_s": 0.5}
     deployment = serve.deployment(Model, **options)
