@@ -47,7 +47,7 @@ class Situation:
                 "default moves the weight to the object store. "
             )
         elif settings.on_oversize == "offload":
-            unchanged = "It is offloaded, and so runs unchanged. "
+            unchanged = "Where it can be offloaded, it runs unchanged. "
         else:
             unchanged = 'To run it unchanged, pass on_oversize="offload". '
         hand_over = DETACHED_OWNER if route.outlives_process else route.hand_over

@@ -55,6 +55,7 @@ def test_a_fault_of_ours_costs_one_warning(monkeypatch, submit, place):
         assert submit(numbers(2)) == 2**18
     [warning] = [each for each in caught if each.category is cp.ClosureSizeWarning]
     assert "to Ray as it is" in str(warning.message)
+    assert "It is offloaded" not in str(warning.message)
     assert warning.filename == __file__
     assert eventually(lambda: stored_mib() < 1)
 
