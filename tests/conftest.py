@@ -57,8 +57,8 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {item.config.stash[NO_GPU]}")
     if item.get_closest_marker("hardware") and is_simulated():
         pytest.skip("needs a real GPU")
-    if item.get_closest_marker("recent_tune"):
-        pytest.importorskip("ray", minversion="2.43")
+    for needed in item.iter_markers("ray_from"):
+        pytest.importorskip("ray", minversion=needed.args[0])
 
 
 def is_simulated():

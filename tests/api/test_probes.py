@@ -111,7 +111,7 @@ def test_it_survives_registration_and_other_trainables_are_left_alone(cluster):
     assert len(cloudpickle.dumps(trial.get_trainable_cls())) > data.nbytes
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_it_sees_the_state_at_submission_and_keeps_resources(cluster):
     held = []
 

@@ -46,7 +46,7 @@ def test_sockets_pipes_and_its_own_locks_travel():
 def test_what_it_refuses_is_a_finding(make, words):
     [finding] = measured(held := [make()]).findings
     assert words in finding.fix
-    with pytest.raises(Exception, match=r"pickle|non-leaf"):
+    with pytest.raises(Exception, match=r"pickle|local object|non-leaf"):
         ForkingPickler.dumps(held)
 
 

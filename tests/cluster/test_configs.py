@@ -16,7 +16,7 @@ def bytes_in(folder):
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_constants_and_options_reach_trials_and_results_and_no_file(cluster, tmp_path):
     def train(config):
         with config["lock"]:

@@ -182,6 +182,7 @@ def test_data_beside_the_code_is_named_as_it_was_written(cluster):
         assert caught.value.report.culprits[0].path == path
 
 
+@pytest.mark.ray_from("2.43")  # for an async function
 def test_datas_functions_are_repaired_with_their_arguments(cluster):
     import ray.data
 

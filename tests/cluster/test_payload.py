@@ -10,6 +10,7 @@ WITH_HELPERS = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
 @pytest.mark.slow
+@pytest.mark.ray_from("2.43")
 def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script):
     script("""
         import os, time, numpy as np, ray, closure_probe as cp
@@ -56,6 +57,7 @@ def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script)
     """)
 
 
+@pytest.mark.ray_from("2.43")  # for py_executable
 def test_workers_do_not_need_closure_probe(script, running_ray, tmp_path):
     venv.create(tmp_path / "bare")
     paths = sysconfig.get_paths(vars={"base": tmp_path / "bare", "platbase": tmp_path / "bare"})
@@ -149,6 +151,7 @@ RESTORABLE = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["guard", "probe"])
+@pytest.mark.ray_from("2.43")
 def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, ray_address, how):
     script(RESTORABLE, how, "start", env={"RAY_ADDRESS": ray_address})
     script(RESTORABLE, how, "restore")
@@ -169,6 +172,7 @@ def test_a_payload_above_four_gibibytes(script):
 
 
 @pytest.mark.slow
+@pytest.mark.ray_from("2.60")  # an older agent does not come up on the port that this gives it
 def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
     pytest.importorskip("aiohttp")
     (tmp_path / "train.py").write_text(
@@ -256,6 +260,7 @@ def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
 
 
 @pytest.mark.slow
+@pytest.mark.ray_from("2.60")
 def test_with_rays_zero_copy_flag_all_promises_hold(script):
     source = """
         import gc, resource, ray, torch, closure_probe as cp

@@ -57,7 +57,7 @@ def plan(cluster):
     return cp.plan_search(trainable(10**9), SPACE)
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_it_finds_the_keys_that_matter_and_is_right(plan):
     assert (plan.keys, plan.doubt) == (("model/width", "model/depth", "batch", "optimizer"), "")
     for values in (64, 1, 32, torch.optim.SGD), (512, 3, 2048, torch.optim.AdamW):
@@ -66,7 +66,7 @@ def test_it_finds_the_keys_that_matter_and_is_right(plan):
     assert pickle.loads(pickle.dumps(plan)).total_bytes(config) == plan.total_bytes(config)
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_the_plan_reads_as_an_answer(plan):
     text = " ".join(plan.to_text("30MiB").split())
     assert "The largest has model/width 512, model/depth 5, batch 2,048, optimizer Adam" in text
@@ -83,7 +83,7 @@ def test_the_plan_reads_as_an_answer(plan):
     assert "<del>" not in plan.to_html()
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_a_config_that_the_plan_cannot_read(plan):
     with pytest.raises(KeyError, match="lacks model/width"):
         plan.total_bytes({"batch": 3})
@@ -192,7 +192,7 @@ def test_a_card_that_no_config_fits_can_still_plan(cluster, simulated):
     assert "trials share a card of 8.0 GiB" in " ".join(str(plan).split())
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 @pytest.mark.parametrize("is_class", [False, True])
 def test_each_traced_trial_leaves_its_peak_also_when_the_run_raises(cluster, caplog, is_class):
     def train(config):

@@ -172,6 +172,7 @@ def test_raise_does_not_follow_and_a_trials_own_guard_wins(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.ray_from("2.60")  # Train V1 would wait for a third CPU
 def test_a_trial_that_builds_a_trainer(cluster, is_mapped, tmp_path):
     answer = tmp_path / "answer"
 

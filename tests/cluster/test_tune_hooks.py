@@ -96,7 +96,7 @@ def test_each_run_sees_its_own_submission_and_holds_one_payload():
 
 
 @pytest.mark.parametrize("ending", ["trial fails", "tune refuses", "callback raises", "ctrl-c"])
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_the_payload_is_freed_however_the_run_ends(ending):
     data = numbers(20)
 
@@ -170,7 +170,7 @@ def counting_class():
     return Counting
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_a_class_keeps_its_resources_and_resumes_after_its_worker_is_killed(tmp_path):
     counting = counting_class()
     analysis = tune.run(
@@ -226,7 +226,7 @@ def test_searchers_with_asha_a_generator_and_resources_by_config(searcher):
     assert [t.last_result["score"] / t.config["x"] for t in analysis.trials] == [2, 2, 2]
 
 
-@pytest.mark.recent_tune
+@pytest.mark.ray_from("2.43")
 def test_a_function_restores_its_checkpoint_after_a_failure():
     data = numbers(1)
 
