@@ -69,7 +69,7 @@ def test_a_tuner_keeps_a_scripted_model_with_its_optimizer(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.ray_from("2.43")
+@pytest.mark.ray_from("2.60")  # Train V1 would wait for a third CPU
 def test_a_trainer_that_is_built_in_a_trial_gets_what_the_trial_has(cluster, tmp_path, monkeypatch):
     (tmp_path / "far_away.py").write_text("def seven(): return 7")
     monkeypatch.syspath_prepend(tmp_path)
