@@ -5,7 +5,6 @@ the job's workers and frees its objects. Between such modules, pytest is not con
 """
 
 import contextlib
-import os
 import subprocess
 import sys
 
@@ -25,9 +24,7 @@ def started(num_gpus):
     """Give the address of a new Ray. It ends when its owner's input closes, even if pytest dies."""
     command = [sys.executable, "-c", _OWNER.format(num_gpus=num_gpus)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    # Ray 2.60 would demand a token, which a job that joins by address does not send.
-    env = {**os.environ, "RAY_AUTH_MODE": "disabled"}
-    with subprocess.Popen(command, text=True, env=env, **pipes) as owner:
+    with subprocess.Popen(command, text=True, **pipes) as owner:
         said = next((line for line in owner.stdout if line.startswith("address ")), None)
         assert said, "Ray did not start"
         yield said.split()[1]
