@@ -108,6 +108,7 @@ def test_the_log_claims_no_sharing_without_copy_on_write(cluster, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.ray_from("2.60")  # Train V1 gives its loop to `with_parameters`, which never frees it
 def test_a_training_loop_and_its_config(cluster, is_mapped, tmp_path):
     features, answer, before = torch.ones(8 * MIB), tmp_path / "answer", stored_mib()
 

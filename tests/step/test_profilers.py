@@ -81,7 +81,7 @@ def test_lightnings_profiler(script):
                 return torch.optim.SGD(self.parameters())
 
         def fit():
-            profiler = PyTorchProfiler(dirpath=".")
+            profiler = PyTorchProfiler(dirpath=".", row_limit=-1)
             trainer = lightning.Trainer(max_epochs=1, profiler=profiler, logger=False)
             trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(9, 4)))
             assert "aten::" in profiler.summary()
