@@ -54,6 +54,13 @@ class Rivals:
                     if name != "_enable_profiler":
                         self.is_open = name == "_prepare_profiler"
                         self.took_session |= self.is_open
+                    try:
+                        return originals[name](*args, **kwargs)
+                    except RuntimeError as error:
+                        if name != "_prepare_profiler" or "Can't disable" not in str(error):
+                            raise
+                    # To cancel our session, torch 2.11 ends a profiler on this thread. Give it one.
+                    originals["_enable_profiler"](*args, **kwargs)
                     return originals[name](*args, **kwargs)
 
             return call
