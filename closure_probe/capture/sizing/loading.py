@@ -57,9 +57,8 @@ def imports(graph: Graph) -> dict[int, str]:
 def has_plain_state(reduction: tuple[Any, ...]) -> bool:
     """Whether a reduction makes a blank instance, and leaves it to pickle to fill that in."""
     function, _, state, _, _, setter = (*reduction, None, None, None, None)[:6]
-    has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
     is_blank = function is vars(copyreg)["__newobj__"]
-    return is_blank and (type(state) is dict or has_slots) and setter is None
+    return is_blank and state is not None and setter is None
 
 
 def trips_over_getattr(cls: type) -> bool:

@@ -1,9 +1,11 @@
 # How to pickle what pickle cannot. See `rebuilder.py` for the form of these functions.
+import contextlib
 import functools
 import importlib
 import pkgutil
 import sys
 import threading
+import types
 import weakref
 from typing import Any
 
@@ -82,8 +84,20 @@ def new_exception(cls: Any, args: Any) -> Any:
 
 def reduce_wrapper(wrapper: Any) -> Any:
     _, args, state, *items = wrapper.__reduce_ex__(5)
+    if not hasattr(type(wrapper), "__getstate__"):  # Python 3.10 took the wrapped object's state
+        state = getattr(wrapper, "__dict__", None), slots_of(wrapper)
     can_wait = state and type(wrapper).__dictoffset__ and not any(items)
     return ("new_wrapper", args, state) if can_wait else None
+
+
+def slots_of(obj: Any) -> dict[str, Any]:
+    found = {}
+    for base in type(obj).__mro__:
+        for name, slot in vars(base).items():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # it is not set
+                    found[name] = slot.__get__(obj)
+    return found
 
 
 def new_wrapper(cls: Any, *args: Any) -> Any:
