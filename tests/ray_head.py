@@ -40,6 +40,9 @@ def joined(address):
     # Tune keeps what `with_parameters` got in earlier tests, to store it at the next `ray.init`.
     on_init = ray._private.worker._post_init_hooks
     on_init[:] = [hook for hook in on_init if not hook.__qualname__.endswith("flush")]
+    # Older releases of Data keep a handle to an actor that the last job has ended.
+    if stats := getattr(sys.modules.get("ray.data._internal.stats"), "StatsManager", None):
+        stats._stats_actor_handle = None
     ray.init(address, log_to_driver=False)
     try:
         assert eventually(lambda: stored_mib() < 1), "an earlier job left objects in the store"
