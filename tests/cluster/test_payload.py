@@ -240,8 +240,8 @@ def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
 
         head = {"num_cpus": 0, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
+        ray.init(cluster.address)  # first, or an older Ray may attach us to the other node
         first = cluster.add_node(num_cpus=1)
-        ray.init(cluster.address)
         try:
             data = np.ones(2**21)
             with cp.guard():
