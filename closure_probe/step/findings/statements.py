@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from closure_probe.compat.torch_events import MemoryRecord
@@ -20,6 +19,10 @@ _REDUCTIONS = (
 )
 _PRODUCTS = ("linear", "matmul", "bmm", "conv1d", "conv2d", "softmax")
 _LONGEST_CHAIN, _CHUNKS = 12, 8
+_WITHOUT_PAIRS = (
+    "For distances use torch.cdist(a, b), and for sums of products a @ b.mT or torch.einsum. "
+    "Otherwise work through one of the tensors in chunks."
+)
 _IN_CHUNKS = (
     f"Split one of the two tensors into {_CHUNKS} chunks, and take each as far as the layer that "
     "shrinks the pairs. In training, do so inside torch.utils.checkpoint.checkpoint(..., "
@@ -124,8 +127,8 @@ def reduced_broadcasts(snapshot: PeakSnapshot) -> Iterator[Finding]:
             continue  # it is in chunks already
         saving = snapshot.saving(shrunk(large, 1 / _CHUNKS if is_projected else 0))
         if saving >= snapshot.bytes / 5:
-            found = broadcast_finding(path_of(line), size, saving, is_reduced=True)
-            yield dataclasses.replace(found, fix=_IN_CHUNKS) if is_projected else found
+            fix = _IN_CHUNKS if is_projected else _WITHOUT_PAIRS
+            yield broadcast_finding(path_of(line), size, saving, is_reduced=True, fix=fix)
 
 
 def _until_reduced(following: Sequence[Allocation]) -> list[Allocation]:
@@ -148,14 +151,15 @@ def _is_made_by(allocation: Allocation, operators: Sequence[str]) -> bool:
     return any(name.removeprefix("aten::") in operators for name in allocation.operators)
 
 
-def broadcast_finding(path: str, size: int, saving: int, *, is_reduced: bool) -> Finding:
+def broadcast_finding(
+    path: str, size: int, saving: int, *, is_reduced: bool, fix: str = _WITHOUT_PAIRS
+) -> Finding:
     return Finding(
         "reduced-broadcast",
         path,
         f"Broadcasting spells out every pair of elements, in {format_size(size)}"
         f"{', only to reduce that at once' * is_reduced}.",
-        "For distances use torch.cdist(a, b), and for sums of products a @ b.mT or torch.einsum. "
-        "Otherwise work through one of the tensors in chunks.",
+        fix,
         saving,
     )
 
