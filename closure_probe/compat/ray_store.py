@@ -39,7 +39,8 @@ def is_owned_here(obj: Any) -> bool:
     if not is_ref(obj) or not ray_core.is_connected():
         return is_a(obj, "ray.util.client.common.ClientObjectRef") and ray_core.is_client()
     worker = bytes.fromhex(sys.modules["ray"].get_runtime_context().get_worker_id())
-    return worker in (obj.owner_address() or worker)  # Ray 2.10 names no owner for our own puts
+    owner = obj.owner_address()
+    return not owner or worker in owner  # Ray 2.10 names no owner for our own puts
 
 
 def local_bytes(ref: Any) -> memoryview | None:
