@@ -80,9 +80,9 @@ def _led(mended: list[Tip], tips: list[Tip], fix: str, holder: Entry) -> Iterato
 def _holders(capture: Capture, fatal: set[Entry]) -> Iterator[Entry]:
     """The objects that variables hold, and that are heavy or cannot travel."""
     for entry in capture.entries:
-        is_variable = entry.member.path.root and entry.parent is not None and is_typed(entry)
         if issubclass(type(entry.value), types.ModuleType):
             continue  # a lazy module pickles an index of its names
+        is_variable = entry.member.path.root and entry.parent is not None and is_typed(entry)
         if is_variable and (entry in fatal or entry.bytes >= heavy_bytes(capture)):
             yield from [entry] * (entry.kind not in ("function", "class", "container"))
 
