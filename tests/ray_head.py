@@ -11,7 +11,7 @@ import sys
 _OWNER = """
 import sys, ray
 
-options = {{"include_dashboard": False, "object_store_memory": 2**30, "log_to_driver": False}}
+options = {{"include_dashboard": False, "object_store_memory": {store}, "log_to_driver": False}}
 ray.init(num_cpus=2, num_gpus={num_gpus}, **options)
 ray._private.worker._global_node.kill_log_monitor()  # it polls every past worker's log files
 print("address", ray.get_runtime_context().gcs_address, flush=True)
@@ -20,9 +20,9 @@ sys.stdin.readline()
 
 
 @contextlib.contextmanager
-def started(num_gpus):
+def started(num_gpus=None, store_bytes=2**30):
     """Give the address of a new Ray. It ends when its owner's input closes, even if pytest dies."""
-    command = [sys.executable, "-c", _OWNER.format(num_gpus=num_gpus)]
+    command = [sys.executable, "-c", _OWNER.format(num_gpus=num_gpus, store=store_bytes)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as owner:
         said = next((line for line in owner.stdout if line.startswith("address ")), None)

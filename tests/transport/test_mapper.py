@@ -1,15 +1,18 @@
 """Pooled pieces stay apart, and a worker that cannot map says why."""
 
+import gc
 import mmap
 import os
 import pickle
 import random
 import sys
+import weakref
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
-from helpers import MIB, cloudpickle
+from helpers import MIB, cloudpickle, eventually
 
 from closure_probe.transport.packer import pack
 from closure_probe.transport.worker import mapper
@@ -86,3 +89,64 @@ def test_a_worker_that_cannot_reach_the_store_says_so_once(in_store, capsys):
 def test_a_copy_that_was_asked_for_is_not_remarked_on(in_store, capsys):
     assert not is_mapped(in_store(pack(torch.ones(MIB), cloudpickle.Pickler)), [])
     assert capsys.readouterr().err == ""
+
+
+KINDS = {
+    "tensor": lambda: torch.ones(MIB),
+    "array": lambda: np.ones(MIB),
+    "arrow": lambda: pa.array(np.ones(MIB)),
+    "pooled": lambda: torch.ones(1000),
+}
+
+
+@pytest.fixture(params=KINDS)
+def mapped(request, in_store):
+    """A list with one mapped object, and a function that says if its source is still held."""
+    parcel = in_store(pack(KINDS[request.param](), cloudpickle.Pickler, pools_small=True))
+    source = weakref.ref(parcel.blobs[0].obj)
+    return [parcel.open([os.getpid()])], lambda: gc.collect() is None or source() is not None
+
+
+def in_child(work):
+    """Fork, and return the child's id. Its exit status is 0 if `work` returns something true."""
+    if pid := os.fork():
+        return pid
+    try:
+        os._exit(0 if work() else 1)
+    finally:
+        os._exit(2)
+
+
+def test_a_child_that_drops_the_data_does_not_free_its_source(mapped):
+    data, is_held = mapped
+    assert os.waitpid(in_child(lambda: data.clear() or is_held()), 0)[1] == 0
+    data.clear()
+    assert not is_held()
+
+
+@pytest.mark.parametrize("heir", ["child", "orphaned grandchild", "child without descriptors"])
+def test_the_source_is_held_until_the_last_heir_has_ended(mapped, heir, tmp_path):
+    data, is_held = mapped
+
+    def wait():
+        if heir == "child without descriptors":
+            os.closerange(3, 4096)
+        (tmp_path / "ready").touch()
+        return eventually((tmp_path / "done").exists)
+
+    child = in_child((lambda: in_child(wait)) if heir == "orphaned grandchild" else wait)
+    assert eventually((tmp_path / "ready").exists)
+    data.clear()
+    assert not eventually(lambda: not is_held(), seconds=0.2)
+    (tmp_path / "done").touch()
+    assert eventually(lambda: not is_held())
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_child_that_has_dropped_the_data_does_not_keep_it_stored(mapped, tmp_path):
+    data, is_held = mapped
+    child = in_child(lambda: data.clear() or eventually((tmp_path / "done").exists))
+    data.clear()
+    assert eventually(lambda: not is_held(), seconds=10)
+    (tmp_path / "done").touch()
+    assert os.waitpid(child, 0)[1] == 0

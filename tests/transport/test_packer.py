@@ -266,7 +266,7 @@ def test_it_copies_when_no_process_has_the_file_open():
 
 
 @linux
-def test_a_mapping_holds_its_source_and_no_descriptor_and_goes_with_its_tensor():
+def test_mappings_share_one_descriptor_and_go_with_their_tensors():
     def counts():
         gc.collect()
         with open("/proc/self/maps") as maps:
@@ -276,7 +276,7 @@ def test_a_mapping_holds_its_source_and_no_descriptor_and_goes_with_its_tensor()
     mappings, descriptors = counts()
     tensors = opened([torch.zeros(20_000) for _ in range(50)])
     assert counts()[0] > mappings
-    assert counts()[1] == descriptors + 1  # that of the source's own `mmap`
+    assert counts()[1] == descriptors + 2  # the other is that of the source's own `mmap`
     del tensors
     assert counts() == (mappings, descriptors)
 

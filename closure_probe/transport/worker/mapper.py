@@ -6,6 +6,7 @@ usually deleted by then, and can be reached only through a process that still ha
 
 from __future__ import annotations
 
+import _thread
 import collections
 import contextlib
 import ctypes
@@ -19,6 +20,9 @@ from typing import Any, NamedTuple
 
 _ALIGNMENT = 64  # what torch's own allocator gives; some kernels round differently with less
 _MOST_MAPPINGS = 30_000  # Linux allows a process 65,530 by default
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC, which some builds of Python lack, as they do `os.memfd_create`
+_NO_TOKEN = "this system cannot tell it when its forked children are done with the data"
 
 
 class _File(NamedTuple):
@@ -51,6 +55,7 @@ class PrivateMapper:
         self._ranges = _shared_ranges() if self._libc else []
         self._descriptors: dict[_File, int | None] = {}
         self._left = _MOST_MAPPINGS
+        self._hold: _Hold | None = None
         self._unmapped: collections.Counter[str] = collections.Counter()
 
     def __enter__(self) -> PrivateMapper:
@@ -93,21 +98,89 @@ class PrivateMapper:
                 "container or as another user"
             )
 
+        self._hold = self._hold or _Hold(libc)
         lead = address % mmap.PAGESIZE
         offset = found.file_offset + address - found.start - lead
         access = mmap.PROT_READ | mmap.PROT_WRITE
         start = libc.mmap(None, lead + size, access, mmap.MAP_PRIVATE, descriptor, offset)
-        if start == ctypes.c_void_p(-1).value:
+        if start == _MAP_FAILED:
             raise _CannotMap(
                 f"Linux refused the mapping ({os.strerror(ctypes.get_errno())}), as it does if "
                 "the object store is in huge pages"
             )
         self._left -= 1
         private = (ctypes.c_ubyte * size).from_address(start + lead)
-        # Unwritten pages still show the file. If `shared` went, its owner could reuse them.
-        private.source = shared  # type: ignore[attr-defined]
+        self._hold.sources.append(shared)
+        private.hold = self._hold  # type: ignore[attr-defined]
         weakref.finalize(private, libc.munmap, start, lead + size).atexit = False
         return memoryview(private).cast("B")
+
+
+class _Hold:
+    """Keeps the store's buffers until no process has a mapping of them.
+
+    A mapping's unwritten pages still show the file, and Ray reuses those pages once its buffer is
+    freed. A forked child inherits the mappings, and shares its parent's connection to the store. So
+    neither may free the buffers while the other could read.
+
+    A child never frees them, because they have one reference that Python does not know of. The
+    parent gives that reference up once no process has the *token*: one mapped page of an empty,
+    locked file. It is inherited with the other mappings, and Linux keeps the lock until the last
+    process has unmapped it, ended or called `exec`.
+    """
+
+    def __init__(self, libc: Any) -> None:
+        token, lock = _new_token(libc)
+        self.sources: list[memoryview] = []
+        ctypes.pythonapi["Py_IncRef"](ctypes.py_object(self.sources))
+        weakref.finalize(self, _let_go, libc, token, lock, self.sources, os.getpid()).atexit = False
+
+
+def _new_token(libc: Any) -> tuple[int, int]:
+    """The token's address, and a descriptor that can be locked once no process has the token."""
+    import fcntl
+
+    try:
+        with open(libc.memfd_create(b"closure_probe", _CLOSE_ON_EXEC), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            lock = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
+            token = libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    except (AttributeError, OSError, ValueError):
+        raise _CannotMap(_NO_TOKEN) from None
+    if _can_lock(lock):
+        libc.munmap(token, 1)
+        os.close(lock)
+        raise _CannotMap(_NO_TOKEN)
+    return token, lock
+
+
+def _can_lock(descriptor: int) -> bool:
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _let_go(libc: Any, token: int, lock: int, sources: list[memoryview], owner: int) -> None:
+    """Called when this process has no mapping left."""
+    import fcntl
+
+    def release() -> None:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.close(lock)
+        sources.clear()
+        ctypes.pythonapi["Py_DecRef"](ctypes.py_object(sources))
+
+    libc.munmap(token, 1)
+    if os.getpid() != owner:
+        return
+    if _can_lock(lock):
+        release()
+    else:  # the collector calls this anywhere, even while `threading` holds one of its locks
+        _thread.start_new_thread(release, ())
 
 
 def address_of(buffer: Any) -> int:
