@@ -19,6 +19,21 @@ except ImportError:
 
 MIB = 2**20
 
+IS_MAPPED = """
+def is_mapped(tensor):
+    with open("/proc/self/maps") as maps:
+        for span, permissions, _, _, inode, *_ in map(str.split, maps):
+            start, end = (int(address, 16) for address in span.split("-"))
+            if start <= tensor.data_ptr() < end:
+                return inode != "0" and permissions.endswith("p")
+    return False
+"""
+"""The source of a function that says whether a tensor lies in a private mapping of a file."""
+
+exec(IS_MAPPED, _by_value := {"__name__": "__main__"})
+is_mapped = _by_value["is_mapped"]
+"""It travels by value, so trainables may use it."""
+
 
 def numbers(mib):
     return np.arange(int(mib * MIB) // 8)

@@ -66,7 +66,7 @@ def guard(
             `ClosureTooLargeError`, and "warn" issues `ClosureSizeWarning` and goes on. The
             default is `CLOSURE_PROBE`, or "offload".
         copy_on_write: Let trials on a node share offloaded tensors and arrays until they write to
-            them. False gives each trial a full copy, whose tensors can also grow in place.
+            them. False gives each trial a full copy.
         trace_memory: Trace memory inside Tune's trials, so that an out-of-memory error reaches the
             driver with the line that caused it.
         repair: Rebuild in the worker what cannot travel, such as locks and compiled functions, and
@@ -75,7 +75,7 @@ def guard(
         leave: Patterns for paths to leave behind in the same way, such as "self.*_history".
         share: Have the workers on a node also share the data that Ray stores by itself: values of
             `tune.with_parameters`, and what Train and Data are given. Small tensors are shared too,
-            and a repeated argument is stored once. A shared tensor cannot grow.
+            and a repeated argument is stored once.
     """
     return Guard(
         Settings.parse(budget, on_oversize, copy_on_write, trace_memory, repair, leave, share)

@@ -16,7 +16,6 @@ from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.envelope import envelope, with_worker_code
 from closure_probe.cluster.keeper import Lease
 from closure_probe.cluster.payload import Payload
-from closure_probe.cluster.worker.resize_note import make_annotator
 from closure_probe.cluster.worker.ticket import load_task
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
@@ -98,13 +97,13 @@ class _Nested:
         # A worker keeps a task's function for good, and a mapping would keep it stored.
         shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
         if payload is None:
-            ticket, shares = envelope(code, decision, substitute), False
+            ticket = envelope(code, decision, substitute)
         else:
             payload.put(code, substitute, pins_refs=True)
             ticket = payload.ticket(copy_on_write=shares)
             if not ray_remote.is_actor_class(remote):
                 ticket = with_worker_code(Deferred(load_task, ticket))
-        ray_remote.export(remote, state, ticket, make_annotator(copy_on_write=shares))
+        ray_remote.export(remote, state, ticket)
 
     def _reduce(self, held: Any) -> tuple[Any, ...] | None:
         if not ray_remote.is_remote(held) or ray_remote.is_exported(held):

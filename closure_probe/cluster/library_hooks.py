@@ -11,7 +11,6 @@ from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.late_code import LateCode
 from closure_probe.cluster.worker import proxies, results
 from closure_probe.cluster.worker.proxies import Fetch
-from closure_probe.cluster.worker.resize_note import Annotate, make_annotator
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
@@ -47,7 +46,7 @@ def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
     if fetch := _enclosed(loop, beside, route):
         # Train's own records and callbacks keep the settings, and the loop brings all of it.
         shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
-        proxy = proxies.training_loop(loop, fetch, [*beside], _annotator(loop))
+        proxy = proxies.training_loop(loop, fetch, [*beside])
         trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
     return fit(trainer)
 
@@ -62,7 +61,7 @@ def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any
     terms = SESSION.terms_for(fn) if callable(fn) and not ray_core.is_rays_own(fn) else None
     is_watched = bool(terms and terms.settings)
     if fetch := _taken_later(fn, beside, route):
-        fn = proxies.map_function(fn, fetch, [*beside], _annotator(fn))
+        fn = proxies.map_function(fn, fetch, [*beside])
         options = {name: value for name, value in options.items() if name not in beside}
     if is_watched and apply.__name__ != "filter":
         fn = results.checked(fn)
@@ -119,8 +118,3 @@ def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | 
     if settings and (settings.changes_pickle or settings.share):
         return LateCode(both, route, settings, None)
     return None
-
-
-def _annotator(code: Any) -> Annotate:
-    terms = SESSION.terms_for(code)
-    return make_annotator(copy_on_write=bool(terms and terms.settings and terms.settings.share))

@@ -11,7 +11,6 @@ from closure_probe.capture.objects.wrappers import stored_parameters
 from closure_probe.cluster import gpus
 from closure_probe.cluster.envelope import envelope
 from closure_probe.cluster.payload import Payload
-from closure_probe.cluster.worker.resize_note import annotated_class
 from closure_probe.cluster.worker.stand_in import make_stand_in
 from closure_probe.cluster.worker.traced_class import traced_class
 from closure_probe.compat import ray_core, ray_tune
@@ -38,8 +37,6 @@ def prepared(
     """
     settings = decision.settings
     refinements: list[Refinement] = [traced_class] if settings.trace_memory else []
-    if settings.share and stored_parameters(trainable) and not isinstance(decision, Offload):
-        refinements.append(annotated_class)  # an offloaded one has its stand-in for that
     refinements += filter(None, [configured])
     if isinstance(decision, Submit) and not refinements:
         yield trainable
@@ -72,12 +69,10 @@ def prepared(
 def _stand_in(real: type, decision: Pack, payload: Payload | None) -> type:
     loads_late = decision.examination.plan.has_users_repairs
     if payload is None:
-        ticket = envelope(real, decision)
-        return make_stand_in(real, ticket, copy_on_write=False, loads_late=loads_late)
-    shares = decision.settings.copy_on_write
+        return make_stand_in(real, envelope(real, decision), loads_late=loads_late)
     payload.put(real, pins_refs=False)
-    ticket = payload.ticket(copy_on_write=shares)
-    stand_in = make_stand_in(real, ticket, copy_on_write=shares, loads_late=loads_late)
+    ticket = payload.ticket(copy_on_write=decision.settings.copy_on_write)
+    stand_in = make_stand_in(real, ticket, loads_late=loads_late)
     payload.announce()
     return stand_in
 

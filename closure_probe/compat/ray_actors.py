@@ -21,28 +21,13 @@ NAMES = (
     "ray.actor:_ActorClassMethodMetadata._cache",
     "ray.actor:_ActorClassMethodMetadata.create@signatures",
     "ray._private.function_manager:FunctionActorManager.load_actor_class@_loaded_actor_classes",
-    "ray._private.function_manager:FunctionActorManager.load_actor_class@_function_execution_info",
 )
 
 
-def exportable(meta: Any, ticket: bytes, annotate: Callable[[BaseException], None]) -> Any:
-    """What to export for an actor class. `meta` is its metadata, and `ticket` loads as the class.
-
-    `annotate` is called with each `RuntimeError` that the actor's plain methods raise.
-    """
+def exportable(meta: Any, ticket: bytes) -> Any:
+    """What to export for an actor class, given its metadata and a pickle that loads as it."""
     descriptor, name = meta.actor_creation_function_descriptor, meta.modified_class.__name__
     methods, job = _without_code(meta.method_meta), ray_core.worker().current_job_id
-
-    def annotating(executor: Any) -> Any:
-        def execute(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return executor(*args, **kwargs)
-            except RuntimeError as error:
-                annotate(error)
-                raise
-
-        vars(execute).update(vars(executor))
-        return execute
 
     def load() -> Any:
         """This travels by value, and so uses nothing of this package."""
@@ -56,12 +41,7 @@ def exportable(meta: Any, ticket: bytes, annotate: Callable[[BaseException], Non
             manager = worker.function_actor_manager
             del manager._loaded_actor_classes[descriptor.function_id]
             vars(worker)["closure_probe_actor"] = descriptor.function_id
-            executors = manager._function_execution_info
-            before = executors.copy()
             real = manager.load_actor_class(job, descriptor)
-            for key, info in list(executors.items()):
-                if info is not before.get(key):
-                    executors[key] = info._replace(function=annotating(info.function))
             return real.__new__(real)
 
         ray.actor._ActorClassMethodMetadata._cache.setdefault(descriptor, methods)

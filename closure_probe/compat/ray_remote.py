@@ -160,15 +160,13 @@ def _finish_function(remote: Any) -> None:
         remote._function_signature = names.resolve(_EXTRACT_SIGNATURE)(remote._function)
 
 
-def export(
-    remote: Any, state: dict[str, Any], ticket: bytes, annotate: Callable[[BaseException], None]
-) -> None:
+def export(remote: Any, state: dict[str, Any], ticket: bytes) -> None:
     """Export `ticket`, a pickle that loads as the body, under the identity in `state`."""
     manager = ray_core.worker().function_actor_manager
     if is_actor_class(remote):
         meta = state["__ray_metadata__"]
         descriptor, methods = meta.actor_creation_function_descriptor, meta.method_meta.methods
-        exportable = ray_actors.exportable(meta, ticket, annotate)
+        exportable = ray_actors.exportable(meta, ticket)
         manager.export_actor_class(exportable, descriptor, methods.keys())
     else:
         attributes = {**vars(remote), **state, "_pickled_function": ticket}

@@ -8,7 +8,7 @@ import threading
 import pytest
 import ray
 import torch
-from helpers import eventually, numbers, stored_mib
+from helpers import eventually, is_mapped, numbers, stored_mib
 
 import closure_probe as cp
 
@@ -221,15 +221,14 @@ def test_getting_an_actor_that_exists_submits_no_class():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")
-def test_growing_an_actors_shared_tensor_names_the_switch():
+def test_an_actors_tensor_is_shared_until_it_grows():
     tensor = torch.ones(2**22)
 
     @ray.remote
     class Buffer:
         def grow(self):
-            tensor.resize_(2**23)
+            return is_mapped(tensor), tensor.resize_(2**23)[: 2**22].sum().item(), is_mapped(tensor)
 
     with cp.guard():
         buffer = Buffer.remote()
-    with pytest.raises(RuntimeError, match="copy_on_write=False"):
-        ray.get(buffer.grow.remote())
+    assert ray.get(buffer.grow.remote()) == (True, 2**22, False)

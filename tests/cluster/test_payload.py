@@ -5,6 +5,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from helpers import IS_MAPPED
 
 WITH_HELPERS = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
@@ -69,16 +70,17 @@ def test_workers_do_not_need_closure_probe(script, running_ray, tmp_path):
         from ray import tune
 
         ray.init(runtime_env={"py_executable": sys.argv[1]})
+        exec(sys.argv[2])
         data = torch.ones(2**23)
 
         @cp.probe
         def train(config):
             installed = importlib.util.find_spec("closure_probe") is not None
-            return {"score": (installed, int(data.sum()), data.untyped_storage().resizable())}
+            return {"score": (installed, int(data.sum()), is_mapped(data))}
 
-        assert tune.run(train).trials[0].last_result["score"] == (False, 2**23, False)
+        assert tune.run(train).trials[0].last_result["score"] == (False, 2**23, True)
     """
-    script(source, Path(paths["scripts"], "python"))
+    script(source, Path(paths["scripts"], "python"), IS_MAPPED)
 
 
 @pytest.mark.slow

@@ -7,27 +7,12 @@ import threading
 import pytest
 import ray
 import torch
-from helpers import MIB, eventually, numbers, scores, stored_mib
+from helpers import IS_MAPPED, MIB, eventually, is_mapped, numbers, scores, stored_mib
 from ray import tune
 
 import closure_probe as cp
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares")
-
-
-@pytest.fixture
-def is_mapped():
-    """Says whether a tensor lies in a private mapping of a file. It travels by value."""
-
-    def is_mapped(tensor):
-        with open("/proc/self/maps") as maps:
-            for span, permissions, _, _, inode, *_ in map(str.split, maps):
-                start, end = (int(each, 16) for each in span.split("-"))
-                if start <= tensor.data_ptr() < end:
-                    return inode != "0" and permissions.endswith("p")
-        return False
-
-    return is_mapped
 
 
 def fit(loop, folder, config=None):
@@ -45,7 +30,7 @@ def test_it_needs_copy_on_write():
         cp.probe(share="yes")
 
 
-def test_parameters_are_mapped_and_writes_stay_private(cluster, is_mapped, caplog):
+def test_parameters_are_mapped_and_writes_stay_private(cluster, caplog):
     def train(config, data, rate):
         tensors = [data["large"], data["small"][7], torch.from_numpy(data["array"])]
         score = [[is_mapped(each), each.sum().item()] for each in tensors]
@@ -66,29 +51,33 @@ def test_parameters_are_mapped_and_writes_stay_private(cluster, is_mapped, caplo
     assert "Workers on a node share all of data['large']" in caplog.text
 
 
-def test_a_parameter_that_cannot_grow_names_the_switch(cluster):
+def test_a_parameter_is_shared_until_it_grows(cluster):
+    def train(config, x):
+        return {"score": repr([is_mapped(x), x.resize_(2 * MIB)[:MIB].sum().item(), is_mapped(x)])}
+
     with cp.guard(share=True):
-        trainable = tune.with_parameters(lambda config, x: x.resize_(2 * MIB), x=torch.ones(MIB))
-        [trial] = tune.run(trainable, verbose=0, raise_on_failed_trial=False).trials
-    assert "share=True" in trial.get_error()
+        assert scores(tune.with_parameters(train, x=torch.ones(MIB))) == [f"[True, {MIB}.0, False]"]
 
 
 def test_a_parameter_is_taken_when_ray_starts_as_on_plain_ray(script, running_ray):
-    script("""
-        import threading, ray, torch, closure_probe as cp
+    source = """
+        import sys, threading, ray, torch, closure_probe as cp
         from ray import tune
 
+        exec(sys.argv[1])
+
         def train(config, data):
-            return {"score": repr([len(data), data[0].untyped_storage().resizable()])}
+            return {"score": repr([len(data), is_mapped(data[0])])}
 
         data = [torch.ones(2**20)]
         with cp.guard(share=True, repair=True):
             trainable = tune.with_parameters(train, data=data)
-        assert trainable({}) == {"score": "[1, True]"}
+        assert trainable({}) == {"score": "[1, False]"}
         data.append(threading.Lock())
         [trial] = tune.run(trainable, verbose=0).trials
-        assert trial.last_result["score"] == "[2, False]"
-    """)
+        assert trial.last_result["score"] == "[2, True]"
+    """
+    script(source, IS_MAPPED)
 
 
 def test_without_it_the_log_offers_it_for_small_tensors(cluster, caplog):
@@ -109,7 +98,7 @@ def test_the_log_claims_no_sharing_without_copy_on_write(cluster, caplog):
 
 @pytest.mark.slow
 @pytest.mark.ray_from("2.60")  # Train V1 gives its loop to `with_parameters`, which never frees it
-def test_a_training_loop_and_its_config(cluster, is_mapped, tmp_path):
+def test_a_training_loop_and_its_config(cluster, tmp_path):
     features, answer, before = torch.ones(8 * MIB), tmp_path / "answer", stored_mib()
 
     def loop(config):
@@ -123,7 +112,7 @@ def test_a_training_loop_and_its_config(cluster, is_mapped, tmp_path):
 
 
 @pytest.mark.slow
-def test_map_functions_and_their_arguments(cluster, is_mapped):
+def test_map_functions_and_their_arguments(cluster):
     import ray.data
 
     table = torch.ones(MIB)
@@ -174,7 +163,7 @@ def test_raise_does_not_follow_and_a_trials_own_guard_wins(cluster):
 
 @pytest.mark.slow
 @pytest.mark.ray_from("2.60")  # Train V1 would wait for a third CPU
-def test_a_trial_that_builds_a_trainer(cluster, is_mapped, tmp_path):
+def test_a_trial_that_builds_a_trainer(cluster, tmp_path):
     answer = tmp_path / "answer"
 
     def train(config):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 import torch
-from helpers import numbers, scores
+from helpers import is_mapped, numbers, scores
 from ray import tune
 from torch import nn
 
@@ -180,7 +180,7 @@ def test_a_worker_needs_no_numpy(cluster, tmp_path):
     @ray.remote(runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
     class Holder:
         def describe(self):
-            return weights.sum().item(), weights.untyped_storage().resizable()
+            return weights.sum().item(), is_mapped(weights)
 
     with cp.guard("1MB"):
-        assert ray.get(Holder.remote().describe.remote()) == (10**6, False)
+        assert ray.get(Holder.remote().describe.remote()) == (10**6, True)

@@ -57,18 +57,6 @@ def test_trials_share_what_they_read_and_keep_their_writes(copy_on_write):
     assert tensor.min() == array.min() == 1
 
 
-@linux
-def test_growing_a_shared_tensor_names_the_switch_and_the_switch_works():
-    tensor = torch.ones(MIB)
-
-    def train(config):
-        return {"score": tensor.resize_(2**21).numel()}
-
-    [result] = tune.Tuner(train, run_config=tune.RunConfig(verbose=0)).fit()
-    assert "copy_on_write=False" in str(result.error)
-    assert scores(cp.probe(train, budget=0, copy_on_write=False)) == [2**21]
-
-
 @pytest.mark.slow
 def test_loader_workers_by_fork_and_by_spawn():
     dataset = torch.utils.data.TensorDataset(torch.ones(1000, 256))

@@ -46,6 +46,7 @@ def test_rays_names_are_in_place(script):
         "torch_forms",
         "torch_profiler",
         "torch_sessions",
+        "torch_storages",
         "torch_tensors",
     ],
 )

@@ -1,6 +1,7 @@
 """Pooled pieces stay apart, and a worker that cannot map says why."""
 
 import gc
+import io
 import mmap
 import os
 import pickle
@@ -12,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from helpers import MIB, cloudpickle, eventually
+from helpers import MIB, cloudpickle, eventually, is_mapped
 
+from closure_probe.compat import torch_storages
 from closure_probe.transport.packer import pack
 from closure_probe.transport.worker import mapper
 
@@ -66,29 +68,90 @@ def test_many_small_tensors_take_one_aligned_mapping(in_store):
     assert addresses == [addresses[0] + 1216 * n for n in range(200)]
 
 
-def is_mapped(parcel, pids):
-    return not parcel.open(pids).untyped_storage().resizable()
-
-
 def test_a_store_whose_device_numbers_differ_is_mapped(in_store, monkeypatch):
     parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
     ranges = [r._replace(file=r.file._replace(device=-1)) for r in mapper._shared_ranges()]
     monkeypatch.setattr(mapper, "_shared_ranges", lambda: ranges)
-    assert is_mapped(parcel, [os.getpid()])
+    assert is_mapped(parcel.open([os.getpid()]))
 
 
 def test_a_worker_that_cannot_reach_the_store_says_so_once(in_store, capsys):
     parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
-    assert not is_mapped(parcel, [os.getppid()])
-    assert not is_mapped(parcel, [os.getppid()])
+    assert not is_mapped(parcel.open([os.getppid()]))
+    assert not is_mapped(parcel.open([os.getppid()]))
     [line] = capsys.readouterr().err.splitlines()
     assert "its own copy of 4.0 MiB" in line
     assert "another container" in line
 
 
 def test_a_copy_that_was_asked_for_is_not_remarked_on(in_store, capsys):
-    assert not is_mapped(in_store(pack(torch.ones(MIB), cloudpickle.Pickler)), [])
+    assert not is_mapped(in_store(pack(torch.ones(MIB), cloudpickle.Pickler)).open())
     assert capsys.readouterr().err == ""
+
+
+def load_into_observer(tensor):
+    observer = torch.ao.quantization.PerChannelMinMaxObserver()
+    observer.min_val = tensor
+    observer.load_state_dict({**observer.state_dict(), "min_val": torch.ones(2 * len(tensor))})
+
+
+def free_and_refill(tensor):
+    size = tensor.untyped_storage().nbytes()
+    tensor.untyped_storage().resize_(0).resize_(size)
+    tensor.fill_(3)
+
+
+WAYS_TO_GROW = {
+    "resize_": lambda t: t.resize_(2 * len(t))[len(t) // 2 :].fill_(2),
+    "out=": lambda t: torch.cat([torch.ones(len(t))] * 2, out=t.resize_(0)),
+    "set_": lambda t: t.set_(t.untyped_storage(), 0, (2 * len(t),)).fill_(2),
+    "an observer": load_into_observer,
+    "freeing": free_and_refill,
+    "share_memory_": lambda t: t.share_memory_(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("length", [1000, 50_000], ids=["pooled", "alone"])
+@pytest.mark.parametrize("grow", WAYS_TO_GROW.values(), ids=WAYS_TO_GROW)
+def test_a_tensor_is_shared_until_it_grows_and_its_neighbour_stays(in_store, grow, length):
+    plain = [torch.rand(length), torch.rand(length)]
+    ours = in_store(pack(plain, cloudpickle.Pickler, pools_small=True)).open([os.getpid()])
+    assert [*map(is_mapped, ours)] == [True, True]
+    grow(ours[0]), grow(plain[0])
+    assert [*map(is_mapped, ours)] == [False, True]
+    torch.save(ours, saved := io.BytesIO())
+    assert all(map(torch.equal, torch.load(io.BytesIO(saved.getvalue())), plain))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_tensor_gains_elements(in_store):
+    plain = (torch.arange(60_000).reshape(300, 200) % 2).float().to_sparse_csr()
+    ours = in_store(pack(plain, cloudpickle.Pickler)).open([os.getpid()])
+    assert is_mapped(ours.values())
+    ones = torch.ones(300, 200).to_sparse_csr()
+    assert torch.equal(ours.add_(ones).to_dense(), plain.add_(ones).to_dense())
+
+
+def test_growing_lets_go_of_the_stored_data(in_store):
+    parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
+    source, tensor = weakref.ref(parcel.blobs[0].obj), parcel.open([os.getpid()])
+    del parcel
+    assert source() is not None
+    tensor.resize_(2 * MIB)
+    assert source() is None
+
+
+@pytest.mark.parametrize("pools_small", [False, True])
+def test_tensors_are_copied_where_the_fields_are_not_found(
+    in_store, monkeypatch, capsys, pools_small
+):
+    monkeypatch.setattr(torch_storages, "_MOST_WORDS", 8)  # as if they had moved further on
+    data = [torch.ones(MIB), torch.ones(1000)]
+    ours = in_store(pack(data, cloudpickle.Pickler, pools_small=pools_small)).open([os.getpid()])
+    assert not any(map(is_mapped, ours))
+    assert [tensor.resize_(2 * MIB)[:1000].sum() for tensor in ours] == [1000, 1000]
+    assert "could not grow in this torch" in capsys.readouterr().err
 
 
 KINDS = {

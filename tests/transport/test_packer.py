@@ -17,7 +17,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
-from helpers import MIB, cloudpickle
+from helpers import MIB, cloudpickle, is_mapped
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -157,7 +157,8 @@ def traits(obj):
     if obj.layout != torch.strided:
         return common
     storage = obj.untyped_storage()
-    return *common, obj.stride(), obj.storage_offset(), storage.nbytes(), storage.data_ptr() % 64
+    common += storage.nbytes(), storage.data_ptr() % 64, storage.resizable()
+    return *common, obj.stride(), obj.storage_offset()
 
 
 def overwrite(obj):
@@ -252,17 +253,15 @@ def test_packing_copies_no_memory_and_keeps_none():
 
 
 @linux
-def test_large_tensors_are_mapped_and_small_ones_can_grow():
-    large, small = opened((torch.zeros(MIB), torch.zeros(100)))
-    assert not large.untyped_storage().resizable()
-    assert small.resize_(MIB).numel() == MIB
+def test_large_tensors_are_mapped_and_small_ones_are_copied():
+    assert [*map(is_mapped, opened((torch.zeros(MIB), torch.zeros(100))))] == [True, False]
 
 
 @linux
 def test_it_copies_when_no_process_has_the_file_open():
     with stored(torch.ones(MIB)) as parcel:
         tensor = parcel.open([2**30])
-    assert tensor.resize_(2 * MIB)[:MIB].sum() == MIB
+    assert (is_mapped(tensor), tensor.sum()) == (False, MIB)
 
 
 @linux

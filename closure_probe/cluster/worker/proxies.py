@@ -14,7 +14,6 @@ from typing import Any
 
 from closure_probe.capture.objects.wrappers import layers, name_of
 from closure_probe.cluster.worker.forwarder import forwarder
-from closure_probe.cluster.worker.resize_note import Annotate
 
 Fetch = Callable[[], Any]
 """Returns the code, as by unpickling it."""
@@ -26,7 +25,7 @@ def function(code: Any, fetch: Fetch) -> Any:
     return _named_like(code, forwarder(lambda *args, **kwargs: load()[0](*args, **kwargs), code))
 
 
-def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str], annotate: Annotate) -> Any:
+def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
     """A loop that brings its own config, where the pickle has one."""
     load = _loader(fetch, beside)
     parameters = inspect.signature(loop).parameters.values()
@@ -35,26 +34,18 @@ def training_loop(loop: Any, fetch: Fetch, beside: Sequence[str], annotate: Anno
 
     def run(config: Any) -> Any:
         real, data = load()
-        try:
-            return real(data.get("train_loop_config", config)) if takes_config else real()
-        except RuntimeError as error:
-            annotate(error)
-            raise
+        return real(data.get("train_loop_config", config)) if takes_config else real()
 
     return _named_like(loop, run)
 
 
-def map_function(fn: Any, fetch: Fetch, beside: Sequence[str], annotate: Annotate) -> Any:
+def map_function(fn: Any, fetch: Fetch, beside: Sequence[str]) -> Any:
     """A function or class for Ray Data that brings its own arguments."""
     load = _loader(fetch, beside)
 
     def call(real: Any, item: Any) -> Any:
         _, data = load()
-        try:
-            return real(item, *data.get("fn_args", ()), **data.get("fn_kwargs", {}))
-        except RuntimeError as error:
-            annotate(error)
-            raise
+        return real(item, *data.get("fn_args", ()), **data.get("fn_kwargs", {}))
 
     if not isinstance(fn, type):
         return _named_like(fn, forwarder(lambda item: call(load()[0], item), fn))

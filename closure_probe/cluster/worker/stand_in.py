@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.cluster.worker.resize_note import make_annotator
 from closure_probe.compat import ray_tune
 from closure_probe.submission.session import SESSION
 
@@ -27,9 +26,7 @@ def original_of(obj: Any) -> Any:
     return SESSION.originals.get(obj._closure_probe_token) if is_stand_in(obj) else None
 
 
-def make_stand_in(
-    real: Any, ticket: bytes, *, copy_on_write: bool, loads_late: bool = False
-) -> type:
+def make_stand_in(real: Any, ticket: bytes, *, loads_late: bool = False) -> type:
     """A small class that behaves as `real` does. `ticket` is a pickle that loads as `real`.
 
     Tune runs a function trainable on a new thread for each trial. With `loads_late`, each trial
@@ -41,7 +38,6 @@ def make_stand_in(
     SESSION.originals[token] = real
     base = FunctionTrainable if issubclass(real, FunctionTrainable) else Trainable
     methods, class_methods, attributes = _members(real, base)
-    annotate = make_annotator(copy_on_write=copy_on_write)
     run_function = ray_tune.RUN_FUNCTION
     redeemed: list[Any] = []
 
@@ -55,11 +51,7 @@ def make_stand_in(
 
     def forwarder(method: str) -> Callable[..., Any]:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return getattr(self._real, method)(*args, **kwargs)
-            except RuntimeError as error:
-                annotate(error)
-                raise
+            return getattr(self._real, method)(*args, **kwargs)
 
         async def forward_async(self: Any, *args: Any, **kwargs: Any) -> Any:
             return await getattr(self._real, method)(*args, **kwargs)
@@ -67,11 +59,7 @@ def make_stand_in(
         return forward_async if inspect.iscoroutinefunction(getattr(real, method)) else forward
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            self._real = real_class()(*args, **kwargs)
-        except RuntimeError as error:
-            annotate(error)
-            raise
+        self._real = real_class()(*args, **kwargs)
 
     def __repr__(self: Any) -> str:
         return repr(self._real) if "_real" in vars(self) else name
@@ -96,11 +84,7 @@ def make_stand_in(
             return getattr(real_class(), attribute)
 
     def load_and_run(self: Any, *args: Any) -> Any:
-        try:
-            return getattr(pickle.loads(ticket), run_function)(self, *args)
-        except RuntimeError as error:
-            annotate(error)
-            raise
+        return getattr(pickle.loads(ticket), run_function)(self, *args)
 
     members: dict[str, Any] = {method: forwarder(method) for method in methods}
     members.update(__init__=__init__, __getattr__=__getattr__)

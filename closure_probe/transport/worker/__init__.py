@@ -5,8 +5,8 @@ package's functions, and never its modules, which would travel whole. The module
 function must be in `BY_VALUE`.
 """
 
-from closure_probe.compat import torch_tensors
+from closure_probe.compat import torch_storages, torch_tensors
 from closure_probe.transport.worker import loader, mapper, parcel
 
-BY_VALUE = (loader, mapper, parcel, torch_tensors)
+BY_VALUE = (loader, mapper, parcel, torch_storages, torch_tensors)
 """The modules that have to be pickled by value."""

@@ -18,7 +18,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_ALIGNMENT = 64  # what torch's own allocator gives; some kernels round differently with less
 _MOST_MAPPINGS = 30_000  # Linux allows a process 65,530 by default
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC, which some builds of Python lack, as they do `os.memfd_create`
@@ -73,13 +72,17 @@ class PrivateMapper:
                 file=sys.stderr,
             )
 
-    def map(self, shared: memoryview, alignment: int = _ALIGNMENT) -> memoryview | None:
+    def map(self, shared: memoryview, alignment: int) -> memoryview | None:
         """A writable view of `shared` whose writes stay private, or None if it cannot be mapped."""
         try:
             return self._mapped(self._libc, shared, alignment) if self._libc else None
         except _CannotMap as reason:
-            self._unmapped[str(reason)] += shared.nbytes
+            self.note_copy(shared.nbytes, str(reason))
             return None
+
+    def note_copy(self, size: int, reason: str) -> None:
+        """Count bytes that had to be copied. The `reason` follows "because"."""
+        self._unmapped[reason] += size
 
     def _mapped(self, libc: Any, shared: memoryview, alignment: int) -> memoryview:
         address, size = address_of(shared), shared.nbytes

@@ -11,13 +11,15 @@ import pickle
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from closure_probe.compat.torch_storages import growth_enabler, storage_over
 from closure_probe.compat.torch_tensors import host_memory, typed
 from closure_probe.transport.worker.loader import Landmarks, load
 from closure_probe.transport.worker.mapper import PrivateMapper
 
 SMALL_BYTES = 2**16
-"""Anything smaller is copied unless it is pooled. That costs little, and a copy can still grow."""
+"""Anything smaller is copied unless it is pooled. That costs little, and mappings are few."""
 BUFFER_ALIGNMENT = 8
+_STORAGE_ALIGNMENT = 64  # as from torch's own allocator; some kernels round differently with less
 
 
 class Slot(NamedTuple):
@@ -88,16 +90,14 @@ class Parcel(NamedTuple):
         placement = place(gpus, _torch().cuda.device_count()) if gpus else {}
         storages: dict[tuple[int, int], Any] = {}
         blobs = [memoryview(blob).cast("B") for blob in self.blobs]
-        pool = mapper.map(blobs[-1]) if any(slot.is_pooled for slot in self.slots) else None
-        pool_storage = functools.cache(lambda: _storage_over(pool))
+        memory = _Memory(mapper, blobs[-1] if any(s.is_pooled for s in self.slots) else None)
         for slot in self.slots:
-            part = slot.part or slice(None)
-            blob, is_mapped = blobs[slot.blob][part], slot.is_pooled and pool is not None
+            blob = blobs[slot.blob][slot.part or slice(None)]
             if slot.dtype is None:
-                yield pool[part] if pool and is_mapped else _buffer(blob, mapper)
+                yield memory.buffer(slot, blob)
                 continue
             if (slot.blob, slot.copy) not in storages:
-                storage = pool_storage()[part] if is_mapped else _host_storage(blob, mapper)
+                storage = memory.storage(slot, blob)
                 if slot.gpu is not None:
                     device = f"cuda:{placement[slot.gpu]}"
                     storage = _torch().UntypedStorage(blob.nbytes, device=device).copy_(storage)
@@ -112,20 +112,33 @@ def place(gpus: Collection[int], available: int) -> dict[int, int]:
     return {gpu: rank % available for rank, gpu in enumerate(sorted(gpus))}
 
 
-def _buffer(blob: memoryview, mapper: PrivateMapper) -> memoryview | bytearray:
-    return (blob.nbytes >= SMALL_BYTES and mapper.map(blob, BUFFER_ALIGNMENT)) or bytearray(blob)
+class _Memory:
+    """Makes the private memory for a slot: a mapping of its blob where it can, or else a copy."""
 
+    def __init__(self, mapper: PrivateMapper, pool: memoryview | None) -> None:
+        self._mapper = mapper
+        self._pool = None if pool is None else mapper.map(pool, _STORAGE_ALIGNMENT)
+        self._growth_enabler = functools.cache(growth_enabler)
 
-def _host_storage(blob: memoryview, mapper: PrivateMapper) -> Any:
-    if blob.nbytes >= SMALL_BYTES and (mapped := mapper.map(blob)):
-        return _storage_over(mapped)
-    storage = _torch().UntypedStorage(blob.nbytes)
-    host_memory(storage)[:] = blob
-    return storage
+    def buffer(self, slot: Slot, blob: memoryview) -> memoryview | bytearray:
+        return self._mapped(slot, blob, BUFFER_ALIGNMENT) or bytearray(blob)
 
+    def storage(self, slot: Slot, blob: memoryview) -> Any:
+        """A storage on the CPU. Like one that pickle has loaded, it can grow."""
+        torch = _torch()
+        if mapped := self._mapped(slot, blob, _STORAGE_ALIGNMENT):
+            if enable_growth := self._growth_enabler():
+                enable_growth(storage := storage_over(mapped))
+                return storage
+            self._mapper.note_copy(blob.nbytes, "a shared tensor could not grow in this torch")
+        storage = torch.UntypedStorage(blob.nbytes)
+        host_memory(storage)[:] = blob
+        return storage
 
-def _storage_over(memory: Any) -> Any:
-    return _torch().frombuffer(memory, dtype=_torch().uint8).untyped_storage()
+    def _mapped(self, slot: Slot, blob: memoryview, alignment: int) -> memoryview | None:
+        if slot.is_pooled:
+            return self._pool and self._pool[slot.part or slice(None)]
+        return self._mapper.map(blob, alignment) if blob.nbytes >= SMALL_BYTES else None
 
 
 def _torch() -> Any:
