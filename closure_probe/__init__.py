@@ -3,6 +3,7 @@
 Importing this package loads neither Ray nor torch.
 """
 
+from closure_probe import launch as _launch  # noqa: F401
 from closure_probe.api.guards import Guard, guard, install, uninstall
 from closure_probe.api.plans import plan_search
 from closure_probe.api.portables import portable

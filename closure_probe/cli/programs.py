@@ -9,14 +9,15 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
-import runpy
 import sys
 import traceback
 import types
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from closure_probe.compat import python_programs
 from closure_probe.errors import describe_error
 
 
@@ -33,10 +34,12 @@ def starter(program: list[str], *, is_module: bool) -> Callable[[], object]:
         package = target.partition(".")[0]
         if not package or importlib.util.find_spec(package) is None:
             raise UsageError(f"there is no module named {target}.")
-        return functools.partial(runpy.run_module, target, run_name="__main__", alter_sys=True)
+        sys.argv[0] = "-m"  # until the module is found
+        return functools.partial(_run_module, target, sets_argv=True)
     script = _existing(target)
-    if script.is_dir() or script.suffix in (".zip", ".pyz", ".pyc"):
-        return functools.partial(runpy.run_path, target, run_name="__main__")
+    if script.is_dir() or zipfile.is_zipfile(script):
+        _search_first(Path(os.path.abspath(script)))
+        return functools.partial(_run_module, "__main__", sets_argv=False)
     return functools.partial(_execute, script, "__main__")
 
 
@@ -88,21 +91,58 @@ def _existing(path: str) -> Path:
 
 
 def _search_first(folder: Path) -> None:
-    """Put `folder` first on the import path, in place of the entry made for this command."""
+    """Put `folder` first on the import path, in place of the entry made for this command.
+
+    A module there hides any other of its name, such as the standard `statistics`. If we have
+    imported that other one, we keep it, and the program no longer finds it in `sys.modules`.
+    """
     if getattr(sys.flags, "safe_path", False):
         return
     sys.path[0] = str(folder)
+    loaded = list(sys.modules)
+    ours = loaded[loaded.index("site" if "site" in loaded else "__main__") + 1 :]
+    hidden = {name for name in ours if "." not in name and _is_hidden(name)}
+    for name in ours:
+        if name.partition(".")[0] in hidden:
+            del sys.modules[name]
+
+
+def _is_hidden(name: str) -> bool:
+    """Whether importing `name` anew would give the user's module in place of the loaded one."""
+    machinery, loaded = importlib.machinery, getattr(sys.modules[name], "__spec__", None)
+    if name in ("__main__", "closure_probe") or loaded is None:
+        return False
+    if machinery.BuiltinImporter.find_spec(name) or machinery.FrozenImporter.find_spec(name):
+        return False
+    own = machinery.PathFinder.find_spec(name, sys.path[:1])
+    return own is not None and own.origin not in (None, loaded.origin)
+
+
+def _new_module(name: str) -> types.ModuleType:
+    """An empty module for a program. It stays in place, for threads and exit handlers."""
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        vars(module).update(__annotations__={})
+    return module
+
+
+def _run_module(name: str, *, sets_argv: bool) -> None:
+    _new_module("__main__")
+    python_programs.run_as_main(name, sets_argv=sets_argv)
 
 
 def _execute(script: Path, name: str) -> types.ModuleType:
-    """Run a script as the module `name`.
-
-    Unlike `runpy`, this leaves the module in place, for threads and exit handlers that outlast it.
-    """
-    path = os.path.abspath(script)
+    """Run a script, or its compiled file, as the module `name`."""
+    path, machinery = os.path.abspath(script), importlib.machinery
     _search_first(script.resolve().parent)
-    module = sys.modules[name] = types.ModuleType(name)
-    loader = importlib.machinery.SourceFileLoader(name, path)
-    vars(module).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
-    exec(compile(script.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    loader: Any = machinery.SourceFileLoader(name, path)
+    if script.suffix == ".pyc":
+        loader = machinery.SourcelessFileLoader(name, path)
+        code = loader.get_code(name)
+    else:
+        code = compile(script.read_bytes(), path, "exec", dont_inherit=True)
+    module = _new_module(name)
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None)
+    exec(code, vars(module))
     return module

@@ -12,6 +12,7 @@ import contextlib
 import importlib
 import inspect
 import re
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -40,7 +41,8 @@ class Feature(NamedTuple):
 
 
 def have_moved(moved: list[str]) -> str:
-    library = re.split(r"\W", moved[0])[0].replace("ray", "Ray").replace("threading", "Python")
+    package = re.split(r"\W", moved[0])[0]
+    library = "Python" if package in sys.stdlib_module_names else package.replace("ray", "Ray")
     return f"this {library} has moved or replaced {', '.join(moved)}"
 
 

@@ -1,9 +1,12 @@
 import json
 import os
 import pickle
+import py_compile
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -80,18 +83,48 @@ def test_bad_usage_exits_with_two(cli, args, message):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
-def test_run_is_as_python_would_run_it(cli, tmp_path, target):
-    program = """
-        import sys
-        assert sys.modules["__main__"].__dict__ is globals()
-        print(__name__, __file__, sys.argv, sys.path[0], {"ray", "numpy"} & set(sys.modules))
-        sys.exit(7)
-    """
-    args = [*target, "--budget", "mine", "-m", "--", "-o", "a b"]
-    ours = cli("run", "--budget", "1MB", *args, status=7, program=program)
-    plain = subprocess.run([sys.executable, *args], capture_output=True, text=True, cwd=tmp_path)
-    assert (ours.stdout, ours.stderr) == (plain.stdout, "")
+INTROSPECTING = """
+import atexit, sys
+
+def look():
+    main = sys.modules["__main__"]
+    names = {name: type(value).__name__ for name, value in sorted(vars(main).items())}
+    spec = __spec__ and __spec__.name
+    print(vars(main) is globals(), names, spec, __package__, sys.argv, sys.path)
+
+print(__name__, __file__, {"ray", "numpy"} & set(sys.modules))
+for name in OWN_MODULES:
+    print(name, getattr(__import__(name), "whose", "standard"))
+look()
+atexit.register(look)
+sys.exit(7)
+"""
+# We import all of these. Python's own `time` cannot be hidden, nor can a module by a bare folder.
+OWN_MODULES = ["statistics", "html", "difflib", "csv", "json", "argparse", "time", "pickletools"]
+
+
+@pytest.mark.parametrize("command", ["closure-probe", "python -m closure_probe"])
+@pytest.mark.parametrize("target", ["app/main.py", "app/main.pyc", "app", "app.zip", "-m main"])
+def test_run_is_as_python_would_run_it(tmp_path, command, target):
+    app = tmp_path / "app"
+    (app / "pickletools").mkdir(parents=True)
+    for name in OWN_MODULES[:-1]:
+        (app / f"{name}.py").write_text("print('importing', __name__); whose = 'own'")
+    for name in ("main.py", "__main__.py"):
+        (app / name).write_text(INTROSPECTING.replace("OWN_MODULES", repr(OWN_MODULES)))
+    py_compile.compile(app / "main.py", app / "main.pyc")
+    shutil.make_archive(app, "zip", app)
+    first, *others = command.split()
+
+    def run(*start):
+        args = [*target.split(), "--budget", "mine", "-m", "--", "-o", "a b"]
+        folder = app if target == "-m main" else tmp_path
+        done = subprocess.run([*start, *args], capture_output=True, text=True, cwd=folder)
+        return done.returncode, done.stdout, done.stderr
+
+    plain = run(sys.executable)
+    assert run(Path(sys.executable).with_name(first), *others, "run", "--budget", "1MB") == plain
+    assert "statistics own" in plain[1]
 
 
 def test_run_rescues_an_unchanged_script_and_saves_its_report(cli, running_ray, tmp_path):

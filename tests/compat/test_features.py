@@ -19,6 +19,7 @@ from closure_probe.cluster.hooks import ENTRY_POINTS
 from closure_probe.compat import (
     names,
     other_pools,
+    python_programs,
     ray_core,
     ray_remote,
     ray_serve,
@@ -60,7 +61,7 @@ def lost(name):
 def test_these_tests_remove_every_name():
     removals = {*OF_CORE_AND_TUNE, *OF_LIBRARIES, *OF_TRACING, *OF_MEASURING, *OF_REPAIR}
     only_read_from_files = listed_in("pickled_names")
-    removals.update(other_pools.NAMES)
+    removals.update(other_pools.NAMES, python_programs.NAMES)
     assert removals.union(only_read_from_files) == set(ALL_NAMES)
 
 
@@ -173,3 +174,12 @@ def test_a_guard_needs_no_name_of_other_pools(name, caplog):
     with removed(name), cp.guard():
         pass
     assert not caplog.text
+
+
+@pytest.mark.parametrize("name", python_programs.NAMES)
+def test_a_module_is_still_run(name, tmp_path, monkeypatch, capsys):
+    (tmp_path / "greeter.py").write_text("print(__name__)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with lost(name):
+        python_programs.run_as_main("greeter", sets_argv=True)
+    assert capsys.readouterr().out == "__main__\n"

@@ -40,6 +40,7 @@ def test_rays_names_are_in_place(script):
     [
         "pandas_blocks",
         "pickled_names",
+        "python_programs",
         "python_threads",
         "torch_calls",
         "torch_code",
