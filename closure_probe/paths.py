@@ -17,6 +17,10 @@ import re
 from typing import Any, Literal, NamedTuple
 
 _LONGEST_KEY = 80
+_SECRET_IN_URL = re.compile(
+    r"://[^\s]*@|:.*[?&;#][\w.-]*(pass|pwd|secret|token|key|sig|auth|credential)[\w.-]*=",
+    re.IGNORECASE,
+)
 
 
 class Step(NamedTuple):
@@ -114,6 +118,11 @@ def nth_value(position: int) -> Path:
     return Path("", (Step("nth_value", position),))
 
 
+def value_under(key: object, position: int) -> Path:
+    """A dict's value, by its key if that `is_literal`, and else by its position."""
+    return item(key) if is_literal(key) else nth_value(position)
+
+
 def expression(text: str) -> Path:
     """Any other way to a part, such as `.iloc[3]`."""
     return Path("", (Step("expression", text),))
@@ -131,14 +140,19 @@ OTHER_ITEMS = expression("[...]")
 
 
 def is_literal(key: Any) -> bool:
-    """Whether `key` is short and can be typed back from its `repr`."""
+    """Whether `key` is short, is no secret, and can be typed back from its `repr`."""
     if type(key) is tuple:
         return len(key) <= 4 and all(type(part) is not tuple and is_literal(part) for part in key)
     if type(key) in (str, bytes):
-        return len(key) <= _LONGEST_KEY
+        return len(key) <= _LONGEST_KEY and not is_secret(key)
     if type(key) in (int, float):
         return bool(abs(key) < 1e30)
     return key is None or type(key) is bool
+
+
+def is_secret(key: object) -> bool:
+    """Whether `key` is a URL with a password or a token in it. Paths end up in logs and files."""
+    return type(key) in (str, bytes) and _SECRET_IN_URL.search(repr(key)) is not None
 
 
 def from_describer(text: str) -> Path:

@@ -2,9 +2,11 @@
 
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import closure_probe as cp
 from closure_probe import paths
 from closure_probe.repair.patterns import Patterns
 
@@ -82,3 +84,24 @@ def test_a_pattern_matches_as_a_glob_on_the_text_would(parts, data):
     patterns = Patterns(["other.*", pattern])
     is_matched = pattern in patterns.matched(patterns.after(frozenset(), path))
     assert is_matched == bool(re.fullmatch(glob, str(path)))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://ann:hunter2@db/main",
+        "redis://:hunter2@cache",
+        "amqp://ann:a/b@hunter2@queue",
+        "https://hunter2@git.example/repo",
+        "https://files.example/data?size=3&access_token=hunter2",
+        "jdbc:mysql://db/main?password=hunter2",
+        b"s3://ann:hunter2@bucket",
+        ("mysql://ann:hunter2@db", 3),
+    ],
+)
+def test_a_key_with_a_password_is_in_no_path(url):
+    engines = {"https://files.example/a?size=3": bytes(10**5), url: bytes(10**6)}
+    report = cp.measure(lambda config: engines, {"source": {url: bytes(10**7)}})
+    assert "hunter2" not in f"{report.to_text(None)} {report.to_dict()} {report.to_html()}"
+    assert "list(engines.values())[1]" in report
+    assert "engines['https://files.example/a?size=3']" in report

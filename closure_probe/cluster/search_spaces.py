@@ -30,9 +30,10 @@ class Rewriter(NamedTuple):
         if not isinstance(section, dict):
             return type(section)(self._each(section, path))
         new = section.copy()
-        for key, value in section.items():
+        for position, (key, value) in enumerate(section.items()):
+            step = paths.nth_value(position) if paths.is_secret(key) else paths.item(key)
             is_grid = key == "grid_search" and type(value) in (list, tuple)
-            new[key] = (self._each if is_grid else self._one)(value, path / paths.item(key))
+            new[key] = (self._each if is_grid else self._one)(value, path / step)
         return new
 
     def _each(self, values: Iterable[Any], path: Path) -> list[Any]:

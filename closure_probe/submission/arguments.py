@@ -197,4 +197,5 @@ def _path_of(place: Place, parameters: Sequence[str]) -> str:
     name, *keys = place
     if type(name) is int:
         name = parameters[name] if name < len(parameters) else f"args[{name}]"
-    return str(functools.reduce(operator.truediv, map(paths.item, keys), paths.variable(name)))
+    steps = (paths.item(key) if paths.is_literal(key) else paths.OTHER_ITEMS for key in keys)
+    return str(functools.reduce(operator.truediv, steps, paths.variable(name)))

@@ -166,14 +166,10 @@ def _items(obj: Any, view: View) -> Iterator[Member]:
 def _dict_items(rows: list[Row], view: View) -> Iterator[Member]:
     for position, key, value in rows:
         if type(value) not in ATOMS:
-            yield Member(_value_path(position, key), value)
+            yield Member(paths.value_under(key, position), value)
     for position, key, _ in rows:
         if type(key) not in ATOMS and view.is_notable(key):
             yield Member(paths.nth(position), key)
-
-
-def _value_path(position: int, key: object) -> Path:
-    return paths.item(key) if paths.is_literal(key) else paths.nth_value(position)
 
 
 def _cells(cells: Cells, view: View) -> Iterator[Member]:
@@ -200,4 +196,4 @@ def _handed_over(obj: Any, reduction: tuple[Any, ...], view: View) -> Iterator[M
         elif id(value) in names:
             yield Member(paths.attribute(names[id(value)]), value)
         elif view.is_notable(value):
-            yield Member(place if key is None else place / _value_path(*key), value)
+            yield Member(place if key is None else place / paths.value_under(key[1], key[0]), value)
