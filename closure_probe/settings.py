@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, cast, get_args
@@ -25,6 +26,8 @@ class Settings:
     repair: bool = False
     leave: tuple[str, ...] = ()
     share: bool = False
+    are_flags: bool = False
+    """Whether they came from the command line. Advice then names its flags."""
 
     @classmethod
     def parse(
@@ -58,6 +61,16 @@ class Settings:
     def changes_pickle(self) -> bool:
         """Whether the pickle may differ from the plain one."""
         return self.repair or bool(self.leave)
+
+    def spelled(self, switch: str, value: object) -> str:
+        """What the user would type to set one switch: a keyword, or a command's flag."""
+        if not self.are_flags:
+            return f'{switch}="{value}"' if type(value) is str else f"{switch}={value!r}"
+        flag = f"--{switch.replace('_', '-')}"
+        if value is True:
+            return flag
+        values = value if isinstance(value, list) else [value]
+        return " ".join(f"{flag} {shlex.quote(str(text))}" for text in values)
 
     @property
     def budget_bytes(self) -> int:

@@ -49,10 +49,14 @@ class Situation:
         elif settings.on_oversize == "offload":
             unchanged = "Where it can be offloaded, it runs unchanged. "
         else:
-            unchanged = 'To run it unchanged, pass on_oversize="offload". '
+            unchanged = f"To run it unchanged, pass {self.switch('on_oversize', 'offload')}. "
         hand_over = DETACHED_OWNER if route.outlives_process else route.hand_over
         other_way = f"or {hand_over}" if hand_over else "and stop capturing it"
         return f"{unchanged}To make it smaller, load the data above {self.there}, {other_way}."
+
+    def switch(self, name: str, value: object = True) -> str:
+        """What the user would type to set that switch."""
+        return (self.settings or Settings()).spelled(name, value)
 
     def passing(self, switches: str) -> str:
         """The words that tell the user to turn on `switches`."""
@@ -79,14 +83,14 @@ class Situation:
     def config_switches(self) -> str:
         """The switches that would move values out of a config, or "" if none would."""
         settings = self.settings or Settings()
-        off = ["repair=True"] * (not settings.repair)
-        off += ['on_oversize="offload"'] * (settings.on_oversize != "offload")
+        off = [self.switch("repair")] * (not settings.repair)
+        off += [self.switch("on_oversize", "offload")] * (settings.on_oversize != "offload")
         return " and ".join(off) if self.route.can_enclose else ""
 
     def leaving(self, names: Sequence[str]) -> str:
         """The `leave=` that adds `names` to the patterns in force, or "" where none applies."""
         patterns = dict.fromkeys([*(self.settings.leave if self.settings else ()), *names])
-        return f"leave={[*patterns]!r}" * self.route.can_enclose
+        return self.switch("leave", [*patterns]) if self.route.can_enclose else ""
 
     def with_switches(self, by_hand: str, entry: Entry) -> str:
         """The fix for an `entry` that cannot travel: `by_hand`, and the switches that would do."""
@@ -96,14 +100,15 @@ class Situation:
         left = self.left_by_repair if is_in_code or self._offloads else None
         if not self.route.can_enclose:
             return by_hand + self.portable_offer(entry) * is_in_code
+        repair = self.switch("repair")
         if left is None or any(each in left for each in entry.lineage()):
-            switches = " or ".join(filter(None, (leave, "repair=True" * (left is not None))))
+            switches = " or ".join(filter(None, (leave, repair * (left is not None))))
             unused = f" If it is never used there, {self.passing(switches)}."
             return by_hand + unused * bool(switches)
         is_split = any(entry in each.lineage() for each in left)
         does = "leaves behind only what cannot travel" if is_split else "takes care of it"
         unused = f", or {leave} if it is never used" * bool(leave)
-        return f"{by_hand} Or {self.passing('repair=True')}, which {does}{unused}."
+        return f"{by_hand} Or {self.passing(repair)}, which {does}{unused}."
 
     def portable_offer(self, entry: Entry) -> str:
         """The sentence that offers `portable` for `entry`, if it would do, with a space before."""

@@ -61,7 +61,8 @@ def _submodule(function: Entry, modules: list[Any], situation: Situation) -> Fin
     """Cloudpickle sends along each submodule whose name a function's code spells."""
     name = max((module.__name__ for module in modules), key=len)
     user = name_of(layers(function.value)[-1])
-    offer = f" Or {situation.passing('repair=True')}." * (situation.left_by_repair is not None)
+    repair = situation.passing(situation.switch("repair"))
+    offer = "" if situation.left_by_repair is None else f" Or {repair}."
     return Finding(
         "unpicklable",
         name,

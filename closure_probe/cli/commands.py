@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
-from closure_probe.api import guards
+from closure_probe.api.guards import Guard
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
 from closure_probe.cluster import dry_runs
@@ -20,7 +20,9 @@ from closure_probe.display import printable
 from closure_probe.measuring import measure
 from closure_probe.measuring.files import explain_file, open_pickle
 from closure_probe.report import Diff, Report, files
+from closure_probe.settings import Settings
 from closure_probe.sizes import format_apart
+from closure_probe.submission.session import SESSION
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
 
@@ -72,15 +74,17 @@ def run(options: argparse.Namespace) -> int:
     try:
         output = checked_output(options.output, Path(options.program[0]))
         start = programs.starter(options.program, is_module=options.module is not None)
-        guard = guards.install(
+        settings = Settings(
             options.budget,
             options.on_oversize,
             copy_on_write=not options.no_copy_on_write,
             trace_memory=options.trace_memory,
             repair=options.repair,
-            leave=options.leave,
+            leave=tuple(options.leave),
             share=options.share,
+            are_flags=True,
         )
+        guard = SESSION.installed.enter_context(Guard(settings))
     except (UsageError, ImportError) as error:
         return complain(str(error))
     if options.dry_run:

@@ -33,7 +33,7 @@ def plan(options: argparse.Namespace) -> int:
     try:
         output = commands.checked_output(options.output, Path(options.program[0]))
         start = programs.starter(options.program, is_module=options.module is not None)
-        settings = Settings(repair=options.repair, leave=tuple(options.leave))
+        settings = Settings(repair=options.repair, leave=tuple(options.leave), are_flags=True)
     except UsageError as error:
         return commands.complain(str(error))
     with contextlib.redirect_stdout(sys.stderr):  # the standard output is the plan's

@@ -133,7 +133,8 @@ def publish(
     if found := report.paths_with("unpicklable"):
         headline = f"Ray cannot pickle {notices.listed(found)}."
         if examination.repair_would_do:
-            headline += " Pass repair=True to have such things rebuilt or left behind."
+            repair = (terms.settings or Settings()).spelled("repair", True)
+            headline += f" Pass {repair} to have such things rebuilt or left behind."
         elif not route.can_enclose:
             headline += notices.ONLY_IF_PORTABLE
         refusal = UnpicklableCaptureError(headline, report)

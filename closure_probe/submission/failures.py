@@ -24,8 +24,9 @@ def pass_unmeasured(
     if settings is None or settings.on_oversize == "raise":
         raise error
     size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
-    if isinstance(error, ClosureProbeError) and None in (size, plain_size(param_space)):
-        raise error  # Ray's pickler agrees, and our error has the path
+    may_go_through = size is not None and route.accepts(size)
+    if isinstance(error, ClosureProbeError) and not (may_go_through and plain_size(param_space)):
+        raise error  # Ray would fail too, and our error has the path
     if size is not None:  # otherwise Ray is about to say what is wrong
         _warn_or_refuse(f"Measuring it failed: {_said(error)}", error, size, route)
 

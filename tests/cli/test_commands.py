@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import py_compile
+import shlex
 import shutil
 import subprocess
 import sys
@@ -139,6 +140,27 @@ def test_run_rescues_an_unchanged_script_and_saves_its_report(cli, running_ray, 
     """
     assert "closure_probe moved" in cli("run", "-o", "report.json", "train.py", train=train).stderr
     assert json.loads((tmp_path / "report.json").read_text())["culprits"] == ["data"]
+
+
+def test_run_names_its_own_flags_for_what_is_large_and_cannot_be_pickled(cli):
+    train = """
+        import threading
+        from ray import tune
+
+        class Learner:
+            def __init__(self):
+                self.table, self.parts = bytes(10**8), {"it's": threading.Lock()}
+
+            def train(self, config):
+                return {"rows": len(self.table)}
+
+        tune.run(Learner().train)
+    """
+    said = cli("run", "train.py", train=train, status=1).stderr
+    assert "UnpicklableCaptureError: Ray cannot pickle self.parts" in said
+    assert "Pass --repair to" in said
+    assert shlex.join(["--leave", """self.parts["it's"]"""]) in " ".join(said.split())
+    assert "repair=True" not in said
 
 
 def test_help_imports_neither_ray_nor_torch(cli):

@@ -28,7 +28,7 @@ def follow(settings: dict[str, Any], entry_points: dict[str, list[str]]) -> None
     def open_guard() -> None:
         with lock:
             tripwires.close()
-        with contextlib.suppress(ImportError, AttributeError):  # it is missing here, or older
+        with contextlib.suppress(ImportError, AttributeError, TypeError):  # missing here, or older
             importlib.import_module(f"{_PACKAGE}.cluster.hooks").guard_this_worker(settings)
 
     def trip(function: Any, _original: Any, /, *args: Any, **kwargs: Any) -> Any:
