@@ -160,7 +160,7 @@ class MovedValues:
             return envelope(obj, decision)
         ray_tune.auto_init()
         payloads.append(self._until_done.enter_context(contextlib.closing(Payload(decision))))
-        payloads[-1].put(obj, pins_refs=False)
+        payloads[-1].put(obj)
         return payloads[-1].ticket(copy_on_write=decision.settings.copy_on_write)
 
 

@@ -99,7 +99,7 @@ class _Nested:
         if payload is None:
             ticket = envelope(code, decision, substitute)
         else:
-            payload.put(code, substitute, pins_refs=True)
+            payload.put(code, substitute)
             ticket = payload.ticket(copy_on_write=shares)
             if not ray_remote.is_actor_class(remote):
                 ticket = with_worker_code(Deferred(load_task, ticket))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
 import threading
@@ -40,20 +39,19 @@ class Payload:
         self._lock = threading.Lock()
         self.is_archived = False
 
-    def put(self, obj: object, substitute: Substitute | None = None, *, pins_refs: bool) -> None:
+    def put(self, obj: object, substitute: Substitute | None = None) -> None:
         """Store `obj`.
 
-        `ObjectRef`s inside it last as long as this does, or with `pins_refs` for good.
+        Ray keeps the references and actors that it holds for the life of this process, as it does
+        for any code that it pickles. Only the reference to the payload itself is not pinned.
         """
         import ray
 
         if self._has_label:
             ray_archive.write(self._address, b"")  # or each worker would fetch the old one
-        refs: Any = contextlib.nullcontext([]) if pins_refs else ray_core.unpinned_refs()
-        with refs as inner_refs:
-            parcel = packed(obj, self._decision, substitute)
+        parcel = packed(obj, self._decision, substitute)
         try:
-            self._ref = ray.put((parcel.to_plain(), inner_refs))
+            self._ref = ray.put(parcel.to_plain())
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
             raise _does_not_fit(parcel.nbytes, self._decision.report) from error
         self._stored_bytes, self._gpu_bytes = parcel.nbytes, parcel.gpu_bytes()
@@ -87,7 +85,7 @@ class Payload:
         route, report = self._decision.route, self._decision.report
         with self._lock:
             if not self.is_archived and self._ref and route.accepts(report.total_bytes):
-                plain = Parcel.from_plain(ray.get(self._ref)[0]).to_plain()
+                plain = Parcel.from_plain(ray.get(self._ref)).to_plain()
                 data = io.BytesIO()
                 data.write(self._serial.encode())
                 pickle.dump(plain, data, protocol=5)

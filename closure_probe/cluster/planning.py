@@ -88,7 +88,7 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
     if not isinstance(decision, Offload):
         return envelope(sent, decision) if isinstance(decision, Pack) else cloudpickle.dumps(sent)
     payload = stored.enter_context(contextlib.closing(Payload(decision)))
-    payload.put(sent, pins_refs=False)
+    payload.put(sent)
     payload.announce()
     return payload.ticket(copy_on_write=decision.settings.copy_on_write)
 

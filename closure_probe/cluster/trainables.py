@@ -70,7 +70,7 @@ def _stand_in(real: type, decision: Pack, payload: Payload | None) -> type:
     loads_late = decision.examination.plan.has_users_repairs
     if payload is None:
         return make_stand_in(real, envelope(real, decision), loads_late=loads_late)
-    payload.put(real, pins_refs=False)
+    payload.put(real)
     ticket = payload.ticket(copy_on_write=decision.settings.copy_on_write)
     stand_in = make_stand_in(real, ticket, loads_late=loads_late)
     payload.announce()

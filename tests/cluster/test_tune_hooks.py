@@ -57,6 +57,30 @@ def test_trials_share_what_they_read_and_keep_their_writes(copy_on_write):
     assert tensor.min() == array.min() == 1
 
 
+def test_an_actor_and_a_reference_that_only_the_trainable_held_outlive_the_run():
+    @ray.remote(num_cpus=0)
+    class Collector:
+        def add(self, number):
+            return number + 1
+
+    def search():
+        collector, ref, padding = Collector.options(name="kept").remote(), ray.put(7), numbers(2)
+
+        def train(config):
+            return {"score": ray.get(collector.add.remote(ref)) + padding[0]}
+
+        assert scores(train) == [8]
+        return ref.hex().encode()
+
+    with cp.guard("1MB"):
+        name = search()
+    gc.collect()
+    assert eventually(lambda: stored_mib() < 1)
+    assert name in ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+    assert ray.get(ray.get_actor("kept").add.remote(1)) == 2
+    ray.kill(ray.get_actor("kept"))
+
+
 @pytest.mark.slow
 def test_loader_workers_by_fork_and_by_spawn():
     dataset = torch.utils.data.TensorDataset(torch.ones(1000, 256))
@@ -108,22 +132,6 @@ def test_the_payload_is_freed_however_the_run_ends(ending):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert isinstance(outcome, Exception) == (ending != "ctrl-c")
-    assert is_freed()
-
-
-def test_references_and_actors_inside_the_trainable_work_and_are_not_pinned():
-    @ray.remote(num_cpus=0)
-    class Counter:
-        def get(self):
-            return 7
-
-    held = [ray.put(numbers(20)), Counter.remote()]
-
-    def train(config):
-        return {"score": len(ray.get(held[0])) + ray.get(held[1].get.remote())}
-
-    assert scores(train) == [20 * MIB // 8 + 7]
-    held.clear()
     assert is_freed()
 
 

@@ -38,7 +38,7 @@ def _fetched(ticket: Ticket, tries_left: int = 2) -> Any:
     import ray
 
     try:
-        return ray.get(pickle.loads(ticket.ref))[0]
+        return ray.get(pickle.loads(ticket.ref))
     except ray.exceptions.ObjectFetchTimedOutError:
         if not tries_left:
             raise
