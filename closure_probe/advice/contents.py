@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import hashlib
 import pickle
-import types
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from closure_probe.capture.objects.pickling import PROTOCOL
-from closure_probe.compat import ray_core, torch_tensors
+from closure_probe.capture.sizing import reductions
+from closure_probe.capture.sizing.counter import replay
+from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a
-from closure_probe.compat.picklers import pickler_class
+
+_PIECE_BYTES = 2**16
 
 
 class Contents(NamedTuple):
@@ -31,22 +32,20 @@ class Contents(NamedTuple):
 def contents_of(obj: object) -> Contents | None:
     """None if `obj` cannot be pickled, or has tensors that could only be read by copying them."""
 
-    class Pickler(pickler_class()):  # type: ignore[misc]
-        def reducer_override(self, part: Any) -> Any:
-            if is_a(part, "torch.Tensor") and not part.is_cpu:
-                raise pickle.PicklingError("it is on another device")
-            if torch_tensors.is_storage(part):
-                # Not over the memoryview itself: see `buffer_over`. We keep only its `raw()`.
-                memory = pickle.PickleBuffer(torch_tensors.host_memory(part).obj)
-                return tuple, (getattr(part, "dtype", None), memory)
-            return super().reducer_override(part)
+    def reduce(part: Any) -> Any:
+        if is_a(part, "torch.Tensor") and not part.is_cpu:
+            raise pickle.PicklingError("it is on another device")
+        if not torch_tensors.is_storage(part):
+            return None
+        # Not over the memoryview itself: see `buffer_over`. We keep only its `raw()`.
+        memory = pickle.PickleBuffer(torch_tensors.host_memory(part).obj)
+        return tuple, (getattr(part, "dtype", None), memory)
 
     buffers: list[pickle.PickleBuffer] = []
     rest = hashlib.blake2b()
-    file = types.SimpleNamespace(write=rest.update)
     try:
-        with ray_core.dry_run():
-            Pickler(file, PROTOCOL, buffer_callback=buffers.append).dump(obj)
+        with reductions.current_or_closed().without_guesses():
+            replay(obj, rest.update, reduce, buffers.append)
     except Exception:
         return None
     return Contents([buffer.raw() for buffer in buffers], rest.digest())
@@ -66,10 +65,11 @@ def found_among(wanted: Sequence[memoryview], offered: Iterable[memoryview]) -> 
 
 
 def are_equal(first: memoryview, second: memoryview) -> bool:
-    if len(first) != len(second):
-        return False
-    words = len(first) // 8 * 8  # eight times faster than byte by byte
-    return first[:words].cast("Q") == second[:words].cast("Q") and first[words:] == second[words:]
+    """Compare with `startswith`, which is `memcmp`. Two views' own `==` goes item by item."""
+    pieces = (slice(start, start + _PIECE_BYTES) for start in range(0, len(first), _PIECE_BYTES))
+    return len(first) == len(second) and all(
+        bytes(first[piece]).startswith(second[piece]) for piece in pieces
+    )
 
 
 def _fingerprint(memory: memoryview) -> Hashable:
