@@ -7,10 +7,13 @@ import numpy as np
 
 import closure_probe as cp
 from closure_probe import routes
+from closure_probe.capture.sizing.skeleton import FirstPass
+from closure_probe.cluster.envelope import skeleton_of
 from closure_probe.measuring.examination import examine
 from closure_probe.settings import Settings
+from closure_probe.submission.decision import Enclose
 from closure_probe.submission.session import SESSION
-from closure_probe.transport.packer import pack
+from closure_probe.transport.packer import pack, pack_skeleton
 
 try:
     from ray import cloudpickle
@@ -58,15 +61,23 @@ def assert_adds_up(report):
 def examined(obj, *, repair=False, leave=(), is_pickled_next=False):
     """The examination of a trainable under those settings."""
     settings = Settings(repair=repair, leave=tuple(leave))
-    return examine(obj, routes.TRAINABLE, settings, is_pickled_next=is_pickled_next)
+    first_pass = FirstPass() if is_pickled_next else None
+    return examine(obj, routes.TRAINABLE, settings, first_pass=first_pass)
 
 
 def arrived(obj, *, repair=True, leave=()):
     """What a worker would get in place of `obj`, and the report on it."""
-    report, plan, named, *_ = examined(obj, repair=repair, leave=leave, is_pickled_next=True)
-    assert_adds_up(report)
-    parcel = pack(plan.with_sources(obj), cloudpickle.Pickler, None, plan, named)
-    return parcel.open(), report
+    examination = examined(obj, repair=repair, leave=leave, is_pickled_next=True)
+    assert_adds_up(examination.report)
+    skeleton = skeleton_of(obj, Enclose(Settings(), examination, routes.TRAINABLE))
+    prelude, record = examination.plan.with_sources(None), examination.first_pass.record
+    parcel = pack_skeleton(skeleton, record, named=examination.named, prelude=prelude)
+    return parcel.open(), examination.report
+
+
+def parcel_of(obj, *, pools_small=False):
+    """`obj`, packed without being measured."""
+    return pack(obj, cloudpickle.Pickler, pools_small=pools_small)
 
 
 def culprits(report):

@@ -5,15 +5,13 @@ import warnings
 import pytest
 import ray
 import torch
-from helpers import MIB, found, measured, scores
+from helpers import MIB, found, measured, parcel_of, scores
 from ray import tune
-from ray.cloudpickle import Pickler
 from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
 from closure_probe.cluster import gpus
 from closure_probe.compat import ray_core
-from closure_probe.transport.packer import pack
 
 
 def with_resources(resources):
@@ -45,7 +43,7 @@ def test_measuring_copies_nothing_and_packing_copies_each_storage_once():
     with torch.profiler.profile() as profiler:
         report = cp.measure(lambda config: held)
     assert not [event for event in profiler.events() if "Memcpy" in event.name]
-    assert pack(held, Pickler).nbytes < 16.1 * MIB
+    assert parcel_of(held).nbytes < 16.1 * MIB
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert found(report, "cuda-tensor") == ["held"]
     measured(held)
@@ -56,7 +54,7 @@ def test_tensors_and_a_flat_rnn_arrive_on_the_trials_own_gpu(cluster):
     last = torch.device("cuda", torch.cuda.device_count() - 1)
     rnn, x = torch.nn.LSTM(256, 256, 2, bidirectional=True).to(last), torch.ones(5, 2, 256).to(last)
     assert found(cp.measure(lambda config: rnn), "rnn-flat-weights") == ["rnn"]
-    assert pack(rnn, Pickler).nbytes < sum(p.nbytes for p in rnn.parameters()) * 1.02
+    assert parcel_of(rnn).nbytes < sum(p.nbytes for p in rnn.parameters()) * 1.02
 
     def train(config):
         with warnings.catch_warnings():

@@ -18,6 +18,7 @@ from closure_probe.advice.contents import are_equal, contents_of, found_among
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.members import ATOMS, View, columns_of, members
 from closure_probe.capture.objects.wrappers import is_class, is_code
+from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.batches import BatchWeigher
 from closure_probe.capture.sizing.graph import subtree_sums
 from closure_probe.capture.sizing.reducer import Reducer
@@ -66,6 +67,8 @@ class CapturedData:
 
     def stored_as(self, data: memoryview) -> Iterator[int]:
         """The vertices whose whole pickle is `data`. That finds data which has no buffers."""
+        if reductions.current_or_closed().has_users_code:
+            return  # Ray's serializer would run that code again
         for entry in self._plain:
             if len(data) / 2 <= entry.bytes <= len(data) * 4:
                 if entry not in self._stored_forms:

@@ -16,6 +16,8 @@ from closure_probe.submission.sender import Sender
 class Portable(wrapt.AutoObjectProxy[Any]):
     """Wrapt keeps the attributes that begin with `_self_` on the wrapper, and forwards all else."""
 
+    closure_probe_pickles_others = True  # see `reductions.PICKLES_OTHERS`
+
     def __new__(cls, obj: object, settings: Settings) -> Any:
         return super().__new__(cls, obj)
 

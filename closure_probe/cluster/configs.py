@@ -17,8 +17,11 @@ from typing import Any
 
 from closure_probe.advice.param_space import HEAVY_BYTES
 from closure_probe.capture.objects.wrappers import carrier
+from closure_probe.capture.sizing.counter import pickled_size
+from closure_probe.capture.sizing.reductions import as_its_attributes
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import shared_parts
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import envelope, packed, skeleton_of
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.search_spaces import Rewriter, is_plain
 from closure_probe.cluster.shared_parts import Objects, Owners, Parts
@@ -131,7 +134,10 @@ class MovedValues:
 
     def _move(self, values: dict[str, Any], parts: Parts, trainable: Any) -> bool:
         """Pack a group of values and give each a label, or return False if they are to stay."""
-        decision, _ = decide_on_values(values, CONFIG_VALUE, trainable, moves_from=HEAVY_BYTES)
+        first_pass = _first_pass_for(values, trainable)
+        decision, _ = decide_on_values(
+            values, CONFIG_VALUE, trainable, first_pass, moves_from=HEAVY_BYTES
+        )
         if not isinstance(decision, Pack):
             return False
         report, payloads, tickets = decision.report, list[Payload](), {}
@@ -145,6 +151,8 @@ class MovedValues:
         except Exception as error:
             failures.pass_unmoved(error, report, CONFIG_VALUE)
             return False
+        finally:
+            first_pass.forget()
         if payloads:
             Payload.announce(*payloads)
         self._tickets.update(tickets)
@@ -157,11 +165,20 @@ class MovedValues:
 
     def _ticket(self, obj: Any, decision: Pack, payloads: list[Payload]) -> bytes:
         if not isinstance(decision, Offload):
-            return envelope(obj, decision)
+            return envelope(packed(skeleton_of(obj, decision), decision), decision)
         ray_tune.auto_init()
         payloads.append(self._until_done.enter_context(contextlib.closing(Payload(decision))))
-        payloads[-1].put(obj)
+        payloads[-1].put(packed(skeleton_of(obj, decision), decision))
         return payloads[-1].ticket(copy_on_write=decision.settings.copy_on_write)
+
+
+def _first_pass_for(values: dict[str, Any], trainable: Any) -> FirstPass:
+    """An open one only for values that are going to move, as far as their attributes show."""
+    terms, size = SESSION.terms_for(trainable), pickled_size(carrier(values))
+    may_move = (
+        size is None or size >= HEAVY_BYTES or (terms and terms.settings and terms.settings.leave)
+    )
+    return FirstPass() if may_move else FirstPass.closed(as_its_attributes)
 
 
 def _referring(decision: Pack, parts: Parts, inside: Owners) -> Pack:

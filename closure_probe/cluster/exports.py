@@ -11,9 +11,11 @@ import functools
 from typing import Any
 
 from closure_probe import routes
+from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.counter import pickled_size
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.entry_point import as_things_stand
-from closure_probe.cluster.envelope import envelope, with_worker_code
+from closure_probe.cluster.envelope import envelope, packed, skeleton_of, with_worker_code
 from closure_probe.cluster.keeper import Lease
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.worker.ticket import load_task
@@ -91,15 +93,17 @@ class _Nested:
         Without a payload, the export has the whole pickle inside.
         """
         self._states[id(remote)] = state
-        is_plain = not decision.examination.plan.is_needed
-        is_accepted = is_plain and decision.route.accepts(decision.report.total_bytes)
-        code, substitute = ray_remote.body(remote), None if is_accepted else self._reduce
+        code, substitute = (
+            ray_remote.body(remote),
+            self._reduce if _may_need_copies(decision) else None,
+        )
+        parcel = packed(skeleton_of(code, decision, substitute), decision)
         # A worker keeps a task's function for good, and a mapping would keep it stored.
         shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
         if payload is None:
-            ticket = envelope(code, decision, substitute)
+            ticket = envelope(parcel, decision)
         else:
-            payload.put(code, substitute)
+            payload.put(parcel)
             ticket = payload.ticket(copy_on_write=shares)
             if not ray_remote.is_actor_class(remote):
                 ticket = with_worker_code(Deferred(load_task, ticket))
@@ -119,10 +123,19 @@ class _Nested:
         code, route = ray_remote.body(held), route_of(held, {})
         if code is None or ((size := pickled_size(code)) is not None and route.accepts(size)):
             return
-        if isinstance(decision := decide(code, route, owner=held), Pack):
+        first_pass = FirstPass(reductions.current_or_closed())  # that of the code that holds it
+        if isinstance(decision := decide(code, route, owner=held, first_pass=first_pass), Pack):
             payload = Payload(decision) if isinstance(decision, Offload) else None
             self.payloads += filter(None, [payload])
             self.export(held, ray_remote.exported_state(held, new_identity=True), decision, payload)
+
+
+def _may_need_copies(decision: Pack) -> bool:
+    """Whether the code may hold a remote function or class that a worker could not export."""
+    if (skeleton := decision.first_pass.skeleton) is None:
+        return True
+    is_accepted = decision.route.accepts(decision.report.total_bytes)
+    return not is_accepted and any(map(ray_remote.is_remote, skeleton.objects()))
 
 
 class Export:

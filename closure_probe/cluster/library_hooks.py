@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from closure_probe.capture.sizing.counter import has_users_pickling_code
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.cluster.late_code import LateCode
@@ -15,7 +16,7 @@ from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
 from closure_probe.submission import failures
-from closure_probe.submission.decision import Enclose, decide
+from closure_probe.submission.decision import Decision, Enclose, Submit, decide
 from closure_probe.submission.session import SESSION
 
 TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
@@ -43,12 +44,15 @@ def _fit_v1(fit: Any, trainer: Any, /) -> Any:
 def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
     loop, config = ray_libraries.training_loop(trainer)
     beside = {"train_loop_config": config} if config else {}
-    if fetch := _enclosed(loop, beside, route):
+    decision, fetch = _enclosed(loop, beside, route)
+    if fetch:
         # Train's own records and callbacks keep the settings, and the loop brings all of it.
         shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
         proxy = proxies.training_loop(loop, fetch, [*beside])
         trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
-    return fit(trainer)
+        decision.first_pass.forget()
+    with decision.first_pass.lent():
+        return fit(trainer)
 
 
 @DATA.intercepts(
@@ -80,22 +84,28 @@ def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **opti
 def _look_up_environment(look_up: Any, /, env_specifier: Any, config: Any) -> Any:
     if isinstance(env_specifier, type) and ray_libraries.has_remote_runners(config):
         beside = {"env_config": config.env_config} if config.env_config else {}
-        _enclosed(env_specifier, beside, ENVIRONMENT)
+        if not ray_core.is_rays_own(env_specifier):
+            both = _with(env_specifier, beside)
+            decide(both, ENVIRONMENT, owner=env_specifier, is_pickled_next=False)
     return look_up(env_specifier, config)
 
 
-def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> Fetch | None:
-    """Decide on `code` with the data `beside` it. Return what fetches both, if we pack them."""
+def _with(code: Any, beside: dict[str, Any]) -> Any:
+    return functools.partial(code, **beside) if beside else code
+
+
+def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> tuple[Decision, Fetch | None]:
+    """Decide on `code` with the data `beside` it. If we pack them, return what fetches both."""
     if not callable(code) or ray_core.is_rays_own(code):
-        return None
-    both = functools.partial(code, **beside) if beside else code
+        return Submit(), None
+    both = _with(code, beside)
     if not isinstance(decision := decide(both, route, owner=code), Enclose):
-        return None
+        return decision, None
     try:
-        return enclosed(both, decision)
+        return decision, enclosed(both, decision)
     except Exception as error:
         failures.pass_unmoved(error, decision.report, route)
-        return None
+        return decision, None
 
 
 def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | None:
@@ -106,9 +116,11 @@ def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | 
     terms = SESSION.terms_for(code)
     if terms is None or not callable(code) or ray_core.is_rays_own(code):
         return None
-    both, settings = functools.partial(code, **beside) if beside else code, terms.settings
+    both, settings = _with(code, beside), terms.settings
+    if settings and has_users_pickling_code(both):  # that may run only when Ray would run it
+        return LateCode(both, route, settings, None, undecided=terms)
     try:
-        decision = decide(both, route, owner=code)
+        decision = decide(both, route, owner=code, is_pickled_next=False)
     except UnpicklableCaptureError:
         if settings is None or settings.on_oversize == "raise":
             raise

@@ -6,6 +6,7 @@ moment, packed if it is to be repaired or shared, and Tune takes the reference i
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import layers
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
 from closure_probe.measuring.stored import MEASURED, Part
@@ -33,10 +35,15 @@ def attached(attach: Callable[..., Any], trainable: Any, values: dict[str, Any])
         wrapper = attach(trainable, **values)
         check_unflushed(wrapper)
         return wrapper
-    for name, value in values.items():
-        if not ray_store.is_ref(value):
-            values[name] = _stored(name, *decide_on_values({name: value}, _route(), trainable))
-    return attach(trainable, **values)
+    with contextlib.ExitStack() as loans:  # for the values that are left for Tune to store
+        for name, value in values.items():
+            if not ray_store.is_ref(value):
+                decision, carried = decide_on_values(
+                    {name: value}, _route(), trainable, FirstPass()
+                )
+                values[name] = _stored(name, decision, carried)
+                loans.enter_context(decision.first_pass.lent())
+        return attach(trainable, **values)
 
 
 def check_unflushed(trainable: Any) -> None:
@@ -47,7 +54,7 @@ def check_unflushed(trainable: Any) -> None:
     for wrapper in filter(ray_tune.is_wrapper, layers(trainable)):
         store = functools.partial(_stored_late, terms.settings)
         for name, value in ray_tune.intercept_flush(wrapper, store).items():
-            decide_on_values({name: value}, _route(), trainable)
+            decide_on_values({name: value}, _route(), trainable, FirstPass.closed())
 
 
 def _stored_late(settings: Settings, name: str, value: object) -> object:
@@ -68,7 +75,9 @@ def _stored(name: str, decision: Decision, carried: Callable[[], dict[str, Any]]
         except Exception as error:
             failures.pass_unmoved(error, decision.report, decision.route)
             return value
-    ref = ray.put(value)
+        decision.first_pass.forget()
+    with decision.first_pass.lent():
+        ref = ray.put(value)
     MEASURED[ref.binary()] = Part.of(decision.report)
     return ref
 

@@ -8,7 +8,7 @@ import threading
 import uuid
 from typing import Any
 
-from closure_probe.cluster.envelope import if_no_gpu, packed, with_worker_code
+from closure_probe.cluster.envelope import if_no_gpu, with_worker_code
 from closure_probe.cluster.worker.ticket import Ticket
 from closure_probe.compat import ray_archive, ray_core
 from closure_probe.errors import ClosureTooLargeError
@@ -16,7 +16,6 @@ from closure_probe.report import Report
 from closure_probe.sizes import format_size
 from closure_probe.submission import notices
 from closure_probe.submission.decision import Offload
-from closure_probe.transport.packer import Substitute
 from closure_probe.transport.worker.parcel import Parcel
 
 
@@ -39,17 +38,16 @@ class Payload:
         self._lock = threading.Lock()
         self.is_archived = False
 
-    def put(self, obj: object, substitute: Substitute | None = None) -> None:
-        """Store `obj`.
+    def put(self, parcel: Parcel) -> None:
+        """Store `parcel`.
 
-        Ray keeps the references and actors that it holds for the life of this process, as it does
+        Packing has pinned the references and actors in it for the life of this process, as Ray does
         for any code that it pickles. Only the reference to the payload itself is not pinned.
         """
         import ray
 
         if self._has_label:
             ray_archive.write(self._address, b"")  # or each worker would fetch the old one
-        parcel = packed(obj, self._decision, substitute)
         try:
             self._ref = ray.put(parcel.to_plain())
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:

@@ -21,7 +21,7 @@ from typing import Any
 from closure_probe.capture.objects.wrappers import carrier, layers
 from closure_probe.cluster import trainables
 from closure_probe.cluster.entry_point import as_things_stand
-from closure_probe.cluster.envelope import envelope
+from closure_probe.cluster.envelope import envelope, packed, skeleton_of
 from closure_probe.cluster.payload import Payload
 from closure_probe.cluster.search_keys import Space
 from closure_probe.cluster.tune_runs import is_trainable, looked_up
@@ -85,10 +85,15 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
     from ray import cloudpickle
 
     decision = decide(measured, as_things_stand(TRAINABLE, ray_tune.PACKING), owner=owner)
+    if not isinstance(decision, Pack):
+        with decision.first_pass.lent():
+            return bytes(cloudpickle.dumps(sent))
+    parcel = packed(skeleton_of(sent, decision), decision)
+    decision.first_pass.forget()
     if not isinstance(decision, Offload):
-        return envelope(sent, decision) if isinstance(decision, Pack) else cloudpickle.dumps(sent)
+        return envelope(parcel, decision)
     payload = stored.enter_context(contextlib.closing(Payload(decision)))
-    payload.put(sent)
+    payload.put(parcel)
     payload.announce()
     return payload.ticket(copy_on_write=decision.settings.copy_on_write)
 

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of, parameter_names
+from closure_probe.capture.sizing.reductions import Loan
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import exports, following, gpus, repeats
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_archive, ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
 from closure_probe.submission import arguments, failures, notices
 from closure_probe.submission.arguments import Callee
-from closure_probe.submission.decision import Enclose, Offload, Submit, decide, in_place
+from closure_probe.submission.decision import Enclose, Offload, Pack, Submit, decide, in_place
 from closure_probe.submission.session import SESSION
 
 CORE = EntryPoint(
@@ -45,9 +47,9 @@ def _submit(
         if ray_remote.is_exported(remote):
             return submit(remote, args, kwargs, *more, **options)
         with SESSION.first_call_lock(remote):  # other threads wait here, and then find it done
-            if not ray_remote.is_exported(remote):
-                _prepare(remote, options)
-            return submit(remote, args, kwargs, *more, **options)
+            is_first = not ray_remote.is_exported(remote)
+            with _prepare(remote, options).lent(whole=True) if is_first else Loan():
+                return submit(remote, args, kwargs, *more, **options)
 
     submitted = _checked(call, lambda: _callee(remote), args, kwargs, is_method=False)
     # This call may have begun before there was an `Export` to go through.
@@ -72,9 +74,14 @@ def _checked(
     submit: Any, callee: Callable[[], Callee | None], args: Any, kwargs: Any, *, is_method: bool
 ) -> Any:
     """Look for repeated arguments, and submit the call."""
-    if found := arguments.check(callee, args or (), kwargs or {}, is_method):
-        return repeats.submitted_once(submit, args or (), kwargs or {}, found)
-    return submit(args, kwargs)
+    suspects = arguments.suspects_among(args or (), kwargs or {}, is_method)
+    if not suspects or (called := arguments.watched(callee(), suspects)) is None:
+        return submit(args, kwargs)
+    if found := arguments.check_before(called, suspects):
+        submit = functools.partial(repeats.submitted_once, submit, repeats=found)
+        args, kwargs = args or (), kwargs or {}
+    with arguments.checked_after(called, suspects):
+        return submit(args, kwargs)
 
 
 def _callee(remote: Any) -> Callee | None:
@@ -85,15 +92,19 @@ def _callee(remote: Any) -> Callee | None:
     return Callee(name_of(code), noun, parameter_names(code), terms)
 
 
-def _prepare(remote: Any, options: dict[str, Any]) -> None:
-    """Decide on `remote`, and offload or enclose it if that is the decision."""
+def _prepare(remote: Any, options: dict[str, Any]) -> FirstPass:
+    """Decide on `remote`, and offload or enclose it if that is the decision.
+
+    Returns:
+        What Ray is to be lent, if it is still to pickle the code.
+    """
     code = ray_remote.body(remote)
     # With `get_if_exists` Ray exports nothing, unless it calls again without that option.
     if code is None or not _is_the_users(remote) or options.get("get_if_exists"):
-        return
+        return FirstPass()
     decision = decide(code, exports.route_of(remote, options), owner=remote)
     if isinstance(decision, Submit):
-        return
+        return decision.first_pass
     gpus.check_gpus(options.get("num_gpus") or 0, decision.examination, options.get("runtime_env"))
     report, route, must_stay = decision.report, decision.route, False
     try:
@@ -103,10 +114,13 @@ def _prepare(remote: Any, options: dict[str, Any]) -> None:
             exports.offload(remote, decision)
         elif isinstance(decision, Enclose):
             exports.enclose(remote, decision)
+        if isinstance(decision, Pack):
+            decision.first_pass.forget()
     except Exception as error:
         failures.pass_unmoved(error, report, route)
     if must_stay:
         notices.warn_of_stepping_aside(route.subject, _OUTLIVES, report)
+    return decision.first_pass
 
 
 def _is_safer_with_ray(decision: Offload, options: dict[str, Any]) -> bool:

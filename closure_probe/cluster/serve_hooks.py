@@ -13,8 +13,9 @@ from typing import Any
 
 from closure_probe.advice.tips import FATAL_CODES
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of
-from closure_probe.capture.sizing.counter import count, pickled_size
+from closure_probe.capture.sizing.counter import count
 from closure_probe.capture.sizing.reducer import Reducer
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_core, ray_serve
 from closure_probe.errors import UnpicklableCaptureError
@@ -51,10 +52,15 @@ def _pickle(create: Any, cls: Any, /, deployment_def: Any, *args: Any, **options
 @SERVE.intercepts("ray.serve.deployment:Deployment.bind")
 def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
     code = ray_serve.bound(deployment.func_or_class, args, kwargs)
-    with _explained(code, DEPLOYMENT):  # Ray 2.10 pickles the arguments here too
+    if not _is_watched(code):
+        return bind(deployment, *args, **kwargs)
+    first_pass = FirstPass.closed()
+    with _explained(code, DEPLOYMENT), first_pass.record.listening():  # Serve pickles it here
         application = bind(deployment, *args, **kwargs)
-    if _is_watched(code) and (size := _size_unless_composed(code)) is not None:
-        decide(code, DEPLOYMENT)
+    with first_pass.record.applied():
+        size = _size_unless_composed(code)
+    if size is not None:
+        decide(code, DEPLOYMENT, first_pass=first_pass)
         SESSION.bound.add((_name(code), size))
     return application
 
@@ -62,11 +68,12 @@ def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
 @SERVE.intercepts(ray_serve.DEPLOY)
 def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
     if _is_watched(code := ray_serve.deployed_code(replica_config)):
-        size = pickled_size(code) or 0
-        # Serve has copied the arguments since `.bind()`, which can change a few bytes.
+        size = ray_serve.pickled_size(replica_config)
+        # Serve has pickled the parts apart, and copied them since `.bind()`. That changes some
+        # bytes.
         sizes = (known for each, known in SESSION.bound.copy() if each == _name(code))
         if not any(abs(known - size) <= max(size // 100, 2000) for known in sizes):
-            decide(code, DEPLOYMENT)
+            decide(code, DEPLOYMENT, is_pickled_next=False)
         _add_to_the_others(name, size)
     return deploy(name, replica_config, *args, **options)
 
@@ -105,7 +112,7 @@ def _report_on(code: Any, route: Route, name: str) -> Report | None:
     if not _is_watched(code) or not (terms := SESSION.terms_for(code)):
         return None
     try:
-        report = examine_under(terms.settings, code, route).report
+        report = examine_under(terms.settings, code, route, FirstPass()).report
     except Exception:
         return None  # Ray's own error then stands
     report = dataclasses.replace(report, name=name or report.name)

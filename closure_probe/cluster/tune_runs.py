@@ -6,11 +6,12 @@ import contextlib
 import copy
 from typing import Any
 
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import following, parameters, trainables
 from closure_probe.cluster.configs import MovedValues, may_move_values
 from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
-from closure_probe.compat import ray_archive, ray_tune
+from closure_probe.compat import ray_archive, ray_core, ray_tune
 from closure_probe.routes import TRAINABLE
 from closure_probe.submission.decision import Decision, Submit, decide
 from closure_probe.submission.session import SESSION
@@ -41,16 +42,20 @@ class Run:
             return self._prepare_name(given, self._options)
         return self._prepare_trainable(given, self._options, keeps_name=True)
 
-    def _prepare_trainable(self, trainable: Any, options: Options, *, keeps_name: bool) -> Any:
+    def _prepare_trainable(
+        self, trainable: Any, options: Options, *, keeps_name: bool, is_pickled_next: bool = True
+    ) -> Any:
         """Return the trainable itself, a subclass of it, or a stand-in."""
         original = original_of(trainable) or trainable
         terms = SESSION.terms_for(original)
         configured = self._move_values(original, options) if is_trainable(original) else None
-        decision = decide_on(original, options.get("config"))
         # A stand-in was packed when it was registered. It is packed anew only to get moved values.
         is_done = is_stand_in(trainable) and (original is trainable or not configured)
+        decision = decide_on(
+            original, options.get("config"), is_pickled_next=is_pickled_next and not is_done
+        )
         if is_done or not self._can_pack:
-            original, decision = trainable, Submit()
+            original, decision = trainable, Submit(decision.first_pass)
         self.is_traced |= decision.settings.trace_memory and not ray_archive.OFFLOADING.why_lost()
         resources = options.get("resources_per_trial")
         submitted = self._until_done.enter_context(
@@ -65,7 +70,10 @@ class Run:
     def _prepare_name(self, name: str, options: Options) -> str:
         """Have `name` stand for the prepared trainable until the run ends."""
         registered = looked_up(name)
-        submitted = self._prepare_trainable(registered, options, keeps_name=False)
+        is_packed = self._can_pack and _will_be_packed(name, registered)
+        submitted = self._prepare_trainable(
+            registered, options, keeps_name=False, is_pickled_next=is_packed
+        )
         if submitted is not registered:
             self._until_done.enter_context(ray_tune.registered_meanwhile(name, submitted))
         return name
@@ -96,11 +104,30 @@ class Run:
         return self.moved.configured if self.moved or is_resumed else None
 
 
-def decide_on(trainable: Any, config: Any = None) -> Decision:
+def _will_be_packed(name: str, registered: Any) -> bool:
+    """Whether the pickle that Tune has registered is to be replaced by ours, or refused."""
+    terms = SESSION.terms_for(registered)
+    if not (terms and terms.settings) or ray_core.is_client():
+        return False
+    budget = min(terms.settings.budget_bytes, TRAINABLE.limit.safe_bytes if TRAINABLE.limit else 0)
+    is_over = terms.settings.on_oversize != "warn" and ray_tune.registered_size(name) > budget
+    return is_over or bool(terms.settings.leave)
+
+
+def decide_on(
+    trainable: Any,
+    config: Any = None,
+    *,
+    is_pickled_next: bool = True,
+    first_pass: FirstPass | None = None,
+) -> Decision:
     if not is_trainable(trainable):
         return Submit()  # Tune has its own errors for that
-    route = as_things_stand(TRAINABLE, ray_tune.PACKING)
-    return decide(trainable, route, config if isinstance(config, dict) else None)
+    route, space = (
+        as_things_stand(TRAINABLE, ray_tune.PACKING),
+        config if isinstance(config, dict) else None,
+    )
+    return decide(trainable, route, space, is_pickled_next=is_pickled_next, first_pass=first_pass)
 
 
 def looked_up(trainable: Any) -> Any:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.names import Feature
 
 _CONTEXT = "ray._private.serialization:SerializationContext"
@@ -34,6 +35,7 @@ NAMES = (CONNECTION, *UNPINNED_REFS.names, *SIZE_LIMIT.names)
 
 _OUR_TASKS = ("closure_probe.compat.", "closure_probe.cluster.planning")
 _DEFAULT_SIZE_LIMIT = 10**8
+_CLIENT_STUBS = "ray.util.client.common"
 
 _is_dry = contextvars.ContextVar("is_dry", default=False)
 
@@ -101,12 +103,18 @@ def store_holders() -> list[int]:
     return [os.getpid(), int(raylet) if raylet.isdigit() else os.getppid()]
 
 
+def is_handle_class(cls: type) -> bool:
+    """Whether an instance is a reference or an actor's handle, of Ray or of Ray Client."""
+    handles = filter(None, map(loaded_class, ("ray.ObjectRef", "ray.actor.ActorHandle")))
+    return issubclass(cls, tuple(handles)) or cls.__module__ == _CLIENT_STUBS
+
+
 def reduce_client_stub(obj: Any) -> tuple[Any, ...] | None:
     """A small reduction for a reference or handle of Ray Client, or None for anything else.
 
     Ray Client's own pickler writes these as short ids, and cloudpickle refuses them.
     """
-    return (bytes, (0,)) if type(obj).__module__ == "ray.util.client.common" else None
+    return (bytes, (0,)) if type(obj).__module__ == _CLIENT_STUBS else None
 
 
 def is_client() -> bool:

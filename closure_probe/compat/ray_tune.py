@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.compat.names import Feature
 from closure_probe.compat.ray_core import is_connected
 from closure_probe.compat.ray_store import is_ref
@@ -32,6 +32,7 @@ PACKING = Feature(
     (
         "ray.tune.tune:_ray_auto_init",
         "ray.tune.registry:_global_registry.prefix",
+        "ray.tune.registry:_Registry.register@_to_flush",
         "ray.tune.registry:_make_key",
         "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
         "ray.tune.trainable.function_trainable:wrap_function@_resources",
@@ -112,9 +113,14 @@ def _parameter_registry(wrapper: Any) -> tuple[dict[str, Any], dict[str, str]]:
     return vars(variables["parameter_registry"]), keys
 
 
+def is_parameter_registry(cls: type) -> bool:
+    """Whether it is `with_parameters`' registry, which has values until Ray starts, then refs."""
+    return cls is loaded_class("ray.tune.registry._ParameterRegistry")
+
+
 def reduce_unflushed_registry(obj: Any) -> tuple[Any, ...] | None:
     """Reduce `with_parameters`' registry to about what it will be after `ray.init()`."""
-    if not is_a(obj, "ray.tune.registry._ParameterRegistry") or not vars(obj).get("to_flush"):
+    if not is_parameter_registry(type(obj)) or not vars(obj).get("to_flush"):
         return None
     references = {key: bytes(_PICKLED_REF_BYTES) for key in obj.to_flush}
     return type(obj), (), {"to_flush": {}, "references": references}
@@ -151,6 +157,12 @@ def fixed_resources(cls: Any) -> tuple[bool, Any]:
     return resources is None or hasattr(resources, "required_resources"), resources
 
 
+def has_resources_function(trainable: Any) -> bool:
+    """Whether Tune's class for a function will hold more code of the user's than that function."""
+    resources = None if isinstance(trainable, type) else getattr(trainable, "_resources", None)
+    return callable(resources) and not hasattr(resources, "required_resources")
+
+
 def name_of(trainable: Any) -> str:
     """The name under which Tune registers `trainable`."""
     from ray.tune import Experiment
@@ -176,7 +188,7 @@ def registered_meanwhile(name: str, trainable: Any) -> Iterator[None]:
     from ray.experimental import internal_kv
     from ray.tune import registry
 
-    key = registry._make_key(registry._global_registry.prefix, registry.TRAINABLE_CLASS, name)
+    key = _registry_key(name)
     pickled = internal_kv._internal_kv_get(key)
     try:
         registry.register_trainable(name, trainable)
@@ -184,6 +196,30 @@ def registered_meanwhile(name: str, trainable: Any) -> Iterator[None]:
     finally:
         if is_connected():
             internal_kv._internal_kv_put(key, pickled, overwrite=True)
+
+
+def replace_registered(name: str, token: str, pickled: bytes) -> None:
+    """Register `pickled` as `name`, unless a pickle without `token` has taken that name since."""
+    from ray.experimental import internal_kv
+
+    key = _registry_key(name)
+    if token.encode() in (internal_kv._internal_kv_get(key) or b""):
+        internal_kv._internal_kv_put(key, pickled, overwrite=True)
+
+
+def registered_size(name: str) -> int:
+    """The length of the pickle that Tune has made of a registered trainable."""
+    from ray.experimental import internal_kv
+    from ray.tune import registry
+
+    waiting = registry._global_registry._to_flush.get((registry.TRAINABLE_CLASS, name))
+    return len(waiting or internal_kv._internal_kv_get(_registry_key(name)) or b"")
+
+
+def _registry_key(name: str) -> Any:
+    from ray.tune import registry
+
+    return registry._make_key(registry._global_registry.prefix, registry.TRAINABLE_CLASS, name)
 
 
 RUN_FUNCTION = "_trainable_func"

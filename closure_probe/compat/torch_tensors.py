@@ -44,13 +44,12 @@ _header_lengths: dict[tuple[Any, ...], int] = {}
 
 def is_storage(obj: object) -> bool:
     """Whether `obj` is a CPU or CUDA storage. Other devices are left to torch."""
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(obj) in (torch.TypedStorage, torch.UntypedStorage)
-        and _works(STORAGES)
-        and untyped(obj).device.type in ("cpu", "cuda")
-    )
+    return is_storage_class(type(obj)) and untyped(obj).device.type in ("cpu", "cuda")
+
+
+def is_storage_class(cls: type) -> bool:
+    torch: Any = sys.modules.get("torch")
+    return bool(torch) and cls in (torch.TypedStorage, torch.UntypedStorage) and _works(STORAGES)
 
 
 def untyped(storage: Any) -> Any:

@@ -27,10 +27,19 @@ from closure_probe.capture.objects.wrappers import carrier, layers, name_of, sto
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.loading import unloadables
 from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
+from closure_probe.capture.sizing.reductions import Reductions
+from closure_probe.capture.sizing.skeleton import (
+    FirstPass,
+    SkeletonMaker,
+    Substitute,
+    gaps_for_any_pickler,
+    gaps_for_ray,
+)
 from closure_probe.capture.sizing.spawning import SpawnReducer
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.picklers import pickler_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.legacy.paths import renamed
@@ -47,6 +56,7 @@ class Examination(NamedTuple):
 
     report: Report
     plan: Plan
+    first_pass: FirstPass
     named: dict[int, tuple[object, str]]
     """By `id`, the objects that could fail to load, each with its path."""
     findings_on_code: tuple[Finding, ...]
@@ -55,6 +65,8 @@ class Examination(NamedTuple):
     """What workers would share of the object itself, under `share=True`."""
     repair_would_do: bool = False
     """Whether `repair=True` is to be offered for what cannot be pickled."""
+    unmeasured: str | None = None
+    """The report's note on the objects whose pickling code was not run, if there are any."""
 
     @property
     def runs_users_code_to_load(self) -> bool:
@@ -69,17 +81,39 @@ def examine(
     param_space: Any = None,
     *,
     memory: bool = False,
-    is_pickled_next: bool = False,
+    first_pass: FirstPass | None = None,
+    record: Reductions | None = None,
 ) -> Examination:
     """Measure `obj` on its `route`, with the budget, repairs and `leave` that apply there.
 
-    `is_pickled_next` says that `obj` is really being submitted, so Ray will pickle it next. See
-    `weigh` for why that matters.
+    `first_pass` is given if `obj` is really being submitted, and gains our one pickle of it. Under
+    a guard's `settings`, what only comes with `obj`, such as `param_space`, is then measured
+    without running the user's pickling code. Without a first pass, a `record` can be given to go on
+    with.
     """
-    applied = settings if settings and route.can_enclose else Settings()
+    record = first_pass.record if first_pass else record or Reductions()
+    with record.applied():
+        return _examine(obj, route, settings, param_space, record, memory, first_pass)
+
+
+def _examine(
+    obj: object,
+    route: Route,
+    settings: Settings | None,
+    param_space: Any,
+    record: Reductions,
+    memory: bool = False,
+    first_pass: FirstPass | None = None,
+) -> Examination:
+    applied, is_pickled_next = (
+        settings if settings and route.can_enclose else Settings(),
+        bool(first_pass),
+    )
     with collector.paused(), contextlib.ExitStack() as captures:
         settled = functools.partial(_settled, captures=captures, is_pickled_next=is_pickled_next)
-        (plan, code), space = settled(obj, route, applied), None
+        (plan, code), space = settled(obj, route, applied, first_pass=first_pass), None
+        if is_pickled_next and settings:
+            record.close()
         if param_space:
             graph = weigh(param_space, ray_tune.stays_on_driver, is_pickled_next=is_pickled_next)
             space = Capture(graph, paths.PARAM_SPACE, Workers(route.runtime_env, is_pickled_next))
@@ -103,13 +137,20 @@ def examine(
         report, shareable = _report(situation, space, plan, advice, memory)
 
         stored = dataclasses.replace(PARAMETER, can_enclose=route.can_enclose, runs_in=route.code)
-        report = with_stored(report, code, lambda v: examine(carrier(v), stored, settings).report)
+        report = with_stored(
+            report, code, lambda v: _examine(carrier(v), stored, settings, None, record).report
+        )
+        if unmeasured := _unmeasured(record, code, space):
+            report = dataclasses.replace(report, notes=(*report.notes, unmeasured))
         if not situation.may_share:
             report = dataclasses.replace(report, share_saves_bytes=0)
         named = _named(code) if is_pickled_next else {}
         is_stuck = bool(code.graph.failures or (space and space.graph.failures))
         would_do = is_stuck and route.can_enclose and situation.left_by_repair is not None
-        return Examination(report, plan, named, advice.on_code, shareable, would_do)
+        sent = first_pass or FirstPass(record)
+        return Examination(
+            report, plan, sent, named, advice.on_code, shareable, would_do, unmeasured
+        )
 
 
 def _settled(
@@ -118,18 +159,56 @@ def _settled(
     settings: Settings,
     captures: contextlib.ExitStack,
     is_pickled_next: bool,
+    first_pass: FirstPass | None = None,
 ) -> tuple[Plan, Capture]:
     """The plan for `obj`, and its capture under that plan. `captures` gets each to close."""
     workers = Workers(route.runtime_env, is_pickled_next, route.pickler != "ray")
     plan = Plan(workers, repairs=settings.repair, leave=settings.leave)
     omit = (lambda part: needs_own_pickler(type(part))) if route.is_nested else None
 
+    skeleton = length = None
+    if first_pass and first_pass.record.is_open:
+        with contextlib.suppress(Exception):  # measuring finds the same, and where it is
+            maker = skeleton_maker(route, settings, plan)
+            skeleton = maker.make(obj, first_pass.record, has_landmarks=not route.is_nested)
+    if skeleton and not skeleton.gaps and not plan.is_wanted:
+        length = skeleton.length
+
     def look() -> Capture:
-        graph = weigh(obj, omit, _reducer(route, plan), is_pickled_next=is_pickled_next)
+        reducer = _reducer(route, plan)
+        graph = weigh(obj, omit, reducer, is_pickled_next=is_pickled_next, length=length)
         capture = Capture(graph, None, workers, plan.cuts.has if plan.cuts else None)
         return captures.enter_context(contextlib.closing(capture))
 
-    return plan, plan.settle(look)
+    capture = plan.settle(look)
+    if first_pass and not plan.is_needed:
+        first_pass.skeleton = skeleton
+    return plan, capture
+
+
+def skeleton_maker(
+    route: Route, settings: Settings, plan: Plan, substitute: Substitute | None = None
+) -> SkeletonMaker:
+    """What pickles an object that is to be sent on `route`."""
+    gaps = gaps_for_any_pickler if route.is_nested else gaps_for_ray(shares_small=settings.share)
+    return SkeletonMaker(pickler_class(), gaps, plan, substitute)
+
+
+def _unmeasured(record: Reductions, code: Capture, space: Capture | None) -> str | None:
+    """The note on the objects whose pickling code could not be run."""
+    captures = [capture for capture in (code, space) if capture]
+    guessed = list(record.guessed.values())
+    entries = (capture.entry_of(obj) for obj in guessed for capture in captures)
+    names = [str(entry.path) for entry in entries if entry] or [
+        f"a {type(o).__name__}" for o in guessed
+    ]
+    if not names:
+        return None
+    more = f" and {len(guessed) - 1:,} more" if len(guessed) > 1 else ""
+    return (
+        f"Not measured: {names[0]}{more}. That would run its own pickling code once more than Ray "
+        "does. closure_probe.measure() runs it."
+    )
 
 
 def _reducer(route: Route, plan: Plan) -> Reducer:

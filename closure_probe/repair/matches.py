@@ -154,8 +154,8 @@ class _WholeView(View):
     def _reduce(self, obj: object) -> tuple[Any, ...]:
         if rebuilt := self._rebuild and self._rebuild(obj):
             return (*rebuilt, None)[:3]
-        if self._reducer.override(obj) is not NotImplemented:
-            return NOTHING  # that reduction may have blank memory in place of its data
+        if is_code(obj) or is_class(obj) or self._reducer.blank_for(obj):
+            return NOTHING
         reduction = self._reducer.reduce(obj)
         return NOTHING if isinstance(reduction, str) else reduction[:3]
 

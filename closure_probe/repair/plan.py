@@ -93,7 +93,6 @@ class Plan(Changes):
         return is_known or bool(self._rebuilders and self._rebuilders.cover(cls))
 
     def may_change(self, cls: type) -> bool:
-        """The same for a plan that is settled, which has no more need to see all code."""
         if self.cuts or self._placeholders or self._sourceless or self._weak:
             return self.concerns(cls) or issubclass(cls, (type, types.FunctionType))
         if cls is types.FunctionType:  # a compiled one fails to pickle, and so gets a new plan
@@ -226,12 +225,10 @@ class Plan(Changes):
         if spares_weak:  # their turn comes once it is known which targets travel
             broken = [vertex for vertex in broken if not _is_plain_weak(graph.objects[vertex])]
         ownership = Ownership(capture)
-        earlier, known = set(self._broken), len(self._placeholders)
+        known = len(self._placeholders)
         for vertex in broken:
             entry = ownership.held_by_user(capture.owner(vertex))
-            is_retried = entry.path in earlier
-            # A part that is made anew for each pickle cannot be told by its `id`, and is back.
-            while entry.parent and (entry.path in earlier or type(entry.value) in CONTAINERS):
+            while entry.parent and type(entry.value) in CONTAINERS:
                 entry = entry.parent
             if entry is not capture.root and id(entry.value) not in self._placeholders:
                 left = placeholder(
@@ -240,8 +237,6 @@ class Plan(Changes):
                 self._placeholders[id(entry.value)] = left
                 self._classes.add(type(entry.value))
                 self.left.append(entry.value)
-                if is_retried:
-                    self._broken = [path for path in self._broken if not path.is_within(entry.path)]
                 self._broken.append(entry.path)
         if is_new := len(self._placeholders) > known:
             self._weak.clear()  # their targets may have gone with it

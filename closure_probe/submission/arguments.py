@@ -1,29 +1,32 @@
 """`repeated-argument`: a large object that is passed by value to one call after another.
 
 This runs in every `.remote()`, so most arguments cost only a look at their type. An object that may
-be large is pickled from the second time that its `id` is seen, and is reported once two pickles in
-a row are equal. The `id` alone would not do: it can be reused, and an object that changes between
-calls has to be sent again.
+be large is a *suspect* from the second time that its `id` is seen, and is reported once two of its
+pickles in a row are equal. The `id` alone would not do: it can be reused, and an object that
+changes between calls has to be sent again.
+
+No pickling code runs for this. Ray pickles the call, and its reductions are replayed into a digest.
+`share` and "raise" have to know before the call, and do so unless a suspect has code of the user's.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import itertools
 import operator
-import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe import paths
-from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.capture.objects.wrappers import carrier
-from closure_probe.capture.sizing.counter import length_of
-from closure_probe.compat import ray_core, ray_store
+from closure_probe.capture.sizing.counter import length_of, replay
+from closure_probe.capture.sizing.reductions import NotRun, Reductions, as_nothing
+from closure_probe.capture.sizing.skeleton import FirstPass
+from closure_probe.compat import ray_store
 from closure_probe.compat.classes import loaded_class
-from closure_probe.compat.picklers import pickler_class
 from closure_probe.display import printable
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.routes import ARGUMENT
@@ -77,26 +80,23 @@ class History:
     """Whether to stop pickling it: it is small, keeps changing, or has been reported."""
 
 
-def check(
-    describe: Callable[[], Callee | None],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    is_method: bool,
-) -> list[Repeat]:
-    """Note the arguments of one call, and report any that is now known to repeat.
+class Suspect(NamedTuple):
+    place: Place
+    value: object
+    history: History
 
-    `describe` is slow, and so is asked last. It returns None for a call that is not the user's.
 
-    Returns:
-        Under `share`, the large objects that were passed before, each ahead of those inside it.
-    """
+def suspects_among(
+    args: Sequence[Any], kwargs: Mapping[str, Any], is_method: bool
+) -> list[Suspect]:
+    """The objects in one call that may be large and repeated, each ahead of those inside it."""
     given = (*enumerate(args), *kwargs.items())
     pending: list[tuple[Place, Any]] = [((k,), v) for k, v in given if type(v) not in _LIGHT]
     found, inside = [], set[int]()
     for place, value in pending:
         history = _history_of(value, is_method or len(place) > 1)
-        if history and not history.is_closed and (digest := _note(history, describe, place, value)):
-            found.append(Repeat(place, value, digest))
+        if history and not history.is_closed:
+            found.append(Suspect(place, value, history))
         is_opened = type(value) in _OPENED and not (history and history.repeats)
         if is_opened and len(inside) < _MOST_LOOKED_AT:
             items = value.items() if type(value) is dict else enumerate(value)
@@ -104,6 +104,62 @@ def check(
                 if type(item) not in _LIGHT and id(item) not in inside:
                     inside.add(id(item))
                     pending.append(((*place, key), item))
+    return found
+
+
+def watched(callee: Callee | None, suspects: list[Suspect]) -> Callee | None:
+    """`callee`, if it is the user's and a guard applies. If not, the suspects are dismissed."""
+    if callee and callee.terms.settings:
+        return callee
+    for suspect in suspects:
+        suspect.history.is_closed = True
+    return None
+
+
+def check_before(callee: Callee, suspects: list[Suspect]) -> list[Repeat]:
+    """Check what has to be known before the call, and take that out of `suspects`.
+
+    Returns:
+        Under `share`, the large objects that were passed before, each ahead of those inside it.
+    """
+    settings = callee.terms.settings
+    if not (settings and (settings.share or settings.on_oversize == "raise")):
+        return []
+    return _check(
+        callee, suspects, Reductions(closed_with=as_nothing), is_stored_once=settings.share
+    )
+
+
+@contextlib.contextmanager
+def checked_after(callee: Callee, suspects: list[Suspect]) -> Iterator[None]:
+    """Check the suspects once Ray has pickled them in the block."""
+    record = Reductions(closed_with=as_nothing)
+    with record.listening() if suspects else contextlib.nullcontext():
+        yield
+    _check(callee, suspects, record, is_stored_once=False)
+
+
+def _check(
+    callee: Callee, suspects: list[Suspect], record: Reductions, *, is_stored_once: bool
+) -> list[Repeat]:
+    """Add this call to each suspect's history. Any that `record` may not pickle stays listed."""
+    found, repeating, waiting = [], list[Place](), []
+    for suspect in suspects:
+        place, value, history = suspect
+        if any(place[: len(outer)] == outer for outer in repeating):
+            continue
+        try:
+            digest = _digest(value, record)
+        except NotRun:
+            waiting.append(suspect)
+            continue
+        if _is_news(history, digest, is_stored_once):
+            _report(callee, suspect, record, is_stored_once)
+        if history.repeats:
+            repeating.append(place)
+        if digest and is_stored_once:
+            found.append(Repeat(place, value, digest))
+    suspects[:] = waiting
     return found
 
 
@@ -127,26 +183,18 @@ def _history_of(value: Any, is_advice: bool) -> History | None:
     return history
 
 
-def _note(
-    history: History, describe: Callable[[], Callee | None], place: Place, value: object
-) -> bytes | None:
-    """Add one more call to the history of `value`. Return its digest if it is to be stored once."""
-    callee = describe()
-    settings = callee.terms.settings if callee else None
-    if callee is None or settings is None or (digest := _digest(value)) is None:
-        history.is_closed = True
-        return None
-    is_equal, history.digest = digest == history.digest, digest
+def _is_news(history: History, digest: bytes | None, is_stored_once: bool) -> bool:
+    """Add one more pickle to a history, and say whether it is the first to repeat."""
+    is_equal, history.digest = digest is not None and digest == history.digest, digest
     is_news = is_equal and not history.repeats
     history.changes = 0 if is_equal else history.changes + 1
     history.repeats |= is_equal
-    history.is_closed = history.changes > 3 if settings.share else is_equal or history.changes > 1
-    if is_news:
-        _report(callee, settings, place, value, history.is_advice)
-    return digest if settings.share else None
+    has_settled = history.changes > 3 if is_stored_once else is_equal or history.changes > 1
+    history.is_closed = digest is None or has_settled
+    return is_news
 
 
-def _digest(value: object) -> bytes | None:
+def _digest(value: object, record: Reductions) -> bytes | None:
     """A strong digest of the pickle of `value`, or None if that pickle is small or fails."""
     length, digest = 0, hashlib.sha256()
 
@@ -156,20 +204,22 @@ def _digest(value: object) -> bytes | None:
         digest.update(piece.raw() if hasattr(piece, "raw") else piece)
 
     try:
-        with ray_core.dry_run():
-            pickler_class()(types.SimpleNamespace(write=write), PROTOCOL).dump(value)
+        with record.without_guesses():
+            replay(value, write)
+    except NotRun:
+        raise
     except Exception:
-        return None  # Ray is about to say why
+        return None  # Ray says why
     return digest.digest() if length >= _LARGE_BYTES else None
 
 
-def _report(
-    callee: Callee, settings: Settings, place: Place, value: object, is_advice: bool
-) -> None:
+def _report(callee: Callee, suspect: Suspect, record: Reductions, is_stored_once: bool) -> None:
+    place, value, history = suspect
+    settings, is_advice = callee.terms.settings or Settings(), history.is_advice
     path, is_nested = _path_of(place, callee.parameters), len(place) > 1
-    report = examine_under(settings, carrier({path: value}), ARGUMENT).report
+    report = examine_under(settings, carrier({path: value}), ARGUMENT, FirstPass(record)).report
     stores = (
-        "so share=True stores its {} once" if settings.share else "and Ray stores its {} each time"
+        "so share=True stores its {} once" if is_stored_once else "and Ray stores its {} each time"
     )
     receives = "has to call ray.get on it" if is_nested else "gets the value, with no ray.get"
     finding = Finding(

@@ -8,6 +8,7 @@ from typing import Any
 
 from closure_probe.advice import owned_references
 from closure_probe.advice import param_space as heavy_config
+from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine
 from closure_probe.report import Report
@@ -19,8 +20,9 @@ from closure_probe.submission.session import SESSION, Terms
 
 @dataclasses.dataclass(frozen=True)
 class Submit:
-    """Hand the code to Ray as it is."""
+    """Hand the code to Ray as it is, inside `first_pass.lent()`."""
 
+    first_pass: FirstPass = dataclasses.field(default_factory=FirstPass)
     settings: Settings = dataclasses.field(default_factory=Settings)
     report: Report | None = None
 
@@ -36,6 +38,10 @@ class Pack:
     @property
     def report(self) -> Report:
         return self.examination.report
+
+    @property
+    def first_pass(self) -> FirstPass:
+        return self.examination.first_pass
 
 
 class Offload(Pack):
@@ -54,7 +60,16 @@ _SHARED = (
 )
 
 
-def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = None) -> Decision:
+def decide(
+    code: Any,
+    route: Route,
+    param_space: Any = None,
+    *,
+    owner: Any = None,
+    is_pickled_next: bool = True,
+    first_pass: FirstPass | None = None,
+    terms: Terms | None = None,
+) -> Decision:
     """Measure `code`, tell the listeners, and apply the settings that are in force.
 
     Args:
@@ -62,23 +77,28 @@ def decide(code: Any, route: Route, param_space: Any = None, *, owner: Any = Non
         route: The way that it will take.
         param_space: Tune's search space, which is checked for heavy values.
         owner: The object that the user holds, and may have probed, if that is not `code`.
+        is_pickled_next: If not, a guard does not run the user's pickling code.
+        first_pass: The one to go on with, if `code` has been pickled already.
+        terms: Those that were in force when `code` was given, if that was earlier.
 
     Raises:
         UnpicklableCaptureError: Ray could not pickle it.
         ClosureTooLargeError: The settings say to refuse it, or Ray would and it cannot be moved.
     """
-    terms = SESSION.terms_for(code if owner is None else owner)
+    terms = terms or SESSION.terms_for(code if owner is None else owner)
+    may_run = is_pickled_next or not (terms and terms.settings)
+    first_pass = first_pass or (FirstPass() if may_run else FirstPass.closed())
     if terms is None:
-        return Submit()
+        return Submit(first_pass)
     try:
-        examination = examine_under(terms.settings, code, route, param_space)
+        examination = examine_under(terms.settings, code, route, first_pass, param_space)
     except Exception as error:
-        failures.pass_unmeasured(error, code, param_space, route, terms.settings)
-        return Submit()
+        failures.pass_unmeasured(error, code, param_space, route, terms.settings, first_pass.record)
+        return Submit(first_pass)
     notices.warn_of_unmatched(_newly_unmatched(terms, examination), examination.report)
     notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, examination.report)
     if not publish(examination, terms, code, route, param_space) or not terms.settings:
-        return Submit()
+        return Submit(first_pass)
     return _apply(terms.settings, examination, route)
 
 
@@ -89,23 +109,28 @@ def decide_again(
 
     Its size was judged when it was given. Repairs are logged if they differ from those in `told`.
     """
+    first_pass = FirstPass()
     try:
-        examination = examine_under(settings, code, route)
+        examination = examine_under(settings, code, route, first_pass)
     except Exception as error:
-        failures.pass_unmeasured(error, code, None, route, settings)
-        return Submit()
+        failures.pass_unmeasured(error, code, None, route, settings, first_pass.record)
+        return Submit(first_pass)
     report, repairs = examination.report, operator.attrgetter("rebuilt", "left_behind", "notes")
     is_news = told is None or repairs(told) != repairs(report) or report.paths_with("unpicklable")
     if is_news and not publish(examination, Terms(settings, [], set()), code, route):
-        return Submit()
+        return Submit(first_pass)
     return in_place(settings, examination, route)
 
 
 def examine_under(
-    settings: Settings | None, code: Any, route: Route, param_space: Any = None
+    settings: Settings | None,
+    code: Any,
+    route: Route,
+    first_pass: FirstPass,
+    param_space: Any = None,
 ) -> Examination:
     """Measure `code`, which is being submitted."""
-    examination = examine(code, route, settings, param_space, is_pickled_next=True)
+    examination = examine(code, route, settings, param_space, first_pass=first_pass)
     report = examination.report
     if not (settings and report.wording and is_to_be_shared(settings, examination, route)):
         return examination
@@ -138,12 +163,15 @@ def publish(
         elif not route.can_enclose:
             headline += notices.ONLY_IF_PORTABLE
         refusal = UnpicklableCaptureError(headline, report)
-        failures.pass_unmeasured(refusal, code, param_space, route, terms.settings)
+        record = examination.first_pass.record
+        failures.pass_unmeasured(refusal, code, param_space, route, terms.settings, record)
         return False
     if terms.settings:
         notices.log_repairs(report, examination.plan.notes)
         notices.log_unloadable(report)
         notices.log_finding(report, owned_references.CODE)
+        if examination.unmeasured and terms.settings.on_oversize != "offload":
+            notices.log(f"closure_probe, on {report.name}: {examination.unmeasured}")
     return True
 
 
@@ -198,4 +226,4 @@ def in_place(settings: Settings, examination: Examination, route: Route) -> Subm
     is_needed = examination.plan.changes_anything or is_to_be_shared(settings, examination, route)
     if route.can_enclose and (is_needed or may_fail):
         return Enclose(settings, examination, route)
-    return Submit(settings)
+    return Submit(examination.first_pass, settings)

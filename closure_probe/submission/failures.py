@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from closure_probe.capture.sizing.counter import plain_size
+from closure_probe.capture.sizing.reductions import Reductions
 from closure_probe.errors import ClosureProbeError, ClosureTooLargeError, describe_error
 from closure_probe.report import Report
 from closure_probe.routes import Route
@@ -18,14 +19,21 @@ from closure_probe.submission import notices
 
 
 def pass_unmeasured(
-    error: Exception, code: Any, param_space: Any, route: Route, settings: Settings | None
+    error: Exception,
+    code: Any,
+    param_space: Any,
+    route: Route,
+    settings: Settings | None,
+    record: Reductions,
 ) -> None:
     """Measuring `code` raised `error`. Warn and return if plain Ray may take it, or else raise."""
     if settings is None or settings.on_oversize == "raise":
         raise error
-    size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
-    may_go_through = size is not None and route.accepts(size)
-    if isinstance(error, ClosureProbeError) and not (may_go_through and plain_size(param_space)):
+    with record.applied():
+        size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
+        record.close()
+        may_go_through = size is not None and route.accepts(size) and plain_size(param_space)
+    if isinstance(error, ClosureProbeError) and not may_go_through:
         raise error  # Ray would fail too, and our error has the path
     if size is not None:  # otherwise Ray is about to say what is wrong
         _warn_or_refuse(f"Measuring it failed: {_said(error)}", error, size, route)

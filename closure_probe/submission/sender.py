@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import operator
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
+from closure_probe.capture.sizing.skeleton import FirstPass, SkeletonMaker
 from closure_probe.compat import picklers
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
-from closure_probe.measuring.examination import Examination, examine
+from closure_probe.measuring.examination import Examination, examine, skeleton_maker
+from closure_probe.repair.plan import Plan
 from closure_probe.report import Report
 from closure_probe.routes import PORTABLE
 from closure_probe.settings import Settings
 from closure_probe.submission import notices
-from closure_probe.transport.nesting import Nester
+from closure_probe.transport.nesting import modules_of, nested
 
 _repairs = operator.attrgetter("rebuilt", "left_behind", "notes")
+
+
+class _Known(NamedTuple):
+    """What the last measurement has settled, for the pickles that follow it."""
+
+    plan: Plan
+    rebuilt_classes: set[type]
+    maker: SkeletonMaker
+    modules: bytes
 
 
 class Sender:
@@ -24,8 +35,7 @@ class Sender:
         self._lock = threading.RLock()  # pools pickle in threads of their own
         self._is_busy = self._has_warned = False
         self._told: Report | None = None
-        self._nester: Nester | None = None
-        self._rebuilt: set[type] = set()
+        self._known: _Known | None = None
 
     def reduce(self) -> tuple[Any, ...]:
         with self._lock:
@@ -39,20 +49,24 @@ class Sender:
                 self._is_busy = False
 
     def _reduce(self) -> tuple[Any, ...]:
-        is_judged = self._told is not None
-        if self._nester and self._nester.plan.renew():
+        is_judged, first_pass = self._told is not None, FirstPass()
+        if (known := self._known) and known.plan.renew():
             try:
-                reduction = self._nester.reduce(self._obj)
+                skeleton = known.maker.make(self._obj, first_pass.record)
             except Exception:
                 is_judged = False  # it has gained something that the plan does not cover
             else:
-                if self._nester.plan.rebuilt_classes <= self._rebuilt:
-                    return reduction
-        self._nester = None
-        examination = examine(self._obj, PORTABLE, self.settings, is_pickled_next=True)
+                if known.plan.rebuilt_classes <= known.rebuilt_classes:
+                    return nested(skeleton, known.modules)
+        self._known = None
+        examination = examine(self._obj, PORTABLE, self.settings, first_pass=first_pass)
         self._judge(examination, checks_size=not is_judged)
-        self._nester, self._rebuilt = Nester(examination.plan), examination.plan.rebuilt_classes
-        return self._nester.reduce(self._obj)
+        plan = examination.plan
+        maker = skeleton_maker(PORTABLE, self.settings, plan)
+        self._known = known = _Known(plan, plan.rebuilt_classes, maker, modules_of(plan))
+        return nested(
+            first_pass.skeleton or maker.make(self._obj, first_pass.record), known.modules
+        )
 
     def _judge(self, examination: Examination, *, checks_size: bool) -> None:
         """Raise if it is not to be sent, and tell the user what they have not been told."""

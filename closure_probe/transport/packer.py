@@ -1,12 +1,10 @@
-"""Pickle an object without copying the memory of its tensors and arrays."""
+"""Pack a skeleton's gaps without copying the memory of their tensors and arrays."""
 
 from __future__ import annotations
 
 import collections
-import functools
 import io
 import operator
-import pickletools
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from pickle import PickleBuffer
@@ -15,136 +13,129 @@ from typing import Any, NamedTuple
 from closure_probe.capture.objects import arrays, polars_frames
 from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over
 from closure_probe.capture.sizing import collector
-from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.capture.sizing.reducer import is_copied_array
+from closure_probe.capture.sizing.reductions import Reductions
+from closure_probe.capture.sizing.skeleton import (
+    SMALL_BYTES,
+    TINY_BYTES,
+    Skeleton,
+    SkeletonMaker,
+    gaps_for_ray,
+)
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.compat.picklers import pickler_class
 from closure_probe.repair.deferred import Deferred
-from closure_probe.transport.pool import TINY_BYTES, pooled
+from closure_probe.transport.pool import pooled
 from closure_probe.transport.views import View, number_copies, without_repeats
-from closure_probe.transport.worker.loader import Landmarks
 from closure_probe.transport.worker.mapper import address_of
-from closure_probe.transport.worker.parcel import SMALL_BYTES, Parcel, Slot
-
-Substitute = Callable[[Any], tuple[Any, ...] | None]
-"""From an object to the reduction that is to take its place, or to None."""
+from closure_probe.transport.worker.parcel import Parcel, Slot
 
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 _FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
 
 
+def pack(obj: object, pickler: Any, *, pools_small: bool = False) -> Parcel:
+    """Pickle `obj` with the class `pickler`, and pack it, without measuring it in between."""
+    maker, record = SkeletonMaker(pickler, gaps_for_ray(shares_small=pools_small)), Reductions()
+    return pack_skeleton(maker.make(obj, record), record, pools_small=pools_small)
+
+
 @collector.paused()
-def pack(
-    obj: object,
-    pickler_class: Any,
-    substitute: Substitute | None = None,
-    changes: Changes | None = None,
-    named: Mapping[int, tuple[object, str]] | None = None,
+def pack_skeleton(
+    skeleton: Skeleton,
+    record: Reductions,
     *,
+    named: Mapping[int, tuple[object, str]] | None = None,
+    prelude: object = None,
+    wrapper: object = None,
     pools_small: bool = False,
 ) -> Parcel:
-    """Pickle `obj` as `pickler_class` would, into a skeleton and the blobs that it refers to.
+    """The parcel that loads as the root of `skeleton`, which was made under `record`.
 
-    The blobs are the object's own memory, so store the parcel before that changes.
+    Its blobs are the objects' own memory, so store the parcel before that changes.
 
     Args:
-        substitute: Is asked first about each object other than built-in data.
-        changes: How else the pickle is to differ from the plain one.
         named: By `id`, the objects that an error in loading can name, each with its path.
+        prelude: Is loaded first, for what its loading does.
+        wrapper: Holds the root, and nothing that the root holds. The parcel loads as this instead.
         pools_small: Let workers map small tensors and arrays too, at the price of one copy here.
     """
-    skeleton, changes, named = io.BytesIO(), changes or Changes(), named or {}
-    holes = _Holes(set(pickler_class.dispatch_table), TINY_BYTES if pools_small else SMALL_BYTES)
-    met: dict[int, tuple[object, str]] = {}
+    smallest_array = TINY_BYTES if pools_small else SMALL_BYTES
+    holes = _Holes(record, smallest_array, _rnn_weights(skeleton, record))
 
-    def plainly(held: Any) -> Any:
-        override = functools.partial(pickler_class.reducer_override, pickler)
-        return plain_reduction(held, override, pickler_class.dispatch_table, PROTOCOL)
+    class Pickler(pickler_class()):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            is_customised = type(obj) in self.dispatch_table
+            return (not is_customised and self.reduce(obj)) or super().reducer_override(obj)
 
-    def reduce(held: Any) -> tuple[Any, ...] | None:
-        if id(held) in named:
-            met[id(held)] = named[id(held)]
-        own = substitute and substitute(held)
-        return own or changes.reduce(held, plainly) or holes.reduce(held)
-
-    pickler = changes.swapping(_asking(pickler_class))(skeleton, PROTOCOL, holes.is_in_band)
-    pickler.reduce = reduce
-    try:
-        pickler.dump(obj)
-        landmarks = _landmarks(pickler, skeleton, list(met.values()))
-    finally:
-        del pickler.reduce  # the cycle would keep all that was pickled alive
+    pickler = Pickler(gaps := io.BytesIO(), PROTOCOL, holes.is_in_band)
+    pickler.reduce = holes.reduce
+    with record.reopened():
+        pickler.dump((prelude, skeleton.gaps))
     slots, blobs = without_repeats(holes.slots(), holes.blobs)
     if pools_small:
         slots, blobs = pooled(slots, blobs)
-    return Parcel(buffer_over(skeleton.getbuffer()), slots, blobs, landmarks)
+    landmarks, outer = skeleton.landmarks(named or {}), _around(skeleton.root, wrapper, record)
+    return Parcel(
+        skeleton.to_bytes(), landmarks, buffer_over(gaps.getbuffer()), slots, blobs, outer
+    )
 
 
-def _landmarks(pickler: Any, file: io.BytesIO, named: list[tuple[object, str]]) -> Landmarks:
-    """Map the memo slot of each named object to its path, so that an error in loading can name it.
+def _around(root: object, wrapper: object, record: Reductions) -> bytes | None:
+    """The pickle of `wrapper`, in which `root` is the only gap."""
+    if wrapper is None or wrapper is root:
+        return None
+    maker = SkeletonMaker(
+        pickler_class(), lambda cls: (lambda obj: obj is root) if cls is type(root) else None
+    )
+    return maker.make(wrapper, record).to_bytes()
 
-    Copying the pickler's memo could take gigabytes. So the objects are pickled a second time, which
-    writes only their slots.
+
+def _rnn_weights(skeleton: Skeleton, record: Reductions) -> dict[int, int]:
+    """The `id` of each RNN, by that of each of its weights.
+
+    A weight that has attributes is no gap. The plain tensor in its reduction is.
     """
-    end = file.tell()
-    pickler.dump([obj for obj, _ in named])
-    file.seek(end)
-    slots = [arg for code, arg, _ in pickletools.genops(file) if code.name.endswith("BINGET")]
-    file.truncate(end)
-    return {slot: path for slot, (_, path) in zip(slots, named, strict=True) if slot is not None}
-
-
-@functools.cache
-def _asking(pickler_class: Any) -> Any:
-    """A subclass that first asks its `reduce` about each object other than built-in data."""
-
-    class AskingPickler(pickler_class):  # type: ignore[misc]
-        def reducer_override(self, obj: object) -> Any:
-            return self.reduce(obj) or super().reducer_override(obj)
-
-    return AskingPickler
+    rnns = {}
+    for rnn in (obj for obj in skeleton.objects() if is_a(obj, "torch.nn.RNNBase")):
+        for weight in torch_tensors.registered(rnn, "parameters"):
+            is_wrapped = type(weight) is loaded_class("torch.nn.Parameter") and vars(weight)
+            rnns[id(record.of(weight, {})[1][0] if is_wrapped else weight)] = id(rnn)
+    return rnns
 
 
 class _Hole(NamedTuple):
     slot: Slot
     extent: tuple[int, int] = (0, 0)
     """The bytes of the blob that a tensor reaches."""
-    parameter: int | None = None
-    """The `id` of the parameter whose data it is."""
+    rnn: int | None = None
+    """The `id` of the RNN whose weight it is."""
 
 
 class _Holes:
     """Leaves a hole in the pickle for each piece of memory, and collects the pieces once each."""
 
-    def __init__(self, customised: set[type], smallest_array: int) -> None:
-        """The pickler has reducers of its own for the `customised` classes."""
-        self._smallest_array = smallest_array
+    def __init__(self, record: Reductions, smallest_array: int, rnns: dict[int, int]) -> None:
+        self._record, self._smallest_array, self._rnns = record, smallest_array, rnns
         self.blobs: list[PickleBuffer] = []
         self._blob_numbers: dict[Hashable, int] = {}
         self._offered: dict[int, _Hole] = {}
         self._written: list[_Hole] = []
-        self._customised = customised
-        self._parameters: dict[int, int] = {}  # by the `id` of their data
-        self._rnns: dict[int | None, int] = {}  # by the `id` of each of their weights
         self._view_counts: collections.Counter[int] = collections.Counter()
         self._alive: list[object] = []  # ids and addresses are keys, so none may be reused
 
     def reduce(self, obj: Any) -> tuple[Any, ...] | None:
         """`obj`'s own reduction with a hole for its data, or None to leave it to pickle."""
         cls = type(obj)
-        if cls in self._customised:
-            return None
         if cls is loaded_class("torch.Tensor"):
             return self._reduce_tensor(obj)
         if cls is loaded_class("torch.nn.Parameter"):
             return self._reduce_parameter(obj)
-        if is_a(obj, "torch.nn.RNNBase"):
-            weights = torch_tensors.registered(obj, "parameters")
-            self._rnns.update(dict.fromkeys(map(id, weights), id(obj)))
         if torch_tensors.is_storage(obj):
             return operator.getitem, ((self._offer(_Hole(self._storage_slot(obj))),), 0)
-        if (columns := polars_frames.as_arrow(obj)) is not None:
-            return polars_frames.rebuilder(), (columns,)
+        if polars_frames.is_shareable(obj):
+            return polars_frames.through_arrow(self._record.of(obj, {}))
         if any(cls is loaded_class(name) for name in _BUFFER_CLASSES):
             return self._reduce_buffer(obj) if _size(obj) >= self._smallest_array else None
         return None
@@ -162,14 +153,15 @@ class _Holes:
     def slots(self) -> list[Slot]:
         views = collections.defaultdict(list)
         for hole in self._written:
-            views[hole.slot.blob].append(View(*hole.extent, self._rnns.get(hole.parameter)))
+            views[hole.slot.blob].append(View(*hole.extent, hole.rnn))
         copies = {blob: iter(number_copies(group)) for blob, group in views.items()}
         return [hole.slot._replace(copy=next(copies[hole.slot.blob])) for hole in self._written]
 
     def _reduce_parameter(self, parameter: Any) -> tuple[Any, ...]:
         reduced: tuple[Any, ...] = parameter.__reduce_ex__(PROTOCOL)
         data = reduced[1][0]
-        self._parameters[id(data)] = id(parameter)
+        if id(parameter) in self._rnns:
+            self._rnns[id(data)] = self._rnns[id(parameter)]
         self._alive += data, parameter
         return reduced
 
@@ -178,9 +170,8 @@ class _Holes:
         if not _is_view_of_storage(tensor, args):
             return function, args
         storage, offset, *others = args
-        parameter = self._parameters.get(id(tensor))
-        hole = _Hole(self._storage_slot(storage), _extent(tensor), parameter)
-        if self._is_one_too_many(hole.slot.blob) and parameter not in self._rnns:
+        hole = _Hole(self._storage_slot(storage), _extent(tensor), self._rnns.get(id(tensor)))
+        if self._is_one_too_many(hole.slot.blob) and hole.rnn is None:
             start, end = hole.extent if tensor.numel() else (0, 0)
             hole, offset = hole._replace(slot=hole.slot._replace(part=slice(start, end))), 0
         return function, (self._offer(hole), offset, *others)

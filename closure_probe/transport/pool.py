@@ -9,10 +9,8 @@ from __future__ import annotations
 from pickle import PickleBuffer
 from typing import Any
 
-from closure_probe.transport.worker.parcel import SMALL_BYTES, Slot
-
-TINY_BYTES = 1024
-"""Anything smaller is never pooled: its Python objects would be about as large."""
+from closure_probe.capture.sizing.skeleton import SMALL_BYTES, TINY_BYTES
+from closure_probe.transport.worker.parcel import Slot
 
 _ALIGNMENT = 64
 

@@ -180,7 +180,7 @@ def test_a_class_keeps_its_resources_and_resumes_after_its_worker_is_killed(tmp_
     [trial] = analysis.trials
     assert (trial.last_result["score"], trial.last_result["cpus"]) == (40, 0.75)
     assert (trial.num_failures, trial.last_result["iterations_since_restore"]) == (1, 2)
-    assert trial.get_trainable_cls()({"rate": 0}).get_config() == {"rate": 0}
+    assert trial.get_trainable_cls() is counting
 
 
 def test_population_based_training():
@@ -347,7 +347,8 @@ def test_a_stand_in_has_its_class_attributes_and_methods():
 
     class Reader(tune.Callback):
         def on_trial_result(self, trial, **info):
-            cls = trial.get_trainable_cls()
+            assert trial.get_trainable_cls() is Labelled
+            cls = ray.tune.registry._global_registry.get("trainable_class", "Labelled")
             seen.append((cls.LABEL, cls.double(2), cls.last(), cls.activation(-1), len(cls.table)))
             seen.append((hasattr(cls, "missing"), cls({}).LABEL, len(ray.cloudpickle.dumps(cls))))
 

@@ -121,13 +121,14 @@ def test_the_line_that_a_fix_offers_works():
         assert examination.plan.left_behind == patterns
 
 
-def test_a_part_that_is_made_anew_for_each_pickle_takes_its_holder_along():
+def test_a_part_that_getstate_makes_is_left_behind_without_its_holder():
     class Odd:
         def __getstate__(self):
             return {"rows": (n for n in range(3))}
 
     copy, report = arrived(SimpleNamespace(odd=Odd(), rate=2))
-    assert (is_left(copy.odd), copy.rate, report.left_behind) == (True, 2, ("self.odd",))
+    assert (is_left(copy.odd.rows), copy.rate) == (True, 2)
+    assert report.left_behind == ("self.odd.__getstate__()['rows']",)
 
 
 def test_things_deep_in_a_long_list():

@@ -41,7 +41,7 @@ def fail(*args, **kwargs):
 FAULTS = {
     "measuring": (examination, "freeze"),
     "reducing": (reducer.Reducer, "override"),
-    "packing": (envelope, "pack"),
+    "packing": (envelope, "pack_skeleton"),
     "exporting": (payload.Payload, "ticket"),
 }
 

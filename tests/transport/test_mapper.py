@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from helpers import MIB, cloudpickle, eventually, is_mapped
+from helpers import MIB, eventually, is_mapped, parcel_of
 
 from closure_probe.compat import torch_storages
-from closure_probe.transport.packer import pack
 from closure_probe.transport.worker import mapper
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")
@@ -51,7 +50,7 @@ def pieces_from(seed):
 @pytest.mark.parametrize("seed", range(15))
 def test_pooled_pieces_are_as_independent_as_plain_pickle_makes_them(in_store, seed, maps):
     pieces = pieces_from(seed)
-    parcel = in_store(pack(pieces, cloudpickle.Pickler, pools_small=True))
+    parcel = in_store(parcel_of(pieces, pools_small=True))
     ours, plain = parcel.open([os.getpid()] * maps), pickle.loads(pickle.dumps(pieces))
     for each in (ours, plain):
         for number, piece in enumerate(each):
@@ -62,21 +61,21 @@ def test_pooled_pieces_are_as_independent_as_plain_pickle_makes_them(in_store, s
 
 
 def test_many_small_tensors_take_one_aligned_mapping(in_store):
-    parcel = pack([torch.rand(301) for _ in range(200)], cloudpickle.Pickler, pools_small=True)
+    parcel = parcel_of([torch.rand(301) for _ in range(200)], pools_small=True)
     addresses = [tensor.data_ptr() for tensor in in_store(parcel).open([os.getpid()])]
     assert addresses[0] % 64 == 0
     assert addresses == [addresses[0] + 1216 * n for n in range(200)]
 
 
 def test_a_store_whose_device_numbers_differ_is_mapped(in_store, monkeypatch):
-    parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
+    parcel = in_store(parcel_of(torch.ones(MIB)))
     ranges = [r._replace(file=r.file._replace(device=-1)) for r in mapper._shared_ranges()]
     monkeypatch.setattr(mapper, "_shared_ranges", lambda: ranges)
     assert is_mapped(parcel.open([os.getpid()]))
 
 
 def test_a_worker_that_cannot_reach_the_store_says_so_once(in_store, capsys):
-    parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
+    parcel = in_store(parcel_of(torch.ones(MIB)))
     assert not is_mapped(parcel.open([os.getppid()]))
     assert not is_mapped(parcel.open([os.getppid()]))
     [line] = capsys.readouterr().err.splitlines()
@@ -85,7 +84,7 @@ def test_a_worker_that_cannot_reach_the_store_says_so_once(in_store, capsys):
 
 
 def test_a_copy_that_was_asked_for_is_not_remarked_on(in_store, capsys):
-    assert not is_mapped(in_store(pack(torch.ones(MIB), cloudpickle.Pickler)).open())
+    assert not is_mapped(in_store(parcel_of(torch.ones(MIB))).open())
     assert capsys.readouterr().err == ""
 
 
@@ -116,7 +115,7 @@ WAYS_TO_GROW = {
 @pytest.mark.parametrize("grow", WAYS_TO_GROW.values(), ids=WAYS_TO_GROW)
 def test_a_tensor_is_shared_until_it_grows_and_its_neighbour_stays(in_store, grow, length):
     plain = [torch.rand(length), torch.rand(length)]
-    ours = in_store(pack(plain, cloudpickle.Pickler, pools_small=True)).open([os.getpid()])
+    ours = in_store(parcel_of(plain, pools_small=True)).open([os.getpid()])
     assert [*map(is_mapped, ours)] == [True, True]
     grow(ours[0]), grow(plain[0])
     assert [*map(is_mapped, ours)] == [False, True]
@@ -127,14 +126,14 @@ def test_a_tensor_is_shared_until_it_grows_and_its_neighbour_stays(in_store, gro
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_a_sparse_tensor_gains_elements(in_store):
     plain = (torch.arange(60_000).reshape(300, 200) % 2).float().to_sparse_csr()
-    ours = in_store(pack(plain, cloudpickle.Pickler)).open([os.getpid()])
+    ours = in_store(parcel_of(plain)).open([os.getpid()])
     assert is_mapped(ours.values())
     ones = torch.ones(300, 200).to_sparse_csr()
     assert torch.equal(ours.add_(ones).to_dense(), plain.add_(ones).to_dense())
 
 
 def test_growing_lets_go_of_the_stored_data(in_store):
-    parcel = in_store(pack(torch.ones(MIB), cloudpickle.Pickler))
+    parcel = in_store(parcel_of(torch.ones(MIB)))
     source, tensor = weakref.ref(parcel.blobs[0].obj), parcel.open([os.getpid()])
     del parcel
     assert source() is not None
@@ -148,7 +147,7 @@ def test_tensors_are_copied_where_the_fields_are_not_found(
 ):
     monkeypatch.setattr(torch_storages, "_MOST_WORDS", 8)  # as if they had moved further on
     data = [torch.ones(MIB), torch.ones(1000)]
-    ours = in_store(pack(data, cloudpickle.Pickler, pools_small=pools_small)).open([os.getpid()])
+    ours = in_store(parcel_of(data, pools_small=pools_small)).open([os.getpid()])
     assert not any(map(is_mapped, ours))
     assert [tensor.resize_(2 * MIB)[:1000].sum() for tensor in ours] == [1000, 1000]
     assert "could not grow in this torch" in capsys.readouterr().err
@@ -165,7 +164,7 @@ KINDS = {
 @pytest.fixture(params=KINDS)
 def mapped(request, in_store):
     """A list with one mapped object, and a function that says if its source is still held."""
-    parcel = in_store(pack(KINDS[request.param](), cloudpickle.Pickler, pools_small=True))
+    parcel = in_store(parcel_of(KINDS[request.param](), pools_small=True))
     source = weakref.ref(parcel.blobs[0].obj)
     return [parcel.open([os.getpid()])], lambda: gc.collect() is None or source() is not None
 

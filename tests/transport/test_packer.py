@@ -17,16 +17,13 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
-from helpers import MIB, cloudpickle, is_mapped
+from helpers import MIB, cloudpickle, is_mapped, parcel_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from closure_probe.transport.packer import pack
 from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import place
-
-PICKLER = cloudpickle.Pickler
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")
@@ -36,7 +33,7 @@ both_ways = pytest.mark.parametrize("mapped", [True, False], ids=["mapped", "cop
 @contextlib.contextmanager
 def stored(obj):
     """A parcel whose blobs lie in a shared file, aligned as in Ray's store."""
-    parcel = pack(obj, PICKLER)
+    parcel = parcel_of(obj)
     blobs = [blob.raw() for blob in parcel.blobs]
     starts = [0, *itertools.accumulate(-(-len(blob) // 64) * 64 for blob in blobs)]
     with tempfile.TemporaryFile() as file:
@@ -180,6 +177,8 @@ def test_the_contract(mapped, device, items):
         for first, second in itertools.combinations(range(len(items)), 2):
             assert (actual[first] is actual[second]) == (expected[first] is expected[second])
         assert list(map(traits, actual)) == list(map(traits, expected))
+        for ours, theirs in zip(actual, expected, strict=True):  # only an owner can be resized
+            assert type(ours) is not np.ndarray or ours.flags.owndata >= theirs.flags.owndata
         for position in range(0, len(items), 3):  # a write shows wherever it would have shown
             overwrite(actual[position])
             overwrite(expected[position])
@@ -219,7 +218,7 @@ def test_another_class_still_gets_its_own_buffer_as_a_bytearray():
 def test_a_model_and_its_state_dict_are_stored_once_and_arrive_apart(device):
     model = torch.nn.Linear(512, 512)
     both = model, model.state_dict()
-    assert pack(both, PICKLER).nbytes < MIB * 1.01
+    assert parcel_of(both).nbytes < MIB * 1.01
     new_model, state = opened(both)
     new_model.weight.data.zero_()
     assert torch.equal(state["weight"], model.weight)
@@ -230,7 +229,7 @@ def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped, device):
     rnn = torch.nn.LSTM(64, 64, num_layers=2, bidirectional=True)
     flat = torch.nn.utils.parameters_to_vector(rnn.parameters()).detach()
     torch.nn.utils.vector_to_parameters(flat, rnn.parameters())
-    assert pack(rnn, PICKLER).nbytes < flat.nbytes * 1.02
+    assert parcel_of(rnn).nbytes < flat.nbytes * 1.02
     _, new_rnn, state = opened((torch.optim.SGD(rnn.parameters()), rnn, rnn.state_dict()), mapped)
     assert len({p.untyped_storage().data_ptr() for p in new_rnn.parameters()}) == 1
     for value in state.values():
@@ -241,7 +240,7 @@ def test_flat_rnn_weights_are_stored_once_and_arrive_flat(mapped, device):
 
 def test_packing_copies_no_memory_and_keeps_none():
     tensor, array = torch.zeros(MIB), np.zeros(MIB)
-    parcel = pack((tensor, array), PICKLER)
+    parcel = parcel_of((tensor, array))
     assert list(map(address_of, parcel.blobs)) == [tensor.data_ptr(), array.ctypes.data]
     alive = weakref.ref(array)
     gc.disable()
@@ -296,7 +295,7 @@ def test_only_the_weights_of_one_rnn_share_a_copy_and_never_where_they_overlap(s
 def test_each_of_many_views_has_a_storage_of_its_own(mapped, width, form, device):
     rows = [form(row) for row in torch.ones(20, width)]
     rows.append(rows[-1].data.view(torch.int32))
-    assert pack(rows, PICKLER).nbytes < 20 * width * 4 + 5000
+    assert parcel_of(rows).nbytes < 20 * width * 4 + 5000
     results = []
     for new in (opened(rows, mapped), plain(rows)):
         new[0].data.resize_(2 * width).zero_()
@@ -327,7 +326,7 @@ def test_tensors_are_placed_on_the_trials_own_gpus(on_driver, in_trial, expected
 def test_windows_and_slices_of_an_array_are_stored_once(mapped):
     base = np.arange(2.0**17)
     views = [base[5:], np.lib.stride_tricks.sliding_window_view(base, 4)[::-1], base, base[:9000]]
-    assert pack(views, PICKLER).nbytes < base.nbytes * 1.01
+    assert parcel_of(views).nbytes < base.nbytes * 1.01
     copies = opened(views, mapped)
     assert list(map(traits, copies)) == list(map(traits, plain(views)))
     copies[0][:] = -1

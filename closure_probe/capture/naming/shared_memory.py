@@ -12,13 +12,13 @@ from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects import arrays, polars_frames
 from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.sizing.graph import Graph
+from closure_probe.capture.sizing.skeleton import SMALL_BYTES, TINY_BYTES
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import loaded_class
 
 Sharing = Callable[[Any], int]
 """From one object to the bytes of its own memory that workers share."""
 
-_SMALL_BYTES, _TINY_BYTES = 2**16, 1024  # as in `transport`
 _KEEP_THEIR_BUFFERS = (
     "builtins",
     "collections",
@@ -31,11 +31,11 @@ _KEEP_THEIR_BUFFERS = (
 
 
 def when_offloaded(obj: Any) -> int:
-    return size if (size := mappable_bytes(obj)) >= _SMALL_BYTES else 0
+    return size if (size := mappable_bytes(obj)) >= SMALL_BYTES else 0
 
 
 def under_share(obj: Any) -> int:
-    return size if (size := mappable_bytes(obj)) >= _TINY_BYTES else 0
+    return size if (size := mappable_bytes(obj)) >= TINY_BYTES else 0
 
 
 def by_ray(obj: Any) -> int:

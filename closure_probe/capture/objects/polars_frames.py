@@ -1,4 +1,8 @@
-"""A polars frame as Arrow arrays, whose memory trials can share. Its own pickle is one `bytes`."""
+"""A polars frame as Arrow arrays, whose memory trials can share. Its own pickle is one `bytes`.
+
+Pickling changes a frame: it joins small chunks and splits large ones, and chunks decide the order
+in which floats are summed. So the Arrow form is taken from the frame that its pickle loads as.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +22,43 @@ def is_shareable(obj: Any) -> bool:
     """Whether `obj` is a large frame with only those column types that Arrow returns unchanged."""
     if type(obj) is not loaded_class("polars.DataFrame") or not importlib.util.find_spec("pyarrow"):
         return False
-    is_plain = all(_PLAIN.fullmatch(str(each.base_type())) for each in obj.dtypes)
+    is_plain = all(_PLAIN.fullmatch(str(dtype.base_type())) for dtype in obj.dtypes)
     return is_plain and obj.estimated_size() >= _SMALLEST_BYTES
 
 
-def as_arrow(obj: Any) -> list[tuple[str, list[Any], dict[str, bool]]] | None:
-    """Each column's name, chunks and flags, or None if `obj` is better left to its own pickle."""
-    if not is_shareable(obj):
-        return None
-    table = obj.to_arrow(compat_level=sys.modules["polars"].CompatLevel.newest())
-    if table.get_total_buffer_size() > 2 * obj.estimated_size() + 16 * obj.height * obj.width:
-        return None  # a slice, whose buffers are those of the whole
-    return [(name, table[name].chunks, obj[name].flags) for name in obj.columns]
+def through_arrow(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A reduction that loads as the same frame as `reduction` does, over Arrow arrays.
+
+    It is tried here. If it gives another frame, `reduction` itself is returned.
+    """
+    make, arguments, state, *_ = reduction
+    (frame := make(*arguments)).__setstate__(state)
+    newest, rebuild = sys.modules["polars"].CompatLevel.newest(), _rebuilder()
+    columns = [
+        (column.name, [c.to_arrow(compat_level=newest) for c in column.get_chunks()], column.flags)
+        for column in frame.get_columns()
+    ]
+    return (rebuild, (columns,)) if _form(rebuild(columns)) == _form(frame) else reduction
 
 
-def rebuilder() -> Callable[[Any], Any]:
-    """The inverse of `as_arrow`, as a local function, so that it travels to workers by value."""
+def _form(frame: Any) -> list[tuple[Any, ...]]:
+    """All that a program can see of a frame, other than its values."""
+    return [(c.name, c.dtype, c.chunk_lengths(), c.flags) for c in frame.get_columns()]
+
+
+def _rebuilder() -> Callable[[Any], Any]:
+    """Makes a frame of its columns. It is a local function, and so travels to workers by value."""
 
     def rebuild(columns: Any) -> Any:
         import polars
         import pyarrow
 
-        def series(name: str, chunks: list[Any], flags: dict[str, bool]) -> Any:
-            made = polars.from_arrow(pyarrow.chunked_array(chunks), rechunk=False).alias(name)
+        def series(chunks: list[Any], flags: dict[str, bool]) -> Any:
+            made = polars.from_arrow(pyarrow.chunked_array(chunks), rechunk=False)
             is_sorted = flags["SORTED_ASC"] or flags["SORTED_DESC"]
             return made.set_sorted(descending=flags["SORTED_DESC"]) if is_sorted else made
 
-        return polars.DataFrame([series(*column) for column in columns])
+        # From a list of series, polars would give a new name to a column that is called "".
+        return polars.DataFrame({name: series(chunks, flags) for name, chunks, flags in columns})
 
     return rebuild

@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from closure_probe.capture.objects.pickling import PROTOCOL
+
 Reduce = Callable[[Any], Any]
 
 
@@ -23,6 +25,10 @@ class Changes:
         """Whether `reduce` may change how an instance of `cls` is pickled."""
         return False
 
+    def may_change(self, cls: type) -> bool:
+        """The same for a pickle that is to be sent, which need not see all that measuring must."""
+        return self.concerns(cls)
+
     def reduce(self, obj: Any, plainly: Reduce) -> tuple[Any, ...] | None:
         """The reduction to use for `obj`, or None to keep its own, which is `plainly(obj)`."""
         return None
@@ -39,7 +45,9 @@ class Changes:
         return type("SwappingPickler", (pickler_class,), members)
 
 
-def plain_reduction(obj: Any, override: Reduce, dispatch_table: Any, protocol: int) -> Any:
+def plain_reduction(
+    obj: Any, override: Reduce, dispatch_table: Any, protocol: int = PROTOCOL
+) -> Any:
     """Reduce `obj` as a pickler with that `reducer_override` and table would: a tuple or a name."""
     cls = type(obj)
     if (reduced := override(obj)) is not NotImplemented:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from closure_probe.capture.objects.pickling import PROTOCOL
-from closure_probe.capture.sizing.reducer import NOTHING, Reducer, is_ordinary
+from closure_probe.capture.sizing import reductions
+from closure_probe.capture.sizing.reducer import NOTHING, OverridablePickler, Reducer, is_ordinary
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
@@ -64,7 +65,7 @@ class DryPickler:
 
         self._drain = drain
         file = types.SimpleNamespace(write=written.append)
-        self._pickler: Any = changes.swapping(_Pickler)(
+        self._pickler: Any = changes.swapping(OverridablePickler)(
             file, PROTOCOL, buffer_callback=buffer_callback
         )
         self._pickler.dispatch_table = reducer.dispatch_table
@@ -84,10 +85,6 @@ class DryPickler:
             self._pickler.dump(obj)
         finally:
             self._drain()
-
-
-class _Pickler(pickle.Pickler):
-    """The C pickler, subclassed so that each instance can be given its own `reducer_override`."""
 
 
 def length_of(piece: Any) -> int:
@@ -110,6 +107,14 @@ def pickled_size(obj: object) -> int | None:
         return plain_size(obj)
 
 
+def has_users_pickling_code(obj: object) -> bool:
+    """Whether pickling `obj` would run the user's `__getstate__` or the like. This runs none."""
+    record = reductions.Reductions(closed_with=reductions.as_nothing)
+    with record.applied():
+        pickled_size(obj)
+    return bool(record.guessed)
+
+
 def plain_size(obj: object, most_bytes: float = math.inf) -> int | None:
     """`pickled_size` from Ray's own pickler, which copies data. It stops once past `most_bytes`."""
     length = 0
@@ -121,8 +126,25 @@ def plain_size(obj: object, most_bytes: float = math.inf) -> int | None:
             raise OverflowError
 
     try:
-        with ray_core.dry_run():
-            pickler_class()(types.SimpleNamespace(write=write), PROTOCOL).dump(obj)
+        replay(obj, write)
     except Exception:
         return length if length > most_bytes else None
     return length
+
+
+def replay(
+    obj: object,
+    write: Callable[[Any], object],
+    reduce: Callable[[Any], Any] = lambda obj: None,
+    buffer_callback: Callable[[pickle.PickleBuffer], object] | None = None,
+) -> None:
+    """Pickle `obj` with its real data, though only to look at. `reduce` is asked first."""
+    record = reductions.current_or_closed()
+
+    class Replaying(pickler_class()):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            reduced = reduce(part) or super().reducer_override(part)
+            return record.of(part, self.dispatch_table) if reduced is NotImplemented else reduced
+
+    with ray_core.dry_run():
+        Replaying(types.SimpleNamespace(write=write), PROTOCOL, buffer_callback).dump(obj)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over
+from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
@@ -35,13 +36,14 @@ class Reducer:
         self.changes = changes or Changes()
         self._pickler = pickler_class()(io.BytesIO(), PROTOCOL)
         self.dispatch_table = dict(self._pickler.dispatch_table)
+        self._record = reductions.current_or_closed()
         self._blank = memoryview(b"")
 
     def reduce(self, obj: Any) -> Reduction | str:
         """Return a reduction, or the name under which `obj` is imported. Raise as pickle would."""
         reduced = plain_reduction(obj, self.override, self.dispatch_table, self.protocol)
         if isinstance(reduced, str):
-            pickle.dumps(obj, PROTOCOL)  # raises unless that name leads back to `obj`
+            _check_name(obj, reduced)
             return reduced
         if not (
             isinstance(reduced, tuple)
@@ -65,19 +67,26 @@ class Reducer:
         return plain_reduction(obj, self._override_plainly, self.dispatch_table, PROTOCOL)
 
     def _override_plainly(self, obj: Any) -> Any:
-        """Cloudpickle's `reducer_override`, except that large data is replaced by as many zeros."""
+        """Cloudpickle's `reducer_override`, with blanks for data, and with recorded reductions."""
         reduced = self._pickler.reducer_override(obj)
         if reduced is not NotImplemented:
             return reduced
+        return self.blank_for(obj) or self._recorded(obj)
+
+    def blank_for(self, obj: Any) -> Reduction | None:
+        """A reduction as long as that of `obj`, which copies no data and cannot be loaded."""
         if registered := self.dispatch_table.get(type(obj)):
-            return ray_tensors.reduce_without_data(obj, registered) or NotImplemented
+            return ray_tensors.reduce_without_data(obj, registered)
         return (
             self._reduce_storage(obj)
             or self._reduce_copied_array(obj)
             or ray_tune.reduce_unflushed_registry(obj)
             or ray_core.reduce_client_stub(obj)
-            or NotImplemented
         )
+
+    def _recorded(self, obj: Any) -> Any:
+        record = reductions.current() or self._record
+        return record.of(obj, self.dispatch_table, self.protocol)
 
     def _reduce_storage(self, obj: Any) -> Reduction | None:
         if not torch_tensors.is_storage(obj):
@@ -106,18 +115,31 @@ class StandardReducer(Reducer):
     def __init__(self) -> None:
         self.changes = Changes()
         self.dispatch_table = dict(copyreg.dispatch_table)
+        self._record = reductions.current_or_closed()
         self._blank = memoryview(b"")
 
     def override(self, obj: Any) -> Any:
         is_small_array = type(obj) is loaded_class("numpy.ndarray") and obj.nbytes < 2
         if is_small_array:
             return obj.__reduce_ex__(self.protocol)
-        return self._reduce_storage(obj) or self._reduce_copied_array(obj) or NotImplemented
+        return self._reduce_storage(obj) or self._reduce_copied_array(obj) or self._recorded(obj)
+
+
+def _check_name(obj: object, name: str) -> None:
+    """Raise as pickle would, unless `name` leads back to `obj`. It does not ask `obj` again."""
+    pickler = OverridablePickler(io.BytesIO(), PROTOCOL)
+    vars(pickler)["reducer_override"] = lambda part: name if part is obj else NotImplemented
+    pickler.dump(obj)
+
+
+class OverridablePickler(pickle.Pickler):
+    """The C pickler, subclassed so that each instance can be given its own `reducer_override`."""
 
 
 def is_ordinary(cls: type) -> bool:
     """Whether `Reducer.override` declines all instances of `cls` once it has declined one."""
-    if cls is types.FunctionType or issubclass(cls, type) or cls is loaded_class("numpy.ndarray"):
+    is_code = cls in (types.FunctionType, types.ModuleType) or issubclass(cls, type)
+    if is_code or cls is loaded_class("numpy.ndarray"):
         return False
     return str(cls.__module__).partition(".")[0] not in ("torch", "ray")
 

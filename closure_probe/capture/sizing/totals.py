@@ -27,12 +27,15 @@ def weigh(
     reducer: Reducer | None = None,
     *,
     is_pickled_next: bool = False,
+    length: int | None = None,
 ) -> Graph:
     """The graph of `root`'s pickle, in which the objects that `omit` picks weigh nothing.
 
     Before Python 3.12, only the recursion limit keeps the C pickler from overflowing its stack. So
     if the program has raised that limit far, every object is first walked in Python, which finds
     too deep a nesting safely. `is_pickled_next` skips that: Ray is about to take the same risk.
+
+    `length` is that of the real pickle, if it has been made already.
     """
     is_safe = sys.version_info >= (3, 12) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT
     reducer, graph = reducer or Reducer(), None
@@ -41,7 +44,7 @@ def weigh(
             with contextlib.suppress(RecursionError):
                 graph = _sampled(root, Sample(reducer, omit, _SAMPLED_DEPTH))
         graph = graph or walk(root, Sample(reducer, omit, deepest=None))
-        settle(graph, _length(graph, reducer, omit))
+        settle(graph, length or _length(graph, reducer, omit))
     graph.refs = refs
     if graph.too_deep is not None:
         graph.failures[graph.too_deep] = (

@@ -28,8 +28,11 @@ def enclosure_class() -> Callable[..., Callable[[], Any]]:
             return self
 
         def __reduce__(self) -> tuple[Any, ...]:
-            skeleton, slots, blobs, landmarks = self.plain
-            skeleton, *blobs = map(pickle.PickleBuffer, (skeleton, *blobs))
-            return type(self), (self.unpack, (skeleton, slots, blobs, landmarks), self.refs)
+            buffers, *rest = self.plain
+            return type(self), (
+                self.unpack,
+                ([*map(pickle.PickleBuffer, buffers)], *rest),
+                self.refs,
+            )
 
     return Enclosure

@@ -73,6 +73,22 @@ def _looker(name: str) -> Callable[[Any], Any]:
             return next(iter(value), None) if value.dtype.kind == "O" and value.ndim else None
         return value[0] if type(value) is list and value else value
 
+    def has_own_code(cls: type) -> bool:
+        """Whether pickling would run code that must run only as often as Ray runs it."""
+        hooks = (
+            "__reduce_ex__",
+            "__reduce__",
+            "__getstate__",
+            "__getnewargs_ex__",
+            "__getnewargs__",
+        )
+        codes = [vars(base).get(hook) for base in cls.__mro__ for hook in hooks]
+        codes.append(sys.modules["ray.cloudpickle"].Pickler.dispatch_table.get(cls))
+        modules = (str(code.__module__) for code in codes if type(code) is types.FunctionType)
+        return any(
+            "cloudpickle" not in name and name not in sys.stdlib_module_names for name in modules
+        )
+
     def try_out(value: Any, place: str) -> None:
         cloudpickle, met = sys.modules["ray.cloudpickle"], [value]
 
@@ -80,7 +96,11 @@ def _looker(name: str) -> Callable[[Any], Any]:
             def reducer_override(self, obj: Any) -> Any:
                 met[0] = obj
                 is_data = str(type(obj).__module__).startswith(("ray", "torch", "numpy"))
-                return (tuple, ()) if is_data else super().reducer_override(obj)
+                return (
+                    (tuple, ())
+                    if is_data or has_own_code(type(obj))
+                    else super().reducer_override(obj)
+                )
 
         try:
             Noting(types.SimpleNamespace(write=id), pickle.HIGHEST_PROTOCOL).dump(value)

@@ -21,9 +21,14 @@ def is_stand_in(obj: object) -> bool:
     return isinstance(obj, type) and "_closure_probe_token" in vars(obj)
 
 
+def token_of(stand_in: Any) -> str:
+    """The text that is in every pickle of one stand-in, and in no other."""
+    return str(stand_in._closure_probe_token)
+
+
 def original_of(obj: Any) -> Any:
     """The driver's class behind a stand-in, while that class lives. Otherwise None."""
-    return SESSION.originals.get(obj._closure_probe_token) if is_stand_in(obj) else None
+    return SESSION.originals.get(token_of(obj)) if is_stand_in(obj) else None
 
 
 def make_stand_in(real: Any, ticket: bytes, *, loads_late: bool = False) -> type:

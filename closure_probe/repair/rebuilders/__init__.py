@@ -19,6 +19,7 @@ from closure_probe.capture.sizing import loading
 from closure_probe.capture.sizing.counter import count, pickled_size
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.reducer import Reducer
+from closure_probe.compat import ray_core
 from closure_probe.compat.classes import by_loaded_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import describe_error
@@ -153,7 +154,8 @@ class Rebuilders:
     def _ray_can_pickle(self, obj: object) -> bool:
         """It may have been taught to, as `serve.ingress` teaches it to pickle locks."""
         try:
-            count(obj, self._plain)
+            with ray_core.dry_run():
+                count(obj, self._plain)
         except Exception:
             return False
         return True

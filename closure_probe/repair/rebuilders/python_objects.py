@@ -12,7 +12,7 @@ from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
 from closure_probe.capture.objects.pickling import PROTOCOL, pickles_its_own_way
-from closure_probe.capture.sizing import loading
+from closure_probe.capture.sizing import loading, reductions
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import python_threads
 from closure_probe.display import counted
@@ -46,11 +46,21 @@ def _pickles_plainly(obj: object) -> bool:
 
 
 def _is_wrapper(obj: Any) -> bool:
-    return loading.has_plain_state(obj.__reduce_ex__(PROTOCOL))
+    return loading.has_plain_state(_own_reduction(obj))
+
+
+def _own_reduction(obj: Any) -> Any:
+    recorded = reductions.current_or_closed().of(obj, {})
+    return obj.__reduce_ex__(PROTOCOL) if recorded is NotImplemented else recorded
 
 
 LOCK = Rule("reduce_lock", obstacle=lambda lock: HELD * is_held(lock))
-WRAPPER = Rule("reduce_wrapper", applies=_is_wrapper, is_always_needed=True)
+WRAPPER = Rule(
+    "reduce_wrapper",
+    applies=_is_wrapper,
+    first=lambda wrapper: reducers.reduce_wrapper(wrapper, _own_reduction(wrapper)),
+    is_always_needed=True,
+)
 """For an object whose `__getattr__` fails while it is being loaded."""
 
 # With rebuilt locks a queue or a thread would pickle, and its copy would wait for ever.

@@ -82,8 +82,8 @@ def new_exception(cls: Any, args: Any) -> Any:
     return cls.__new__(cls, *args)
 
 
-def reduce_wrapper(wrapper: Any) -> Any:
-    _, args, state, *items = wrapper.__reduce_ex__(5)
+def reduce_wrapper(wrapper: Any, reduction: Any = None) -> Any:
+    _, args, state, *items = reduction or wrapper.__reduce_ex__(5)
     if not hasattr(type(wrapper), "__getstate__"):  # Python 3.10 took the wrapped object's state
         state = getattr(wrapper, "__dict__", None), slots_of(wrapper)
     can_wait = state and type(wrapper).__dictoffset__ and not any(items)

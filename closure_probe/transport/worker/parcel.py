@@ -1,7 +1,8 @@
 """A packed object, and how to unpack it.
 
-A parcel has a *skeleton*, which is a pickle with a hole for the data of each tensor and large
-array, and the *blobs* of memory that fill the holes. Each hole has a `Slot` that says which blob.
+A parcel has a *skeleton*, which is the object's pickle with a gap for each tensor and large array.
+A second pickle has those tensors and arrays, with a hole for the data of each. The *blobs* of
+memory fill the holes, and each hole has a `Slot` that says which blob.
 """
 
 from __future__ import annotations
@@ -11,19 +12,18 @@ import pickle
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from closure_probe.capture.sizing.skeleton import SMALL_BYTES
 from closure_probe.compat.torch_storages import growth_enabler, storage_over
 from closure_probe.compat.torch_tensors import host_memory, typed
 from closure_probe.transport.worker.loader import Landmarks, load
 from closure_probe.transport.worker.mapper import PrivateMapper
 
-SMALL_BYTES = 2**16
-"""Anything smaller is copied unless it is pooled. That costs little, and mappings are few."""
 BUFFER_ALIGNMENT = 8
 _STORAGE_ALIGNMENT = 64  # as from torch's own allocator; some kernels round differently with less
 
 
 class Slot(NamedTuple):
-    """A hole in the skeleton, to be filled with a private copy of a blob."""
+    """A hole, to be filled with a private copy of a blob."""
 
     blob: int
     copy: int = 0
@@ -39,24 +39,27 @@ class Slot(NamedTuple):
 
 class Parcel(NamedTuple):
     skeleton: Any
-    """A pickle with one out-of-band buffer for each slot."""
+    landmarks: Landmarks
+    gaps: Any
+    """A pickle of the skeleton's gaps, with one out-of-band buffer for each slot."""
     slots: list[Slot]
     blobs: list[Any]
-    landmarks: Landmarks
+    wrapper: bytes | None
+    """The pickle of an object around the root, whose only gap is that root."""
 
     def to_plain(self) -> tuple[Any, ...]:
-        """The parcel as values that can be unpickled without this code."""
-        skeleton, *blobs = map(pickle.PickleBuffer, (self.skeleton, *self.blobs))
-        return skeleton, [*map(tuple, self.slots)], blobs, self.landmarks
+        """The parcel as values that can be unpickled without this code. The buffers come first."""
+        buffers = [*map(pickle.PickleBuffer, (self.skeleton, self.gaps, *self.blobs))]
+        return buffers, self.landmarks, [*map(tuple, self.slots)], self.wrapper
 
     @classmethod
     def from_plain(cls, plain: tuple[Any, ...]) -> Parcel:
-        skeleton, slots, blobs, landmarks = plain
-        return cls(skeleton, [Slot(*slot) for slot in slots], blobs, landmarks)
+        (skeleton, gaps, *blobs), landmarks, slots, wrapper = plain
+        return cls(skeleton, landmarks, gaps, [Slot(*slot) for slot in slots], blobs, wrapper)
 
     @property
     def nbytes(self) -> int:
-        return sum(memoryview(part).nbytes for part in (self.skeleton, *self.blobs))
+        return sum(memoryview(part).nbytes for part in (self.skeleton, self.gaps, *self.blobs))
 
     @property
     def gpus(self) -> set[int]:
@@ -79,7 +82,9 @@ class Parcel(NamedTuple):
                 large blobs are mapped copy-on-write. All others are copied.
         """
         with PrivateMapper(share_with) as mapper:
-            return load(self.skeleton, self._fill(mapper), self.landmarks)
+            _, gaps = pickle.loads(self.gaps, buffers=self._fill(mapper))
+        root = load(self.skeleton, gaps, self.landmarks)
+        return pickle.loads(self.wrapper, buffers=[root]) if self.wrapper else root
 
     def _fill(self, mapper: PrivateMapper) -> Iterator[Any]:
         """Yield the memory for each slot.
