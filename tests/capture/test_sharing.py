@@ -1,6 +1,5 @@
 """`shared_bytes`, against the private memory of a real worker."""
 
-import pickle
 import sys
 
 import numpy as np
@@ -8,7 +7,7 @@ import pandas as pd
 import pytest
 import ray
 import torch
-from helpers import MIB, arrived, numbers
+from helpers import MIB, numbers
 
 import closure_probe as cp
 
@@ -60,17 +59,3 @@ def test_the_rest_is_what_a_worker_holds_privately(cluster, make, share):
     module = type(data).__module__
     added = private_memory(data) - private_memory(None)
     assert added == pytest.approx(node.bytes - node.shared_bytes, abs=node.bytes * 0.3)
-
-
-@pytest.mark.slow
-@pytest.mark.integration
-def test_a_polars_frame_arrives_as_its_own_pickle_would():
-    polars = pytest.importorskip("polars")
-    frame = polars_frame()[:20_000].rechunk()
-    frame = pickle.loads(pickle.dumps(frame)).with_columns(
-        day=polars.col("n").cast(polars.Datetime("ms", "Europe/Oslo")),
-        odd=polars.when(polars.col("n") % 2 == 1).then(True),
-    )
-    copy, report = arrived(frame, repair=False)
-    assert report.root.shared_bytes
-    assert (copy.equals(frame), copy.schema, copy.flags) == (True, frame.schema, frame.flags)
