@@ -10,8 +10,8 @@ import sys
 from harness import ROOT
 from local_ray import loopback_only
 
-BENCHMARKS = ["measuring", "shapes", "offloading", "sharing", "configs", "tasks", "explaining"]
-BENCHMARKS += ["resending", "steps", "loops", "searches", "training", "tracing"]
+BENCHMARKS = ["measuring", "shapes", "submitting", "offloading", "sharing", "configs", "tasks"]
+BENCHMARKS += ["explaining", "resending", "steps", "loops", "searches", "training", "tracing"]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
