@@ -72,6 +72,12 @@ def test_the_work_in_python_does_not_grow_with_the_data(make, path):
     assert len(weigh(obj).objects) < 3000
 
 
+@pytest.mark.parametrize(("rows", "length"), [(1000, 100), (100, 500)])
+def test_nor_does_it_for_data_that_a_function_holds(rows, length):
+    sentences = [[f"word{row}.{n}" for n in range(length)] for row in range(rows)]
+    assert len(weigh(lambda: sentences).objects) < 3000
+
+
 @shapes
 @pytest.mark.parametrize(
     "needle",

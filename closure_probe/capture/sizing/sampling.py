@@ -31,7 +31,7 @@ _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _CODE = (type, types.FunctionType, types.MethodType, types.CellType, types.CodeType)
 _TORCH = ("Tensor", "nn.Module", "TypedStorage", "UntypedStorage", "device")
 # An object's reduction wraps its members in tuples and dicts, which are opened along with it.
-_INNER_LEVELS, _INNER_LEVELS_OF_NOTABLES, _MOST_INNER_ITEMS = 2, 3, 64
+_INNER_LEVELS, _INNER_LEVELS_OF_NOTABLES, _MOST_INNER_PARTS = 2, 3, 128
 
 _Turn = tuple[int, int, int, Any]
 """Depth, position, a tie-breaker and the object. In this order, a level's containers take turns."""
@@ -101,7 +101,7 @@ class Sample:
             elif type(obj) not in _CONTAINERS:
                 inner_levels, in_notable = _INNER_LEVELS, False
             parts, known_leaves = [*layout.before, *layout.later_parts()], len(self._leaves)
-            if len(parts) > 2 * _MOST_INNER_ITEMS:
+            if layout.rows or len(parts) > _MOST_INNER_PARTS:
                 inner_levels = 0
             for rank, part in enumerate(parts):
                 cls = type(part)
@@ -109,9 +109,7 @@ class Sample:
                     self._leaves.add(id(part))
                 elif cls in ATOM_SIZES or id(part) in layouts:
                     continue
-                elif (inner_levels and (in_notable or cls in _CONTAINERS)) or issubclass(
-                    cls, always
-                ):
+                elif issubclass(cls, always) or (inner_levels and _is_inner(part, in_notable)):
                     pending.append((part, depth + 1, inner_levels - 1, in_notable))
                 else:
                     heapq.heappush(waiting, (depth + 1, rank, next(self._order), part))
@@ -121,6 +119,11 @@ class Sample:
 
     def _has_notable(self, parts: list[Any]) -> bool:
         return any(issubclass(cls, self._notable) for cls in set(map(type, parts)))
+
+
+def _is_inner(part: Any, in_notable: bool) -> bool:
+    """Whether `part` may go with its holder. A large container is data, and waits for its turn."""
+    return len(part) <= _MOST_INNER_PARTS if type(part) in _CONTAINERS else in_notable
 
 
 def is_openable(obj: Any) -> bool:
