@@ -120,6 +120,8 @@ class _Kind(NamedTuple):
 
     may_change: bool
     is_gap: GapTest | None
+    can_be_left: bool
+    """Whether the pickler, once it has been left one instance, can be left all."""
 
 
 class SkeletonMaker:
@@ -162,7 +164,7 @@ class SkeletonMaker:
                 some.append(obj)
             if cls in ordinary and not isinstance(obj, types.FunctionType):
                 return NotImplemented
-            may_change, is_gap = self._kinds.get(cls) or self._learn(cls, table)
+            may_change, is_gap, can_be_left = self._kinds.get(cls) or self._learn(cls, table)
             if self._substitute and (reduced := self._substitute(obj)):
                 return reduced
             if may_change:
@@ -174,11 +176,7 @@ class SkeletonMaker:
                 offered[id(marker)] = marker, obj
                 return operator.getitem, ((marker,), 0)
             reduced = plainly(obj)
-            if (
-                reduced is NotImplemented
-                and is_ordinary(cls)
-                and not (may_change or is_gap or self._substitute)
-            ):
+            if reduced is NotImplemented and can_be_left:
                 ordinary.add(cls)
             return reduced
 
@@ -201,8 +199,12 @@ class SkeletonMaker:
         """Whatever a reducer in the pickler's table does to data, it is to do it here, and once."""
         registered = None if package_of(cls.__module__) == "ray" else table.get(cls)
         is_customised = registered and not ray_tensors.is_zero_copy(registered)
-        kind = _Kind(self._changes.may_change(cls), None if is_customised else self._gaps(cls))
-        self._kinds[cls] = kind
+        may_change, is_gap = (
+            self._changes.may_change(cls),
+            None if is_customised else self._gaps(cls),
+        )
+        can_be_left = is_ordinary(cls) and not (may_change or is_gap or self._substitute)
+        kind = self._kinds[cls] = _Kind(may_change, is_gap, can_be_left)
         return kind
 
 
