@@ -1,4 +1,4 @@
-"""Read JSON however it was saved, and write a file whole or not at all."""
+"""Read a JSON file, and write a file whole or not at all."""
 
 from __future__ import annotations
 
@@ -18,22 +18,20 @@ _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 
 
 def read_json(path: FilePath) -> Any:
-    """Read a JSON file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    raw = Path(path).read_bytes()
+    """The value in a JSON file. `FormatError` names the file, and why it has none."""
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        return json.loads(Path(path).read_bytes())
     except UnicodeDecodeError as error:
-        cut = error.end == len(raw)
-        raise FormatError(f"{path} is {'truncated' if cut else 'not text, so not JSON'}.") from None
-    try:
-        return json.loads(text)
+        why = "truncated" if error.end == len(error.object) else "not text, so not JSON"
+        raise FormatError(f"{path} is {why}.") from None
     except json.JSONDecodeError as error:
-        raise FormatError(f"{path} {_why_not_json(text, error)}.") from None
+        raise FormatError(f"{path} {_why_not_json(error)}.") from None
     except (RecursionError, ValueError) as error:
         raise FormatError(f"{path} is not JSON that can be read: {error}.") from None
 
 
-def _why_not_json(text: str, error: json.JSONDecodeError) -> str:
+def _why_not_json(error: json.JSONDecodeError) -> str:
+    text = error.doc
     if not text.strip():
         return "is empty"
     if marker := _MERGE_MARKER.search(text):
