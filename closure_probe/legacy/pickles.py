@@ -6,6 +6,7 @@ import importlib
 import sys
 from typing import Any
 
+from closure_probe.step import trials
 from closure_probe.step.prediction import Prediction
 from closure_probe.step.prediction.growth import Growth
 from closure_probe.tree import Wording
@@ -31,6 +32,7 @@ def register() -> None:
     """Let `pickle.load` find each module under its former name, and fill in what is missing."""
     for old, new in _FORMER_NAMES.items():
         sys.modules[f"closure_probe.{old}"] = importlib.import_module(f"closure_probe.{new}")
+    vars(trials)["tracer"] = trials.Tracer  # stored experiments import it by this name
     loaders = {
         DeviceUse: _load_with_defaults,
         Wording: _load_with_defaults,

@@ -52,10 +52,6 @@ class Tracer:
         return Trace(usage), packing.card_bytes_of(usage.devices[0].device)
 
 
-tracer = Tracer
-"""The name by which the stored experiments of earlier releases import it."""
-
-
 def summary(trials: Sequence[TracedTrial], card_bytes: int | None) -> str:
     """The range of the peaks, which trials ran out, and how many would share the card."""
     peaks = [trial.peak_bytes for trial in trials if not trial.ran_out]
