@@ -136,7 +136,7 @@ class Measurement:
     notes: tuple[str, ...] = ()
     """How rebuilt objects differ by design, and why advice that might be expected is missing."""
     renamed: tuple[tuple[str, str], ...] = ()
-    """Pairs of path prefixes: as an earlier release spelled one, and as this release does."""
+    """Only in stored reports, where it pairs the starts of paths with their spelling in 0.1.0."""
     stored: Node | None = None
     """A tree of its own for what Ray stores by itself: parameters, and captured references."""
     stored_culprits: tuple[Node, ...] = ()

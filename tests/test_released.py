@@ -11,7 +11,8 @@ import pytest
 from helpers import culprits, found
 
 import closure_probe as cp
-from closure_probe.pytest_plugin.budgets import Budget
+from closure_probe.pytest_plugin import baselines
+from closure_probe.step import trials
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -75,7 +76,7 @@ def test_a_prediction():
     assert all("besides the model" in text for text in (str(prediction), prediction.to_html()))
 
 
-def test_a_decorators_state_still_answers_to_its_former_path():
+def test_a_baseline_with_a_decorators_former_path_shows_only_what_grew():
     def decorated(cache):
         @functools.wraps(print_config := lambda config: config)
         def wrapper(config):
@@ -83,13 +84,18 @@ def test_a_decorators_state_still_answers_to_its_former_path():
 
         return wrapper
 
-    report = cp.measure(decorated({"rows": bytes(10**5)}))
-    assert culprits(report) == ["lambda:cache['rows']"]
-    report = cp.Report.from_dict(report.to_dict())
-    assert report["wrapper:cache['rows']"] is report.culprits[0]
-    assert "over its budget" in Budget.parse("1MB", {"wrapper:*": 10}).breaches(report)[0]
-    saved = json.dumps(report.to_dict()).replace("lambda:cache", "wrapper:cache")
-    assert report.diff(cp.Report.from_dict({**json.loads(saved), "renamed": {}})).changes == ()
+    report = cp.measure(decorated({"rows": bytes(10**5), "labels": bytes(10**5)}))
+    recorded = json.dumps(baselines.outline(report.root)).replace("lambda:cache", "wrapper:cache")
+    assert "wrapper:cache['rows']" in recorded
+    older = baselines.as_report(report.name, json.loads(recorded))
+    grown = cp.measure(decorated({"rows": bytes(10**6), "labels": bytes(10**5)}))
+    assert [(change.path, change.delta_bytes) for change in grown.diff(older).changes] == [
+        ("lambda:cache['rows']", 900_000)
+    ]
+
+
+def test_a_stored_experiment_finds_its_tracer():
+    assert pickle.loads(b"cclosure_probe.step.trials\ntracer\n.") is trials.Tracer
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
@@ -112,7 +118,7 @@ def test_a_report_a_diff_and_errors_of_0_2_0():
     report = load("report", "0.2.0")
     assert culprits(report)[:2] == ["self.history", "param_space['table']"]
     assert report.rebuilt == ("self.lock",)
-    assert report["wrapper:cache['rows']"] is report["load:cache['rows']"]
+    assert ("wrapper:cache", "load:cache") in report.renamed
     assert cp.Report.from_dict(report.to_dict()) == report
     assert load("diff", "0.2.0").changes[0].path == "self.history"
     *carrying, without = load("errors", "0.2.0")

@@ -1,5 +1,5 @@
-"""All that exists only so that what earlier releases stored, or taught users to type, still works.
+"""All that exists only so that what earlier releases stored still opens.
 
-`pickles` loads their pickles, `paths` finds the paths that they spelled differently, and `reports`
-reads their reports. `tests/released/` has samples that each release really wrote.
+`pickles` loads their pickles, and `reports` completes their reports. `tests/released/` has samples
+that the releases really wrote.
 """

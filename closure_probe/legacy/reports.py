@@ -1,7 +1,4 @@
-"""Read what release 0.1.0 saved: paths in its spelling, and reports without their wording.
-
-Those paths exist only as text, in users' files and code, and so are compared as text.
-"""
+"""Give the reports of release 0.1.0 the wording that they were saved without."""
 
 from __future__ import annotations
 
@@ -27,17 +24,3 @@ def wording_of(report: Measurement) -> Wording:
     if wording.maps is not None:
         return wording
     return dataclasses.replace(wording, maps=route.maps and wording.context == route.context)
-
-
-def current_path(report: Measurement, path: str) -> str:
-    """`path` as `report` spells it, which for most paths is as it always was."""
-    moved = (new + path[len(old) :] for old, new in report.renamed if _begins(path, old))
-    return next(moved, path)
-
-
-def former_paths(report: Measurement, path: str) -> list[str]:
-    return [old + path[len(new) :] for old, new in report.renamed if _begins(path, new)]
-
-
-def _begins(path: str, start: str) -> bool:
-    return path == start or path.startswith((f"{start}.", f"{start}["))

@@ -42,7 +42,6 @@ from closure_probe.compat.classes import loaded_class
 from closure_probe.compat.picklers import pickler_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
-from closure_probe.legacy.paths import renamed
 from closure_probe.measuring.stored import with_stored
 from closure_probe.repair.plan import Plan
 from closure_probe.report import Report
@@ -258,7 +257,6 @@ def _report(
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
         notes=(*plan.notes, *advice.notes),
-        renamed=renamed(code),
         share_saves_bytes=max(shareable - root.shared_bytes, 0) * (maps or route.is_stored),
     )
     for capture in filter(None, (code, space)):

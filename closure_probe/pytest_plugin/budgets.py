@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from closure_probe.display import printable
-from closure_probe.legacy import reports as legacy
 from closure_probe.report import Report
 from closure_probe.sizes import Size, format_apart, parse_size
 from closure_probe.tree import Node
@@ -58,10 +57,7 @@ def _outermost_matches(report: Report, pattern: str) -> Iterator[tuple[str, Node
     matches = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
     pending = [report.root]
     for node in pending:
-        if path := next(
-            filter(matches, (node.path, *node.also_at, *legacy.former_paths(report, node.path))),
-            None,
-        ):
+        if path := next(filter(matches, (node.path, *node.also_at)), None):
             yield path, node
         else:
             pending += node.children

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from closure_probe.display import printable
-from closure_probe.legacy import reports as legacy
 from closure_probe.report import files, html, schema, text
 from closure_probe.report.changes import Comparison, changes_between
 from closure_probe.sizes import format_change, format_size
@@ -40,11 +39,7 @@ class Report(Measurement):
         roots = filter(None, (self.stored, self.root, self.param_space))
         nodes = [node for root in roots for node in root.walk()]
         aliases = {path: node for node in nodes for path in node.also_at}
-        current = aliases | {node.path: node for node in nodes}
-        former = {
-            old: node for path, node in current.items() for old in legacy.former_paths(self, path)
-        }
-        return former | current
+        return aliases | {node.path: node for node in nodes}
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_by_path"}

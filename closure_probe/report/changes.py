@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
 
-from closure_probe.legacy import reports as legacy
 from closure_probe.tree import Measurement, Node
 
 _SMALLEST_BYTES = 64  # pickle's own framing and references move by less
 _FEW = 8
 _UNITS = ("tensor", "array")
+_FUNCTION_IN_PATH = re.compile(r"^((?:list\(|getattr\()*)[\w<>]+:")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,20 +40,16 @@ class Comparison:
 
 
 def changes_between(older: Measurement, newer: Measurement) -> tuple[Change, ...]:
-    respell = functools.partial(legacy.current_path, newer)
-    changes = _changes(older.root, newer.root, respell)
-    changes += _changes(older.param_space, newer.param_space, respell)
-    if older.stored and newer.stored:  # a report of an earlier release has none
-        changes += _changes(older.stored, newer.stored, respell)
+    changes = _changes(older.root, newer.root) + _changes(older.param_space, newer.param_space)
+    if older.stored and newer.stored:  # a report may have been made without looking at it
+        changes += _changes(older.stored, newer.stored)
     smallest = sum(abs(change.delta_bytes) for change in changes) // 1000
     notable = (change for change in changes if abs(change.delta_bytes) >= smallest)
     return tuple(sorted(notable, key=lambda change: (-change.delta_bytes, change.path)))
 
 
-def _changes(
-    older_root: Node | None, newer_root: Node | None, respell: Callable[[str], str]
-) -> list[Change]:
-    """The changes between two trees. `respell` turns an older release's path into the current one.
+def _changes(older_root: Node | None, newer_root: Node | None) -> list[Change]:
+    """The changes between two trees.
 
     Children are compared before their parents, so that a parent can take the place of too many
     small changes.
@@ -62,15 +57,28 @@ def _changes(
     pairs = [(older_root, newer_root, 0)]
     for position, (older, newer, _) in enumerate(pairs):
         if older and newer and older.children:
-            after = {c.path: c for c in newer.children}
-            before = {c.path if c.path in after else respell(c.path): c for c in older.children}
-            pairs += ((before.get(path), after.get(path), position) for path in before | after)
+            pairs += ((*pair, position) for pair in _paired_children(older, newer))
 
     below: list[list[Change]] = [[] for _ in pairs]
     for position in range(len(pairs) - 1, 0, -1):
         older, newer, parent = pairs[position]
         below[parent] += _explanation(older, newer, below[position], is_root=False)
     return _explanation(older_root, newer_root, below[0], is_root=True)
+
+
+def _paired_children(older: Node, newer: Node) -> list[tuple[Node | None, Node | None]]:
+    """Pair children by path. `load:cache` also pairs with `fetch:cache`: a function was renamed."""
+    before, after = ({child.path: child for child in node.children} for node in (older, newer))
+    gone = {_without_function(path): path for path in before if path not in after}
+    pairs: list[tuple[Node | None, Node | None]] = []
+    for path, child in after.items():
+        older_path = path if path in before else gone.pop(_without_function(path), path)
+        pairs.append((before.pop(older_path, None), child))
+    return [*pairs, *((child, None) for child in before.values())]
+
+
+def _without_function(path: str) -> str:
+    return _FUNCTION_IN_PATH.sub(r"\1", path)
 
 
 def _explanation(
