@@ -1,7 +1,7 @@
 """`Report`, which `measure` returns and errors carry, and `Diff`, the difference between two.
 
 Frozen data from `tree` and `usage` goes in, and text, HTML or JSON comes out. Nothing is measured
-here. Read `Report`, below, first, and then `text.py`. The `trace_` modules render memory traces.
+here. Read `Report`, below, first, and then `text.py`. `trace_text.py` renders memory traces.
 """
 
 from __future__ import annotations

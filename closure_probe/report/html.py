@@ -1,54 +1,33 @@
-"""Self-contained pages. Users' text enters them only escaped, or as JSON that scripts read."""
+"""Self-contained pages for a report, a trace and a plan.
+
+The markup is in `templates/`, and this module gives it its values. Jinja escapes every value, so
+users' text stays text. Scripts get users' text only as JSON.
+"""
 
 from __future__ import annotations
 
 import base64
+import dataclasses
+import functools
 import hashlib
 import html
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from closure_probe.display import printable
-from closure_probe.report import text
+from closure_probe.report import text, trace_text
 from closure_probe.report.changes import Comparison
 from closure_probe.sizes import format_change, format_size
-from closure_probe.tree import Finding, Measurement, Node
+from closure_probe.tree import Finding, Measurement
+from closure_probe.usage import ROLES, DeviceUse, Line, Usage
 
-_MOST_FINDINGS = _MOST_REPAIRS = 200
+if TYPE_CHECKING:
+    import jinja2
 
+PLAN_REMEDIES = "For the largest config"
 
-def escape(value: str) -> str:
-    return html.escape(printable(value))
-
-
-def page(title: str, lead: str, body: str, scripts: Sequence[str] = ()) -> str:
-    """A whole page, whose policy lets only its own scripts run.
-
-    `body` is HTML, and `scripts` are the names of assets.
-    """
-    code = "\n".join(map(_asset, ["copy.js", *scripts]))
-    digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    document = f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<title>{escape(title)}</title>
-<style>{_asset("page.css")}</style>
-</head>
-<body>
-<header><h1>{escape(title)}</h1><p>{escape(lead)}</p></header>
-<main>{body}</main>
-<script type="module">{code}</script>
-</body>
-</html>
-"""
-    # In ASCII, the page reads the same in whatever encoding it is written.
-    return document.encode("ascii", "xmlcharrefreplace").decode()
+_MOST_REPAIRS, _MOST_LINES, _MOST_INNER_LINES = 200, 30, 5
 
 
 def embedded(document: str) -> str:
@@ -59,101 +38,48 @@ def embedded(document: str) -> str:
     )
 
 
-def findings_section(
-    findings: Sequence[Finding], *, linked: bool, title: str = "What to do"
-) -> str:
-    if not findings:
-        return ""
-    items = []
-    for finding in findings[:_MOST_FINDINGS]:
-        where = _link(finding.path) if linked else f"<code>{escape(finding.path)}</code>"
-        saves = f"saves {format_size(finding.saves_bytes)}" if finding.saves_bytes else ""
-        items.append(
-            f'<li><h3><span class="tag">{escape(finding.code)}</span> {where} '
-            f"<small>{saves}</small></h3><p>{escape(finding.message)}</p>"
-            f'<p class="fix"><span>{escape(finding.fix)}</span>'
-            '<button class="copy">Copy</button></p></li>'
-        )
-    if len(findings) > _MOST_FINDINGS:
-        items.append(f"<li>and {len(findings) - _MOST_FINDINGS:,} more</li>")
-    return f'<section><h2>{title}</h2><ul class="findings">{"".join(items)}</ul></section>'
-
-
-def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """A titled table, or "" if there are no rows. The cells are HTML, and are not escaped here."""
-    if not rows:
-        return ""
-    head = "".join(f"<th>{name}</th>" for name in header)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<section><h2>{title}</h2><table><tr>{head}</tr>{body}</table></section>"
+# Reports
 
 
 def report_page(report: Measurement, comparison: Comparison | None = None) -> str:
     title, lead = text.headline(report)
-    if comparison is None:
-        summary = _nodes_table("Culprits", "Shared if offloaded", report.culprits)
-        summary += _nodes_table("Stored by Ray", "Shared by workers", report.stored_culprits)
-        repairs = _repair_rows(report.rebuilt, "rebuilt")
-        repairs += _repair_rows(report.left_behind, "left behind")
-        summary += table("In the worker", ["Path", "It is"], repairs)
-        summary += table("Notes", ["Note"], [[escape(note)] for note in _notes(report)])
-    else:
-        title, summary = text.diff_headline(comparison), _changes_table(comparison)
-    data = json.dumps(_data(report, comparison), separators=(",", ":")).replace("<", "\\u003c")
-    body = (
-        f"{summary}{_asset('explorer.html')}{findings_section(report.findings, linked=True)}"
-        f'<script type="application/json" id="data">{data}</script>'
+    repairs = [*_repairs(report.rebuilt, "rebuilt"), *_repairs(report.left_behind, "left behind")]
+    return _render(
+        "report.html",
+        scripts=["explorer.js"],
+        title=text.diff_headline(comparison) if comparison else title,
+        lead=lead,
+        text=text,
+        report=report,
+        comparison=comparison,
+        repairs=repairs,
+        notes=_notes(report),
+        data=_explorer_data(report, comparison),
     )
-    return page(title, lead, body, ["explorer.js"])
 
 
-def _nodes_table(title: str, shared: str, nodes: Sequence[Node]) -> str:
-    rows = [
-        [
-            _link(node.path),
-            *map(format_size, (node.bytes, node.retained_bytes, node.shared_bytes)),
-            escape(text.what(node)),
-        ]
-        for node in nodes
-    ]
-    return table(title, ["Path", "Size", "Saved if dropped", shared, "What it is"], rows)
+class _RepairRow(NamedTuple):
+    outcome: str
+    path: str | None
+    """None in the row that stands for `more` paths."""
+    more: int = 0
+
+
+def _repairs(paths: Sequence[str], outcome: str) -> Iterator[_RepairRow]:
+    for path in paths[:_MOST_REPAIRS]:
+        yield _RepairRow(outcome, path)
+    if len(paths) > _MOST_REPAIRS:
+        yield _RepairRow(outcome, None, len(paths) - _MOST_REPAIRS)
 
 
 def _notes(report: Measurement) -> list[str]:
-    stored = text.stored_headline(report) if report.stored_bytes else ""
-    unshared = report.wording.unshared if report.wording and report.wording.maps else ""
-    return [
-        *filter(None, (text.outlook(report), unshared, stored, text.share_offer(report))),
-        *report.notes,
-    ]
+    stored = text.stored_headline(report) if report.stored_bytes else None
+    unshared = report.wording.unshared if report.wording and report.wording.maps else None
+    ours = text.outlook(report), unshared, stored, text.share_offer(report)
+    return [*filter(None, ours), *report.notes]
 
 
-def _repair_rows(found: Sequence[str], outcome: str) -> list[list[str]]:
-    rows = [[f"<code>{escape(path)}</code>", outcome] for path in found[:_MOST_REPAIRS]]
-    more = len(found) - len(rows)
-    return [*rows, [f"and {more:,} more", outcome]] if more else rows
-
-
-def _changes_table(comparison: Comparison) -> str:
-    rows = []
-    for change in comparison.changes:
-        gone = change.newer_bytes is None
-        trend = "grew" if change.delta_bytes > 0 else "shrank"
-        rows.append(
-            [
-                f"<del>{escape(change.path)}</del>" if gone else _link(change.path),
-                f'<span class="{trend}">{format_change(change.delta_bytes)}</span>',
-                text.before_and_after(change),
-            ]
-        )
-    return table("Changes", ["Path", "Change", ""], rows)
-
-
-def _link(path: str) -> str:
-    return f'<button class="path">{escape(path)}</button>'
-
-
-def _data(report: Measurement, comparison: Comparison | None) -> dict[str, Any]:
+def _explorer_data(report: Measurement, comparison: Comparison | None) -> dict[str, Any]:
     rows = [
         [
             *(depth, printable(node.path), printable(text.what(node, None)), printable(node.kind)),
@@ -166,5 +92,146 @@ def _data(report: Measurement, comparison: Comparison | None) -> dict[str, Any]:
     return {"rows": rows, "changes": changes}
 
 
+# Traces
+
+
+def trace_page(usage: Usage, sentences: Sequence[str] = ()) -> str:
+    """The page for a trace. A prediction gives `sentences`, to replace the title and lead."""
+    title, *lead = sentences or (*trace_text.headline(usage), trace_text.UNSEEN)
+    return _render(
+        "trace.html",
+        title=title,
+        lead=" ".join(lead),
+        text=trace_text,
+        usage=usage,
+        findings=trace_text.findings(usage),
+        lines_of=_lines_of,
+        Chart=_Chart,
+    )
+
+
+def _lines_of(use: DeviceUse) -> list[tuple[Line, bool]]:
+    """The lines to list, each with whether it is inside the line above it."""
+    return [
+        (line, line is not outer)
+        for outer in use.lines[:_MOST_LINES]
+        for line in (outer, *outer.inner[:_MOST_INNER_LINES])
+    ]
+
+
+class _Chart:
+    """The geometry of a device's timeline, in the units of its SVG."""
+
+    width, top, bottom = 1100, 24, 200
+
+    def __init__(self, use: DeviceUse) -> None:
+        self._use, self._start = use, use.timeline[0][0]
+        self.seconds = use.timeline[-1][0] - self._start
+        self.roles = [role for role in ROLES if role in use.timeline_by_role]
+        self.peak_x = self._x(max(use.timeline, key=lambda point: point[1])[0])
+        self.label_x = min(max(self.peak_x, 60), self.width - 60)
+
+    def areas(self) -> list[tuple[str, str]]:
+        """Each area's style and outline. A role is drawn behind the roles that it stands on."""
+        areas, stacked = [], [0] * len(self._use.timeline)
+        for role in self.roles:
+            levels = self._use.timeline_by_role[role]
+            stacked = [sum(pair) for pair in zip(stacked, levels, strict=True)]
+            areas.append((role, self._outline(stacked)))
+        total = [level for _, level in self._use.timeline]
+        return [*reversed(areas), ("level", self._outline(total))]
+
+    def _outline(self, levels: Sequence[int]) -> str:
+        points = zip(self._use.timeline, levels, strict=True)
+        steps = "".join(f"H{self._x(seconds)}V{self._y(level)}" for (seconds, _), level in points)
+        return f"M{self._x(self._start)} {self.bottom}{steps}V{self.bottom}Z"
+
+    def _x(self, seconds: float) -> float:
+        return round(6 + (seconds - self._start) / (self.seconds or 1) * (self.width - 12), 1)
+
+    def _y(self, level: int) -> float:
+        share = min(max(level, 0) / self._use.peak_bytes, 1)
+        return round(self.bottom - share * (self.bottom - self.top), 1)
+
+
+# Plans
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The memory that a search needs, over up to two of its keys."""
+
+    names: Sequence[str]
+    needs: Mapping[tuple[str, ...], int]
+    """By the keys' values, as text."""
+    card_bytes: int | None
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys(values[:1] for values in self.needs))
+
+    @property
+    def columns(self) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys(values[1:] for values in self.needs))
+
+    def fits(self, need: int) -> bool:
+        return self.card_bytes is None or need <= self.card_bytes
+
+    def shade(self, need: int) -> int:
+        """The strength of a cell's colour, in percent."""
+        return round(8 + 42 * need / max(*self.needs.values(), 1))
+
+
+def plan_page(sentences: Sequence[str], grid: Grid, findings: Sequence[Finding]) -> str:
+    title, *others = sentences
+    return _render(
+        "plan.html",
+        title=title,
+        lead="",
+        sentences=others,
+        grid=grid,
+        findings=findings,
+        remedies=PLAN_REMEDIES,
+    )
+
+
+# Rendering
+
+
+def _render(template: str, scripts: Sequence[str] = (), **values: Any) -> str:
+    from markupsafe import Markup
+
+    script = "\n".join(map(_asset, ["copy.js", *scripts]))
+    values["script_digest"] = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    values["script"], values["style"] = Markup(script), Markup(_asset("page.css"))
+    document = _environment().get_template(template).render(values)
+    # In ASCII, the page reads the same in whatever encoding it is written.
+    return document.encode("ascii", "xmlcharrefreplace").decode()
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    import jinja2  # most programs never make a page
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(size=format_size, change=format_change)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def _shown(value: object) -> object:
+    """Spell out the characters of a text that have no glyph. Markup is left as it is."""
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return printable(str(value)) if is_text else value
+
+
 def _asset(name: str) -> str:
-    return (resources.files(__package__) / "assets" / name).read_text(encoding="ascii")
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="ascii")

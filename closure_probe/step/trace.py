@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast, overload
 
 from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.errors import ClosureProbeError
-from closure_probe.report import files, html, trace_html, trace_text
+from closure_probe.report import files, html, trace_text
 from closure_probe.sizes import format_size
 from closure_probe.step import out_of_memory
 from closure_probe.step.analysis.allocation_log import AllocationLog
@@ -127,7 +127,7 @@ class Trace:
         return {**files.header("trace", 1), "peak_bytes": self.peak_bytes, **fields}
 
     def to_html(self) -> str:
-        return trace_html.page(self.usage)
+        return html.trace_page(self.usage)
 
     def __str__(self) -> str:
         return trace_text.render(self.usage)

@@ -17,7 +17,7 @@ from typing import Any
 
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
-from closure_probe.report import html, trace_html, trace_text
+from closure_probe.report import html, trace_text
 from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import diagnose
@@ -100,7 +100,7 @@ class Prediction:
         return largest
 
     def to_html(self) -> str:
-        return trace_html.page(self._usage, [*self._opening(), *self._closing()])
+        return html.trace_page(self._usage, [*self._opening(), *self._closing()])
 
     def __str__(self) -> str:
         opening, closing = (

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from closure_probe.display import printable
-from closure_probe.report import html, plan_html, trace_text
+from closure_probe.report import html, trace_text
 from closure_probe.report.text import advice_lines
 from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step import packing
@@ -63,7 +63,7 @@ class Plan:
     def to_text(self, memory: Size | None = None) -> str:
         lines = [textwrap.fill(printable(each), 100) for each in self._sentences(memory)]
         if advice := advice_lines(self._findings(), None):
-            lines += "", plan_html.REMEDIES, *advice
+            lines += "", html.PLAN_REMEDIES, *advice
         return "\n".join(lines)
 
     def to_html(self, memory: Size | None = None) -> str:
@@ -76,8 +76,8 @@ class Plan:
             )
             for cell in itertools.product(*ticks)
         }
-        grid = plan_html.Grid([key.name for key in drawn], needs, self._card(memory))
-        return plan_html.page([*self._sentences(memory)], grid, self._findings())
+        grid = html.Grid([key.name for key in drawn], needs, self._card(memory))
+        return html.plan_page([*self._sentences(memory)], grid, self._findings())
 
     def __str__(self) -> str:
         return self.to_text()
