@@ -34,11 +34,10 @@ def blocks(page, language):
 
 def with_marks(page):
     needs_models = "transformers" in "".join(blocks(page, "python"))
-    marks = [pytest.mark.integration, pytest.mark.slow] if needs_models else []
-    marks = [pytest.mark.slow] if page.name == "planning.md" else marks
-    return pytest.param(page, marks=marks, id=page.name)
+    return pytest.param(page, marks=[pytest.mark.integration] if needs_models else [], id=page.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])
 def test_the_snippets_run(page, script, running_ray, tmp_path):
     source = WHAT_THE_README_ASSUMES if page.name == "README.md" else ""
