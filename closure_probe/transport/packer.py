@@ -76,20 +76,26 @@ def pack_skeleton(
     slots, blobs = without_repeats(holes.slots(), holes.blobs)
     if pools_small:
         slots, blobs = pooled(slots, blobs)
-    landmarks, outer = skeleton.landmarks(named or {}), _around(skeleton.root, wrapper, record)
+    landmarks, outer = skeleton.landmarks(named or {}), _around(skeleton.root, wrapper)
     return Parcel(
         skeleton.to_bytes(), landmarks, buffer_over(gaps.getbuffer()), slots, blobs, outer
     )
 
 
-def _around(root: object, wrapper: object, record: Reductions) -> bytes | None:
+def _around(root: object, wrapper: object) -> bytes | None:
     """The pickle of `wrapper`, in which `root` is the only gap."""
     if wrapper is None or wrapper is root:
         return None
-    maker = SkeletonMaker(
-        pickler_class(), lambda cls: (lambda obj: obj is root) if cls is type(root) else None
-    )
-    return maker.make(wrapper, record).to_bytes()
+    gap = PickleBuffer(bytearray())
+
+    class Pickler(pickler_class()):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            if obj is root:
+                return operator.getitem, ((gap,), 0)
+            return super().reducer_override(obj)
+
+    Pickler(file := io.BytesIO(), PROTOCOL, lambda buffer: buffer is not gap).dump(wrapper)
+    return file.getvalue()
 
 
 def _rnn_weights(skeleton: Skeleton, record: Reductions) -> dict[int, int]:

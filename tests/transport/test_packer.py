@@ -1,6 +1,7 @@
 """The contract of offloading: a parcel opens to what a plain cloudpickle round trip gives."""
 
 import contextlib
+import functools
 import gc
 import io
 import itertools
@@ -21,6 +22,9 @@ from helpers import MIB, cloudpickle, is_mapped, parcel_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from closure_probe.capture.sizing.reductions import Reductions
+from closure_probe.capture.sizing.skeleton import SkeletonMaker, gaps_for_ray
+from closure_probe.transport.packer import pack_skeleton
 from closure_probe.transport.views import View, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import place
@@ -331,3 +335,30 @@ def test_windows_and_slices_of_an_array_are_stored_once(mapped):
     assert list(map(traits, copies)) == list(map(traits, plain(views)))
     copies[0][:] = -1
     assert min(copy.min() for copy in copies[1:]) == 0
+
+
+class Holder:
+    def __init__(self, data):
+        self.data = data
+
+    def __call__(self):
+        return self.data
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Holder,
+        lambda data: Holder(data).__call__,
+        lambda data: lambda: data,
+        lambda data: functools.partial(bytes, data),
+        lambda data: type("Made", (), {"__new__": lambda cls: data}),
+    ],
+    ids=["instance", "method", "function", "partial", "class"],
+)
+def test_a_wrapper_adds_no_second_pickle_of_its_root(make):
+    root, record = make(bytes(MIB)), Reductions()
+    skeleton = SkeletonMaker(cloudpickle.Pickler, gaps_for_ray()).make(root, record)
+    parcel = pack_skeleton(skeleton, record, wrapper=lambda: root())
+    assert len(parcel.wrapper) < 2000
+    assert parcel.open()() == bytes(MIB)
