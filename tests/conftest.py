@@ -39,6 +39,9 @@ def pytest_configure(config):
     isolation = contextlib.ExitStack()
     isolation.enter_context(local_ray.loopback_only())
     config.add_cleanup(isolation.close)
+    if sys.version_info < (3, 11):
+        # Its last Ray, 2.60, demands a token, which a job that joins by address sends only if told.
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
     config.stash[NO_GPU] = "torch sees none; `make test` runs these on a simulated one"
     if config.getoption("--simulated-cuda") and (obstacle := simulated_cuda.activate()):
         config.stash[NO_GPU] = obstacle
