@@ -75,18 +75,20 @@ def advise(situation: Situation, space: Capture | None) -> Advice:
     code = situation.code
     said = [*_said(_FOR_TRAINABLES, code, situation)]
     on_space = [*_said(_FOR_PARAM_SPACES, space, situation)] if space else []
-    found = tips.compatible(sorted((each for each in said if isinstance(each, Tip)), key=_urgency))
+    found = tips.compatible(
+        sorted((remark for remark in said if isinstance(remark, Tip)), key=_urgency)
+    )
     counted: list[Tip] = []
     with _unless_it_fails(local_copies.put_first):
         found, counted = local_copies.put_first(code, found)
-    on_code: list[Said] = [*found, *(each for each in said if not isinstance(each, Tip))]
+    on_code: list[Said] = [*found, *(remark for remark in said if not isinstance(remark, Tip))]
 
     saved = tips.saved_by(found + counted)
     is_changed = saved or code.graph.failures
     return Advice(
         _by_urgency(on_code + on_space),
         _by_urgency(on_code),
-        tuple(each for each in on_code + on_space if isinstance(each, str)),
+        tuple(remark for remark in on_code + on_space if isinstance(remark, str)),
         max(code.root.bytes - saved, 0) if is_changed else None,
     )
 
@@ -108,9 +110,11 @@ def _unless_it_fails(step: Callable[..., object]) -> Iterator[None]:
 
 
 def _by_urgency(said: Iterable[Said]) -> tuple[Finding, ...]:
-    findings = (each.finding if isinstance(each, Tip) else each for each in said)
-    return tuple(sorted((each for each in findings if not isinstance(each, str)), key=_urgency))
+    findings = (remark.finding if isinstance(remark, Tip) else remark for remark in said)
+    return tuple(
+        sorted((finding for finding in findings if not isinstance(finding, str)), key=_urgency)
+    )
 
 
-def _urgency(each: Tip | Finding) -> tuple[bool, int]:
-    return each.code not in URGENT_CODES, -each.saves_bytes
+def _urgency(remark: Tip | Finding) -> tuple[bool, int]:
+    return remark.code not in URGENT_CODES, -remark.saves_bytes

@@ -25,7 +25,7 @@ def fix_for(entry: Entry, part: Entry, failed: object, situation: Situation) -> 
     there = situation.there
     above = list(part.lineage())
     inside = above[: above.index(entry) + 1] if entry in above else [entry]
-    if any(works_only_here(each.value) for each in inside):
+    if any(works_only_here(held.value) for held in inside):
         drop = "" if _is_variable(entry) else f", and set {_names(entry)} to None while it is sent"
         return f"It works only in this process. Use it here, send only its results{drop}."
     if situation.route.pickler != "ray" and _is_code(failed) and _is_users(failed):
@@ -86,9 +86,9 @@ def _for_what_a_library_made(entry: Entry, parts: list[Any], there: str) -> str:
 
     `parts` lead from what fails up to `entry`. The outermost one that a library made counts.
     """
-    made = [each for each in parts if _is_code(each) and "<locals>" in each.__qualname__]
+    made = [part for part in parts if _is_code(part) and "<locals>" in part.__qualname__]
     is_about_it = entry.kind in ("function", "class", "module") or any(
-        each is type(entry.value) for each in made
+        code is type(entry.value) for code in made
     )
     if not made or not is_about_it or _is_users(made[-1]):
         return ""

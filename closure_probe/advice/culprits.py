@@ -121,7 +121,7 @@ def _is_own_part(entry: Entry, holder: Entry) -> bool:
     if holder.kind == "dataset":
         return is_users_module(type(holder.value).__module__)
     is_attribute = holder.kind == "module" and entry.bytes * 10 >= holder.bytes
-    return is_attribute and any(entry.value is each for each in attributes(holder.value).values())
+    return is_attribute and any(entry.value is value for value in attributes(holder.value).values())
 
 
 def _is_one_thing(container: Node, entry: Entry) -> bool:

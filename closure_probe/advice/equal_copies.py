@@ -33,7 +33,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     sources: dict[Entry, Entry] = {}
     for copy, size, original in copies:
         above = set(original.lineage())
-        for holder in (each for each in copy.lineage() if each not in above):
+        for holder in (ancestor for ancestor in copy.lineage() if ancestor not in above):
             repeated[holder] += size
             sources.setdefault(holder, original)
     pending = capture.root.children.copy()
@@ -57,7 +57,7 @@ def _copies(capture: Capture) -> Iterator[tuple[Entry, int, Entry]]:
             address, memory = found
             key = len(memory), _sample(memory, _FEW_PIECES)
             alike[key].setdefault(address, (capture.owner(vertex), memory))
-    for group in (each.values() for each in alike.values() if len(each) > 1):
+    for group in (candidates.values() for candidates in alike.values() if len(candidates) > 1):
         firsts: dict[bytes, Entry] = {}
         for entry, memory in sorted(group, key=lambda pair: order[pair[0]]):
             if _is_constant(_sample(memory, 8)):
@@ -123,7 +123,7 @@ def _saved_arguments(copy: Entry, saved: Entry, module: Entry, capture: Capture)
     fix = f"Call self.save_hyperparameters(ignore={names!r}) in its constructor."
     # The arguments themselves go too, from the other of its two dicts.
     dicts = (e for e in module.children if str(e.path.key).endswith("hparams"))
-    given = (e for each in dicts for e in each.children if e.path.key in names)
+    given = (e for holder in dicts for e in holder.children if e.path.key in names)
     size = copy.bytes + sum(map(capture.retained_bytes, given))
     return Tip("equal-copies", module, message, fix, size)
 
@@ -148,8 +148,8 @@ def _differences(copy: Any, original: Any) -> set[str] | None:
 def _is_only_arrays(obj: Any) -> bool:
     """Whether all of its data is in buffers, as that of a tensor or a state dict is."""
     return all(
-        is_a(each, "torch.Tensor") or (is_a(each, "numpy.ndarray") and _memory(each) is not None)
-        for each in (columns_of(obj) or [[obj]])[-1]
+        is_a(item, "torch.Tensor") or (is_a(item, "numpy.ndarray") and _memory(item) is not None)
+        for item in (columns_of(obj) or [[obj]])[-1]
     )
 
 
@@ -168,6 +168,8 @@ def _settings(module: Any) -> dict[str, object]:
     """What one layer has besides its weights and sublayers, in a form that can be compared."""
     _, attributes = torch_tensors.module_contents(module)
     attributes["requires_grad"] = [
-        each.requires_grad for each in torch_tensors.registered(module, "parameters")
+        parameter.requires_grad for parameter in torch_tensors.registered(module, "parameters")
     ]
-    return {name: (found := contents_of(each)) and found.rest for name, each in attributes.items()}
+    return {
+        name: (found := contents_of(value)) and found.rest for name, value in attributes.items()
+    }

@@ -44,7 +44,9 @@ def put_first(capture: Capture, tips: list[Tip]) -> tuple[list[Tip], list[Tip]]:
     Returns:
         The tips to show, and further ones that only count towards the saving.
     """
-    fatal = {each for tip in tips if tip.code in FATAL_CODES for each in tip.entry.lineage()}
+    fatal = {
+        ancestor for tip in tips if tip.code in FATAL_CODES for ancestor in tip.entry.lineage()
+    }
     counted = []
     for holder in _holders(capture, fatal):
         if (copies := _copies(capture, holder)) is None:
@@ -72,7 +74,7 @@ def _led(mended: list[Tip], tips: list[Tip], fix: str, holder: Entry) -> Iterato
     """`tips`, of which the `mended` ones now begin with `fix`, or refer to it."""
     also = f"The first fix for {holder.path} mends this too."
     for tip in tips:
-        if any(tip is each for each in mended):
+        if any(tip is other for other in mended):
             tip = tip._replace(fix=f"{fix if tip is mended[0] else also} Otherwise: {tip.fix}")
         yield tip
 
@@ -93,7 +95,7 @@ def _copies(capture: Capture, holder: Entry) -> _Copies | None:
     with contextlib.suppress(Escapes):
         readers = readers_of(capture, holder, outside)
         names = sorted(read_by(readers))
-        if len(names) > _MOST_NAMES or not all(_can_change(each) for each in readers):
+        if len(names) > _MOST_NAMES or not all(_can_change(reader) for reader in readers):
             return None
         values = [_plain_attribute(holder, name) for name in names]
         kept = removal.reached(graph.vertices[id(v)] for v in values if id(v) in graph.vertices)

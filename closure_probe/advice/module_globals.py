@@ -57,7 +57,7 @@ def _about_the_size(value: Any) -> int:
 def _entry_points(capture: Capture) -> list[types.FunctionType]:
     code = layers(capture.root.value)[-1]
     candidates = vars(code).values() if is_class(code) else [call_method(code) or code]
-    return [each for each in candidates if type(each) is types.FunctionType]
+    return [candidate for candidate in candidates if type(candidate) is types.FunctionType]
 
 
 def _goes_by_name(function: types.FunctionType, capture: Capture) -> bool:

@@ -16,7 +16,7 @@ CODE = "owned-reference"
 def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
     if not situation.route.outlives_process:
         return
-    owned = [last_typed(each) for each in capture.entries if ray_store.is_owned_here(each.value)]
+    owned = [last_typed(entry) for entry in capture.entries if ray_store.is_owned_here(entry.value)]
     if owned:
         others = f" That is also true of {len(owned) - 1:,} more." * (len(owned) > 1)
         yield Tip(

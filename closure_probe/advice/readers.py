@@ -35,7 +35,7 @@ def readers_of(
     for vertex, method in graph.of_type(types.MethodType):
         if method.__self__ is obj and vertex in among:
             references.add(vertex)
-            function = next(each for each in layers(method.__func__) if not is_forwarder(each))
+            function = next(layer for layer in layers(method.__func__) if not is_forwarder(layer))
             readers.append(Reader(function, method_reads(function), is_method=True))
     for vertex, function in graph.of_type(types.FunctionType):
         is_sent = vertex in among and graph.by_value(function)
@@ -47,7 +47,7 @@ def readers_of(
                     readers.append(_caller(obj))
                 else:
                     readers.append(Reader(function, reads_through(function.__code__, name)))
-    if len(references) != sum(each in among for each in graph.holders(holder.vertex)):
+    if len(references) != sum(referrer in among for referrer in graph.holders(holder.vertex)):
         raise Escapes("another object holds it too")
     return readers
 

@@ -101,11 +101,11 @@ class Situation:
         if not self.route.can_enclose:
             return by_hand + self.portable_offer(entry) * is_in_code
         repair = self.switch("repair")
-        if left is None or any(each in left for each in entry.lineage()):
+        if left is None or any(ancestor in left for ancestor in entry.lineage()):
             switches = " or ".join(filter(None, (leave, repair * (left is not None))))
             unused = f" If it is never used there, {self.passing(switches)}."
             return by_hand + unused * bool(switches)
-        is_split = any(entry in each.lineage() for each in left)
+        is_split = any(entry in part.lineage() for part in left)
         does = "leaves behind only what cannot travel" if is_split else "takes care of it"
         unused = f", or {leave} if it is never used" * bool(leave)
         return f"{by_hand} Or {self.passing(repair)}, which {does}{unused}."

@@ -39,7 +39,9 @@ class CapturedData:
         self.weights = subtree_sums(graph.sizes, graph.parents)
         """The bytes of each vertex with all that is below it."""
         memories = enumerate(map(_memory_of, graph.objects))
-        self.buffers = {v: each for v, each in memories if each and len(each) >= _SMALLEST_BUFFER}
+        self.buffers = {
+            v: memory for v, memory in memories if memory and len(memory) >= _SMALLEST_BUFFER
+        }
         self._remainders: dict[int, list[int]] = collections.defaultdict(list)
         for remainder in graph.remainders:
             self._remainders[graph.parents[remainder]].append(remainder)
@@ -61,7 +63,7 @@ class CapturedData:
                 matched[holder] += graph.sizes[vertex]
         for holder, size in matched.items():
             remainders = self._remainders.get(holder, [])
-            sampled = self.weights[holder] - sum(graph.sizes[each] for each in remainders)
+            sampled = self.weights[holder] - sum(graph.sizes[remainder] for remainder in remainders)
             if size >= sampled * 0.8:
                 yield from remainders
 
@@ -133,17 +135,17 @@ class StoredObject:
         A module's lists and dicts are its settings, and not data.
         """
         pending, seen = [obj], {id(obj)}
-        for each in pending:
-            if self._capture.graph.vertices.get(id(each)) in self.wholes:
+        for current in pending:
+            if self._capture.graph.vertices.get(id(current)) in self.wholes:
                 continue
-            description = self._capture.describers.describe(each)
-            if description.kind in ("module", "tensor") or is_code(each) or is_class(each):
+            description = self._capture.describers.describe(current)
+            if description.kind in ("module", "tensor") or is_code(current) or is_class(current):
                 continue
-            columns = columns_of(each)
+            columns = columns_of(current)
             if description.cells or (columns and not _SCALARS.isdisjoint(map(type, columns[-1]))):
                 return True
             held = {
-                id(member.value): member.value for member in members(each, _Data(), description)
+                id(member.value): member.value for member in members(current, _Data(), description)
             }
             pending += (held[key] for key in held.keys() - seen)
             seen.update(held)

@@ -50,7 +50,9 @@ def saved_by(tips: Sequence[Tip]) -> int:
     total = 0
     for entry in sorted(most, key=lambda entry: -len(list(entry.lineage()))):
         saved = max(most[entry], below[entry])
-        if holder := next((each for each in list(entry.lineage())[1:] if each in most), None):
+        if holder := next(
+            (ancestor for ancestor in list(entry.lineage())[1:] if ancestor in most), None
+        ):
             below[holder] += saved
         else:
             total += saved

@@ -28,7 +28,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Finding]:
             )
             if is_own and _modules_in(entry.value):
                 known = known or {
-                    id(m) for each in owners for m in registered(each.value, "modules")
+                    id(m) for owner in owners for m in registered(owner.value, "modules")
                 }
                 above = {id(holder.value) for holder in owner.lineage()}
                 if found := finding(entry.path, entry.value, missed_in(entry.value, known | above)):

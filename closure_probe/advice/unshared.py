@@ -24,9 +24,9 @@ def why_unshared(capture: Capture, culprits: Sequence[Entry], sharing: Sharing) 
         return "Memory is shared only on Linux."
     if sharing is shared_memory.never:
         return "Each takes a copy, as it does under copy_on_write=False."
-    graph, reasons = capture.graph, {each: collections.Counter[str]() for each in culprits}
+    graph, reasons = capture.graph, {culprit: collections.Counter[str]() for culprit in culprits}
     unsampled = set(graph.remainders)
-    within: dict[Entry | None, Entry] = {each: each for each in culprits}
+    within: dict[Entry | None, Entry] = {culprit: culprit for culprit in culprits}
     for entry in capture.entries:
         if entry.parent in within:
             within.setdefault(entry, within[entry.parent])

@@ -38,7 +38,7 @@ class Uses:
         starts = [code, *(member.value for _, member in capture.variables if _is_variable(member))]
         if is_class(code):
             starts += (member for base in code.__mro__ for member in vars(base).values())
-        starts = [f for each in starts for f in _functions_behind(each) if _is_users(f)]
+        starts = [f for start in starts for f in _functions_behind(start) if _is_users(f)]
         # Without code of the user's to start from, any method may be the one that is called.
         has_entry = is_class(code) or any(map(_is_users, _functions_behind(code)))
         for cls in own:
@@ -49,10 +49,10 @@ class Uses:
     def has(self, entry: Entry) -> bool:
         """Whether there is a path to `entry` of which the code may take every step."""
         pending = [entry]
-        for each in pending:
-            if each.parent is None:
+        for current in pending:
+            if current.parent is None:
                 return True
-            for holder, member in ((each.parent, each.member), *each.aliases):
+            for holder, member in ((current.parent, current.member), *current.aliases):
                 if holder not in pending and self._may_take(holder, member):
                     pending.append(holder)
         return False
@@ -96,7 +96,7 @@ def _functions_behind(member: Any) -> list[Any]:
         found = layers(member.__func__)
     else:
         found = layers(member.func if type(member) is functools.cached_property else member)
-    return [each for each in found if type(each) is types.FunctionType]
+    return [candidate for candidate in found if type(candidate) is types.FunctionType]
 
 
 def _is_variable(member: Member) -> bool:

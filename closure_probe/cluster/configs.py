@@ -95,9 +95,9 @@ class MovedValues:
                 result["config"] = self._with_values(result["config"])
 
     def _with_values(self, config: Any) -> Any:
-        def value_of(each: Any) -> Any:
-            path = labels.path_of(each)
-            return getattr(each, "carried", self._values).get(path, each) if path else each
+        def value_of(value: Any) -> Any:
+            path = labels.path_of(value)
+            return getattr(value, "carried", self._values).get(path, value) if path else value
 
         return self._swap(config, value_of)
 
@@ -120,16 +120,16 @@ class MovedValues:
         """
         present, objects = set[str](), shared_parts.objects_in(result)
 
-        def note(each: Any) -> Any:
-            present.add(labels.path_of(each))
-            return each
+        def note(value: Any) -> Any:
+            present.add(labels.path_of(value))
+            return value
 
         self._swap(spec, note)
         tied = (group for group, held in self._groups if shared_parts.share_anything(objects, held))
-        if not (paths := present.intersection(each for group in tied for each in group)):
+        if not (paths := present.intersection(tie for group in tied for tie in group)):
             return result
         label = self._make_label(path, type(result).__name__)
-        label.carried = {path: result, **{each: self._values[each] for each in paths}}
+        label.carried = {path: result, **{tie: self._values[tie] for tie in paths}}
         return label
 
     def _move(self, values: dict[str, Any], parts: Parts, trainable: Any) -> bool:

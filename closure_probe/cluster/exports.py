@@ -49,8 +49,8 @@ def enclose(remote: Any, decision: Enclose) -> None:
     nested.export(remote, state, decision, None)
     SESSION.held_for_good += nested.payloads
     ray_remote.adopt(remote, state)
-    for each in nested.payloads:
-        each.announce()
+    for inner in nested.payloads:
+        inner.announce()
 
 
 def offload(remote: Any, decision: Offload) -> None:
@@ -62,14 +62,14 @@ def offload(remote: Any, decision: Offload) -> None:
         export.lease.is_shared = id(remote) in nested.met
         export.lease.start()
     except BaseException:
-        for each in (payload, *nested.payloads):
-            each.close()
+        for stored in (payload, *nested.payloads):
+            stored.close()
         raise
     SESSION.held_for_good += nested.payloads
     ray_remote.route_submissions(remote, export)
     ray_remote.adopt(remote, state)
-    for each in (*nested.payloads, payload):
-        each.announce()
+    for stored in (*nested.payloads, payload):
+        stored.announce()
 
 
 class _Nested:

@@ -16,8 +16,8 @@ from closure_probe.settings import Settings
 from closure_probe.submission.session import SESSION, Watch
 
 ENTRY_POINTS = {
-    each.module: each
-    for each in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES, serve_hooks.SERVE)
+    library.module: library
+    for library in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES, serve_hooks.SERVE)
 }
 
 
@@ -50,7 +50,9 @@ def acquire(user: object) -> None:
         is_first = not SESSION.hook_users
         SESSION.hook_users.add(user)
         if is_first:
-            SESSION.hooked = {module: [*each.handlers] for module, each in ENTRY_POINTS.items()}
+            SESSION.hooked = {
+                module: [*library.handlers] for module, library in ENTRY_POINTS.items()
+            }
             SESSION.hooks.enter_context(on_import(ENTRY_POINTS, _hook))
 
 
@@ -75,11 +77,11 @@ def _can_intercept(name: str) -> bool:
 
 
 def _warn(unguarded: str, moved: list[str], loss: str) -> None:
-    loaded = (each for module, each in ENTRY_POINTS.items() if module in sys.modules)
+    loaded = (library for module, library in ENTRY_POINTS.items() if module in sys.modules)
     working = [
-        each.title
-        for each in loaded
-        if not names.missing(each.needs) and any(map(_can_intercept, each.handlers))
+        library.title
+        for library in loaded
+        if not names.missing(library.needs) and any(map(_can_intercept, library.handlers))
     ]
     guards = f"""{", ".join(working)} with on_oversize="raise" or "warn"; """ if working else ""
     warnings.warn(

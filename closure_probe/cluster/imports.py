@@ -41,7 +41,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         if name not in self.awaited:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # one of these may be ours too
-        others = (each for each in later if hasattr(each, "find_spec"))
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec, self._loaded)

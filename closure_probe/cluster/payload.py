@@ -56,7 +56,7 @@ class Payload:
 
     def announce(self, *others: Payload) -> None:
         """Log what moved, once nothing more can go wrong. `others` have the rest of its report."""
-        sizes = ((each._stored_bytes, *each._gpu_bytes) for each in (self, *others))
+        sizes = ((payload._stored_bytes, *payload._gpu_bytes) for payload in (self, *others))
         notices.log_moved(self._decision.report, *map(sum, zip(*sizes, strict=True)))
 
     def ticket(self, *, copy_on_write: bool) -> bytes:

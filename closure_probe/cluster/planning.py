@@ -76,8 +76,8 @@ def _actor_options(resources: Any) -> dict[str, Any]:
     asked = {"cpu": 1, **(resources or {})}
     asked.update(asked.pop("custom_resources", {}))
     names = {"cpu": "num_cpus", "gpu": "num_gpus", "memory": "memory"}
-    own = {names[name.lower()]: each for name, each in asked.items() if name.lower() in names}
-    return own | {"resources": {n: each for n, each in asked.items() if n.lower() not in names}}
+    own = {names[name.lower()]: amount for name, amount in asked.items() if name.lower() in names}
+    return own | {"resources": {n: amount for n, amount in asked.items() if n.lower() not in names}}
 
 
 def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) -> bytes:

@@ -51,7 +51,7 @@ def submitted_once(
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     used, replaced = [], list[Place]()
     for place, value, digest in reversed(repeats):  # the innermost first: its holder may change
-        holds_replaced = any(each[: len(place)] == place for each in replaced)
+        holds_replaced = any(other[: len(place)] == place for other in replaced)
         if holds_replaced or (len(place) > 1 and _is_tied(value, given[place[0]], place[1:])):
             continue
         stored, ref = _stored(value, digest)

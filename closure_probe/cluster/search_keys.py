@@ -55,10 +55,10 @@ class Space:
             draws += (_call(function, spec) for _ in range(_DRAWS * _is_plain(draws[0])))
         except Exception as error:
             raise _unbounded(path, f"it raised {describe_error(error)}") from error
-        options = list({repr(each): each for each in draws}.values())
+        options = list({repr(draw): draw for draw in draws}.values())
         if len(options) == 1:
             self._derived[path] = function
-        elif all(type(each) is float or isinstance(each, np.floating) for each in draws):
+        elif all(type(draw) is float or isinstance(draw, np.floating) for draw in draws):
             self.keys.append(Key(path, "real", (min(draws), max(draws)), tuple(draws)))
         elif spec.was_read or len(options) > _MOST_DRAWN_OPTIONS:
             raise _unbounded(path, "it is random, and reads other keys or has many values")
@@ -79,9 +79,9 @@ def _filled(section: Any, path: tuple[Any, ...], given: dict[tuple[Any, ...], An
     if path in given or not has_search(section):
         return given.get(path, section)
     if isinstance(section, dict):
-        return {step: _filled(each, (*path, step), given) for step, each in section.items()}
+        return {step: _filled(value, (*path, step), given) for step, value in section.items()}
     if type(section) in (list, tuple):
-        return type(section)(_filled(each, (*path, n), given) for n, each in enumerate(section))
+        return type(section)(_filled(value, (*path, n), given) for n, value in enumerate(section))
     return section
 
 

@@ -92,5 +92,5 @@ def _is_section(value: Any) -> bool:
     """Whether to move only the heavy values in a dict, because the rest of it is light."""
     if type(value) is not dict or len(value) > _MOST_KEYS:
         return False
-    sizes = (pickled_size(each) or 0 for each in value.values() if type(each) not in _PLAIN)
+    sizes = (pickled_size(item) or 0 for item in value.values() if type(item) not in _PLAIN)
     return sum(size for size in sizes if size < HEAVY_BYTES) < HEAVY_BYTES

@@ -71,7 +71,7 @@ def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **option
         size = ray_serve.pickled_size(replica_config)
         # Serve has pickled the parts apart, and copied them since `.bind()`. That changes some
         # bytes.
-        sizes = (known for each, known in SESSION.bound.copy() if each == _name(code))
+        sizes = (known for name, known in SESSION.bound.copy() if name == _name(code))
         if not any(abs(known - size) <= max(size // 100, 2000) for known in sizes):
             decide(code, DEPLOYMENT, is_pickled_next=False)
         _add_to_the_others(name, size)
@@ -97,7 +97,11 @@ def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         report = _report_on(code, route, name)
-        found = [each for each in report.findings if each.code in FATAL_CODES] if report else []
+        found = (
+            [finding for finding in report.findings if finding.code in FATAL_CODES]
+            if report
+            else []
+        )
         if report is None or not found:
             raise
         verb = "pickle" if found[0].code == "unpicklable" else "load its copy of"

@@ -66,15 +66,18 @@ def objects_in_each(values: Mapping[str, Any]) -> dict[str, Objects]:
     """`objects_in` for each value. One that has a part of a scripted module has all of it."""
     held = {path: objects_in(value) for path, value in values.items()}
     scripts = [
-        o for each in held.values() for o in each.values() if is_a(o, "torch.jit.ScriptModule")
+        o
+        for objects in held.values()
+        for o in objects.values()
+        if is_a(o, "torch.jit.ScriptModule")
     ]
     seen: set[int] = set()
     for script in scripts if len(held) > 1 else ():
         if id(script) not in seen:
             whole = objects_in(script)
             seen.update(family := whole.keys() & map(id, scripts))
-            for each in held.values():
-                each.update(() if family.isdisjoint(each) else whole)
+            for objects in held.values():
+                objects.update(() if family.isdisjoint(objects) else whole)
     return held
 
 
@@ -116,8 +119,8 @@ def _is_imported(obj: Any, reducer: Reducer) -> bool:
 def connected(paths: Collection[str], owners: Collection[Owners]) -> list[list[str]]:
     """Split `paths` into groups that share nothing with each other."""
     group_of = {path: {path} for path in paths}
-    for each in owners:
-        merged = set().union(*(group_of[path] for path in each))
+    for owner in owners:
+        merged = set().union(*(group_of[path] for path in owner))
         group_of.update(dict.fromkeys(merged, merged))
     groups = collections.defaultdict(list)
     for path in paths:
@@ -134,7 +137,11 @@ class Parts:
 
     def references_from(self, inside: Owners) -> Objects:
         """What the pickle of a value or part has in place of each object that more values share."""
-        return {key: each for key, each in self._references.items() if each.owners > inside}
+        return {
+            key: reference
+            for key, reference in self._references.items()
+            if reference.owners > inside
+        }
 
     def add(self, obj: object, owners: Owners) -> int:
         (part := self._unpacked.setdefault(owners, [])).append(obj)

@@ -41,7 +41,7 @@ def _run(run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any
     with notices.kept_in_notebook(), contextlib.ExitStack() as until_done:
         experiments = run_or_experiment if is_list else [run_or_experiment]
         this_run = Run(options, until_done, len(experiments))
-        prepared = [this_run.prepare(each) for each in experiments]
+        prepared = [this_run.prepare(experiment) for experiment in experiments]
         if this_run.is_traced:
             until_done.enter_context(trial_traces.collected(options))
         analysis = run(prepared if is_list else prepared[0], *args, **options)
@@ -137,8 +137,10 @@ def _run_experiments(run: Any, /, experiments: Any, *args: Any, **options: Any) 
     from ray.tune import Experiment
 
     if ray_core.is_client():
-        for each in experiments if isinstance(experiments, list) else [experiments]:
-            for spec in [each.spec] if isinstance(each, Experiment) else each.values():
+        for experiment in experiments if isinstance(experiments, list) else [experiments]:
+            for spec in (
+                [experiment.spec] if isinstance(experiment, Experiment) else experiment.values()
+            ):
                 decide_on(looked_up(spec.get("run")), spec.get("config"), is_pickled_next=False)
     return run(experiments, *args, **options)
 

@@ -60,7 +60,7 @@ def by_value(*modules: types.ModuleType) -> Iterator[None]:
     cloudpickle = sys.modules[pickler_class().__module__]
     with _registry_lock, contextlib.ExitStack() as stack:
         registered = cloudpickle.list_registry_pickle_by_value()
-        for module in (each for each in modules if each.__name__ not in registered):
+        for module in (candidate for candidate in modules if candidate.__name__ not in registered):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield

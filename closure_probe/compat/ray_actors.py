@@ -59,7 +59,9 @@ def _without_code(methods: Any) -> Any:
 
     light = copy.copy(methods)
     light.methods = dict.fromkeys(methods.methods)
-    light.signatures = {name: [*map(bare, each)] for name, each in methods.signatures.items()}
+    light.signatures = {
+        name: [*map(bare, parameters)] for name, parameters in methods.signatures.items()
+    }
     return light
 
 

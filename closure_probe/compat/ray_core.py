@@ -131,7 +131,7 @@ def hides_unassigned_gpus(runtime_env: Any = None) -> bool:
     import ray
 
     jobs = ray.get_runtime_context().runtime_env if is_connected() else {}
-    given = (each.get("env_vars") or {} for each in (runtime_env or {}, jobs))
+    given = (env.get("env_vars") or {} for env in (runtime_env or {}, jobs))
     variables = collections.ChainMap(*given, os.environ)
 
     def is_set(name: str, default: bool = False) -> bool:

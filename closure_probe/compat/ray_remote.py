@@ -213,7 +213,9 @@ def users_method(handle: Any, method: str) -> tuple[str, list[str]] | None:
     is_trial = "train_buffered" in signatures
     if is_trial or method not in signatures or cls.module_name.partition(".")[0] == "ray":
         return None
-    positional = (each for each in signatures[method] if each.kind < each.VAR_POSITIONAL)
+    positional = (
+        parameter for parameter in signatures[method] if parameter.kind < parameter.VAR_POSITIONAL
+    )
     return f"{cls.class_name.rpartition('<locals>.')[2]}.{method}", [p.name for p in positional]
 
 

@@ -62,7 +62,9 @@ def sizes_of(refs: list[Any]) -> dict[Any, int]:
     with contextlib.suppress(ray.exceptions.RayError):
         if ray_core.is_connected():
             found = _locations(refs).items()
-            return {ref: size for ref, each in found if (size := each["object_size"] or 0) > 0}
+            return {
+                ref: size for ref, location in found if (size := location["object_size"] or 0) > 0
+            }
     return {}
 
 

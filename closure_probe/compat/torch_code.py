@@ -78,4 +78,4 @@ def compiled_parts(compiled: Any) -> tuple[Callable[[], Any], Any] | None:
 
 def has_own_hooks(compiled_module: Any) -> bool:
     """Whether hooks are registered on the wrapper. Torch's pickle has only the module inside."""
-    return any(name.endswith("_hooks") and each for name, each in vars(compiled_module).items())
+    return any(name.endswith("_hooks") and value for name, value in vars(compiled_module).items())

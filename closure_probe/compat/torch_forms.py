@@ -77,9 +77,9 @@ class Forms:
     def broadcasts(self, operator: Any) -> bool:
         """Whether an elementwise operator's result has many times the elements of any argument."""
         tensors = list(self._arguments(operator))
-        axes = itertools.zip_longest(*(reversed(each.sizes) for each in tensors), fillvalue=1)
+        axes = itertools.zip_longest(*(reversed(tensor.sizes) for tensor in tensors), fillvalue=1)
         # An argument that `expand` has stretched counts as what it was before.
-        own = (math.prod(itertools.compress(each.sizes, each.strides)) for each in tensors)
+        own = (math.prod(itertools.compress(tensor.sizes, tensor.strides)) for tensor in tensors)
         return math.prod(map(max, axes)) >= 4 * max(own, default=1)
 
     def _arguments(self, event: Any) -> Iterator[Any]:

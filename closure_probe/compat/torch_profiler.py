@@ -174,8 +174,8 @@ def stop(
         threads = {event.correlation_id(): event.fwd_thread_id() for event in result.events()}
         reader = _Reader(result.experimental_event_tree(), forms, threads)
     found = reader.operators, reader.records, reader.makers
-    for each in found:
-        each.sort(key=lambda event: event.time_ns)
+    for current in found:
+        current.sort(key=lambda event: event.time_ns)
     _describe_last_failure(reader.records, result)
     return Segment(*found, reader.busy_times, reader.has_unreported)
 
@@ -280,7 +280,7 @@ class _Reader:
 
 def _describe_last_failure(records: list[MemoryRecord], result: Any) -> None:
     """Fill in the device and the sizes. Torch gives a failure's sizes only in a saved trace."""
-    failed = [position for position, each in enumerate(records) if each.address is None]
+    failed = [position for position, record in enumerate(records) if record.address is None]
     if not failed:
         return
     event = max((e for e in result.events() if e.name() == _FAILURE), key=lambda e: e.start_ns())

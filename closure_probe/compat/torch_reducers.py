@@ -116,15 +116,15 @@ def _awaiting_state(module: Any) -> Any:
 
 def _save(root: Any) -> None:
     modules = list(_walk(root))
-    homes = [_homes[each] for _, each in modules if each in _homes]
+    homes = [_homes[module] for _, module in modules if module in _homes]
     if {id(tree) for tree, _ in homes} != {id(tree) for tree, path in homes if not path}:
         raise pickle.PicklingError("it shares a submodule with another scripted module")
-    for _, each in _walk(skeleton := copy.deepcopy(root)):
-        if not each._c._has_method("__getstate__"):
-            for name, value in _slots(each).items():
-                setattr(each, name, _without_data(value))
+    for _, copied in _walk(skeleton := copy.deepcopy(root)):
+        if not copied._c._has_method("__getstate__"):
+            for name, value in _slots(copied).items():
+                setattr(copied, name, _without_data(value))
     tree = {"saved": skeleton.save_to_buffer()}
-    _homes.update((each, (tree, path)) for path, each in reversed(modules))
+    _homes.update((module, (tree, path)) for path, module in reversed(modules))
 
 
 def _walk(module: Any, path: tuple[str, ...] = ()) -> Any:
@@ -138,7 +138,7 @@ def _slots(module: Any) -> dict[str, Any]:
     # Those that pickle can carry. The others are in the saved tree.
     torch, slots = _torch(), {}
     for name, value in torch._C._jit_debug_module_iterators(module._c)["named_attributes"]:
-        if all(isinstance(each, (*_PLAIN, torch.Tensor, torch.device)) for each in _leaves(value)):
+        if all(isinstance(leaf, (*_PLAIN, torch.Tensor, torch.device)) for leaf in _leaves(value)):
             slots[name] = value
         elif any(
             map(torch.is_tensor, _leaves([getattr(v, "__dict__", {}) for v in _leaves(value)]))
@@ -166,5 +166,5 @@ def _comes_with_code(value: Any) -> bool:
     # Scripted methods, properties and hooks are in the saved tree.
     torch = _torch()
     hooks = value.values() if isinstance(value, dict) else ()
-    is_scripted = any(type(each) is torch.jit.ScriptFunction for each in hooks)
+    is_scripted = any(type(hook) is torch.jit.ScriptFunction for hook in hooks)
     return is_scripted or type(value) in (torch.ScriptMethod, property)

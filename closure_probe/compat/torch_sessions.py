@@ -81,9 +81,11 @@ def is_any_warming_up() -> bool:
     if not torch.autograd.profiler.KinetoStepTracker._step_dict:  # none has been made
         return False
     base = torch.profiler.profile
-    for each in (each for cls in (base, *base.__subclasses__()) for each in _instances(cls)):
-        inner = getattr(each, "profiler", None)
-        is_reused = inner and each.acc_events and each.current_action.name == "WARMUP"
+    for instance in (
+        instance for cls in (base, *base.__subclasses__()) for instance in _instances(cls)
+    ):
+        inner = getattr(instance, "profiler", None)
+        is_reused = inner and instance.acc_events and instance.current_action.name == "WARMUP"
         if inner and inner.entered and (inner.kineto_results is None or is_reused):
             return True
     return False
@@ -92,10 +94,12 @@ def is_any_warming_up() -> bool:
 def _instances(cls: type) -> list[Any]:
     """Searching the heap is slow. Each instance refers to its class, so a new one shows there."""
     count, references = _known.get(cls, (0, []))
-    if count != (now := sys.getrefcount(cls)) or any(each() is None for each in references):
-        references = [weakref.ref(each) for each in gc.get_referrers(cls) if type(each) is cls]
+    if count != (now := sys.getrefcount(cls)) or any(
+        reference() is None for reference in references
+    ):
+        references = [weakref.ref(obj) for obj in gc.get_referrers(cls) if type(obj) is cls]
         _known[cls] = now, references
-    return [each() for each in references]
+    return [reference() for reference in references]
 
 
 def reset_after_fork() -> None:

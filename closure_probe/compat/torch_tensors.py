@@ -115,7 +115,7 @@ def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if not _works(MODULES):
         return {}, others
     tables = (others.pop(name, {}) for name in ("_parameters", "_buffers", "_modules"))
-    registered = {name: each for table in tables for name, each in table.items()}
+    registered = {name: value for table in tables for name, value in table.items()}
     for name in [name for name in others if name.startswith("_")]:
         if name.endswith(("_hooks", "_kwargs", "_called", "_set")) and not others[name]:
             del others[name]  # torch's own hook tables, a dozen to each module
@@ -124,14 +124,14 @@ def module_contents(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def registered(module: Any, kind: Literal["parameters", "buffers", "modules"]) -> list[Any]:
     """What a module itself has registered of one kind. Its own methods could be overridden."""
-    return [each for each in vars(module).get(f"_{kind}", {}).values() if each is not None]
+    return [value for value in vars(module).get(f"_{kind}", {}).values() if value is not None]
 
 
 def submodules(module: Any) -> list[Any]:
     """`module` and all that is registered below it, each once."""
     found, seen = [module], {id(module)}
-    for each in found:
-        for child in registered(each, "modules"):
+    for current in found:
+        for child in registered(current, "modules"):
             if id(child) not in seen:
                 seen.add(id(child))
                 found.append(child)
@@ -140,7 +140,11 @@ def submodules(module: Any) -> list[Any]:
 
 def tensors_below(module: Any, kind: Literal["parameters", "buffers"]) -> list[Any]:
     """The parameters or buffers of `module` and its submodules, each once."""
-    return [*{id(t): t for each in submodules(module) for t in registered(each, kind)}.values()]
+    return [
+        *{
+            id(t): t for submodule in submodules(module) for t in registered(submodule, kind)
+        }.values()
+    ]
 
 
 class _HeaderWritten(Exception):

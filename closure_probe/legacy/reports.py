@@ -16,7 +16,7 @@ _OF_FILES = "Nothing in it was run. Its paths start at obj."
 
 def wording_of(report: Measurement) -> Wording:
     """The report's wording. What it was saved without is taken from its subject."""
-    route = next((each for each in _ROUTES if each.subject == report.subject), None)
+    route = next((known for known in _ROUTES if known.subject == report.subject), None)
     if route is None:
         return report.wording or Wording(_OF_FILES * (report.subject == "file"), "")
     remedy = f"To make it smaller, load the data above inside the {route.code}."

@@ -42,7 +42,7 @@ class Part(NamedTuple):
             report.root.children + (report.stored.children if report.stored else ()),
             tuple(node for node in report.culprits if node is not report.root)
             + report.stored_culprits,
-            tuple(each for each in report.findings if each.code not in _ONLY_FOR_CODE),
+            tuple(finding for finding in report.findings if finding.code not in _ONLY_FOR_CODE),
             report.share_saves_bytes,
         )
 
@@ -73,7 +73,7 @@ def with_stored(report: Report, code: Capture, measure: Measure) -> Report:
         report,
         stored=dataclasses.replace(root, children=tuple(nodes), shared_bytes=shared),
         stored_culprits=tuple(heavy[:MOST_CULPRITS]),
-        findings=report.findings + tuple(each for part in parts for each in part.findings),
+        findings=report.findings + tuple(finding for part in parts for finding in part.findings),
         share_saves_bytes=report.share_saves_bytes + sum(p.share_saves_bytes for p in parts),
     )
 

@@ -94,7 +94,7 @@ class Checker:
         if report.stored and report.stored_bytes:
             trees[f"{name} (stored)"] = Report(f"The stored data of {report.name}", report.stored)
         try:
-            growth = next(filter(None, [self._record(*each) for each in trees.items()]), None)
+            growth = next(filter(None, [self._record(*tree) for tree in trees.items()]), None)
         except FormatError as error:
             return printable(str(error))
 

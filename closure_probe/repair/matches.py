@@ -113,13 +113,16 @@ class Search:
 
     def _variables_of_unsampled(self, code: Iterable[Any]) -> Iterator[tuple[Any, Member]]:
         view = _WholeView(self._rebuild, skips_plain_data=False)
-        unsampled = [each for each in code if id(each) not in self._capture.graph.vertices]
-        wrapped = {id(layer) for each in unsampled for layer in layers(each)[1:]}
-        for each in unsampled:
-            if is_class(each) and view.sees_into(each):
-                yield each, Member(paths.variable(name_of(each)), each, Binding("class", id(each)))
-            elif is_code(each) and id(each) not in wrapped:
-                yield from zip(itertools.repeat(each), members(each, view))
+        unsampled = [obj for obj in code if id(obj) not in self._capture.graph.vertices]
+        wrapped = {id(layer) for outer in unsampled for layer in layers(outer)[1:]}
+        for outer in unsampled:
+            if is_class(outer) and view.sees_into(outer):
+                yield (
+                    outer,
+                    Member(paths.variable(name_of(outer)), outer, Binding("class", id(outer))),
+                )
+            elif is_code(outer) and id(outer) not in wrapped:
+                yield from zip(itertools.repeat(outer), members(outer, view))
 
 
 class _WholeView(View):

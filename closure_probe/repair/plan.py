@@ -180,7 +180,7 @@ class Plan(Changes):
         for module in set(loading.imports(graph).values()) - {"__main__"}:
             if not self._sources.add(module) and capture.workers.find(module) is False:
                 self._sourceless.add(module)
-        for function in [each for each in self._code.values() if type(each) is types.FunctionType]:
+        for function in [code for code in self._code.values() if type(code) is types.FunctionType]:
             is_by_value = graph.by_value(function) or not goes_by_name(function)
             if is_by_value and is_users_module(function.__module__):
                 for module in imported_by(
@@ -221,7 +221,7 @@ class Plan(Changes):
         """Give a placeholder to each object that fails to pickle or load. Say if any is new."""
         graph = capture.graph
         broken = [vertex for vertex in graph.failures if vertex != graph.too_deep]
-        broken += (each.vertex for each in loading.unloadables(graph, capture.workers))
+        broken += (unloadable.vertex for unloadable in loading.unloadables(graph, capture.workers))
         if spares_weak:  # their turn comes once it is known which targets travel
             broken = [vertex for vertex in broken if not _is_plain_weak(graph.objects[vertex])]
         ownership = Ownership(capture)
@@ -278,7 +278,9 @@ def _name(obj: Any, capture: Capture, ownership: Ownership) -> str:
         return str(obj.__name__)
     if (entry := capture.entry_of(obj)) is None:
         return f"each {type(obj).__name__} among the smaller items"
-    scripts = [each for each in entry.lineage() if is_a(each.value, "torch.jit.ScriptModule")]
+    scripts = [
+        ancestor for ancestor in entry.lineage() if is_a(ancestor.value, "torch.jit.ScriptModule")
+    ]
     return str((scripts[-1] if scripts else ownership.held_by_user(entry)).path)
 
 

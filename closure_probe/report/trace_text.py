@@ -44,14 +44,16 @@ def details(usage: Usage) -> list[str]:
 
     by_role = ", ".join(f"{role} {format_size(size)}" for role, size in main.parts.items())
     modules = [m for m in rolled_modules(main)[:_MOST_MODULES] if m.bytes * 50 >= live]
-    tensors = [each for each in main.tensors[:_MOST_TENSORS] if each.bytes * 50 >= live]
+    tensors = [tensor for tensor in main.tensors[:_MOST_TENSORS] if tensor.bytes * 50 >= live]
     return [
         *textwrap.wrap(by_role and f"By role: {by_role}.", _WIDTH, subsequent_indent="  "),
         *section(f"{live_title(usage)}, by line", list(_line_rows(main.lines, live))),
-        *section("The largest tensors", [row for each in tensors for row in _tensor_rows(each)]),
+        *section(
+            "The largest tensors", [row for tensor in tensors for row in _tensor_rows(tensor)]
+        ),
         *section("By module", [(m.bytes, shorten(printable(m.name), 80)) for m in modules]),
-        *_advice("What to do", [each for each in findings(usage) if not each.is_choice]),
-        *_advice(CHOICES, [each for each in findings(usage) if each.is_choice]),
+        *_advice("What to do", [finding for finding in findings(usage) if not finding.is_choice]),
+        *_advice(CHOICES, [finding for finding in findings(usage) if finding.is_choice]),
     ]
 
 
@@ -98,8 +100,8 @@ def rolled_modules(use: DeviceUse) -> list[ModuleUse]:
     for module in use.modules:
         alike[re.sub(r"\[\d+\]", "[*]", module.name)].append(module)
     rolled = (
-        ModuleUse(name, sum(m.bytes for m in each)) if len(each) > 1 else each[0]
-        for name, each in alike.items()
+        ModuleUse(name, sum(m.bytes for m in group)) if len(group) > 1 else group[0]
+        for name, group in alike.items()
     )
     return sorted(rolled, key=lambda module: -module.bytes)
 

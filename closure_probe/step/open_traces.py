@@ -104,7 +104,7 @@ class _Recording:
 
     @property
     def _device_logs(self) -> list[DeviceLog]:
-        return [each for log in list(self._logs) for each in log.devices.values()]
+        return [device_log for log in list(self._logs) for device_log in log.devices.values()]
 
     def may_flush(self, frame: FrameType) -> bool:
         """Whether the profiler can be stopped here."""
@@ -113,7 +113,7 @@ class _Recording:
         if torch_calls.backward_pass() != self._base_pass:
             return False
         frames = list(stack(frame))
-        callers = [each.f_code for each in frames if identity(each) not in self._base]
+        callers = [frame.f_code for frame in frames if identity(frame) not in self._base]
         has_room = len(frames) + _FRAMES_TO_FLUSH < sys.getrecursionlimit()
         return has_room and not torch_calls.may_be_in_operator(callers)
 
@@ -140,7 +140,7 @@ class _Recording:
     def _settle(self, log: AllocationLog) -> None:
         counters = self._logs.pop(log)
         log.models.update(self.follower.modules.facts)
-        log.owners.update((id(each), each) for each in self.follower.owners)
+        log.owners.update((id(owner), owner) for owner in self.follower.owners)
         for line, graph in list(log.kept_graphs.items()):
             if self._segments.origins.are_awaited(line, graph.sequences):
                 log.awaited.add(log.kept_graphs.pop(line).holder)
@@ -307,7 +307,7 @@ class _Recording:
 
 
 def _lines(frame: FrameType) -> dict[FrameType, int]:
-    return {each: each.f_lineno or 0 for each in stack(frame)}
+    return {caller: caller.f_lineno or 0 for caller in stack(frame)}
 
 
 def _has_news(device_log: DeviceLog) -> bool:

@@ -127,7 +127,7 @@ def use_at(device: str, snapshot: PeakSnapshot) -> DeviceUse:
 
 def _line(line: tuple[str, int], allocations: Sequence[Allocation]) -> Line:
     by_inner = grouped(allocations, lambda allocation: allocation.place.inner)
-    inner = (line_of(at, total(each), _backward(each)) for at, each in by_inner.items() if at)
+    inner = (line_of(at, total(group), _backward(group)) for at, group in by_inner.items() if at)
     return line_of(line, total(allocations), _backward(allocations), tuple(inner))
 
 

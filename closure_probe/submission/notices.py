@@ -67,7 +67,7 @@ def log_repairs(report: Report, differences: list[str]) -> None:
 
 def log_finding(report: Report, code: str) -> None:
     """Log the first finding that has `code`, if there is one."""
-    if first := next((each for each in report.findings if each.code == code), None):
+    if first := next((finding for finding in report.findings if finding.code == code), None):
         log(f"closure_probe, on {first.path} in {report.name}: {first.message} {first.fix}")
 
 

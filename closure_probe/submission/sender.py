@@ -82,7 +82,9 @@ class Sender:
                 notices.warn_of_size(headline, report)
                 self._has_warned = True
         if told is None:
-            unmatched = [each for each in self.settings.leave if each not in plan.cuts.matched]
+            unmatched = [
+                pattern for pattern in self.settings.leave if pattern not in plan.cuts.matched
+            ]
             notices.warn_of_unmatched(unmatched, report)
             notices.warn_of_out_of_reach(plan.cuts.out_of_reach, report)
             notices.log_unloadable(report)

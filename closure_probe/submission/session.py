@@ -106,7 +106,7 @@ class Session:
     def own_watches(self) -> list[Watch]:
         """A thread that has opened a guard ignores the guards of other threads."""
         everyones = self.watches.copy()
-        return [each for each in everyones if each.thread == threading.get_ident()] or everyones
+        return [watch for watch in everyones if watch.thread == threading.get_ident()] or everyones
 
     def terms_for(self, code: Any) -> Terms | None:
         """The settings and listeners for `code`, or None if nobody is interested in it.
@@ -139,7 +139,7 @@ class Session:
             return self._first_calls.setdefault(id(remote), threading.RLock())
 
     def is_running(self, trainable: Any) -> bool:
-        return any(trainable is each for each in list(self.running.values()))
+        return any(trainable is running for running in list(self.running.values()))
 
 
 SESSION = Session()

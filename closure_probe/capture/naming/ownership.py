@@ -104,7 +104,7 @@ def is_inherited(cls: type, attribute: str) -> bool:
 
 def last_typed(entry: Entry) -> Entry:
     """`entry`, or its holder just before the first step of its path that no user would type."""
-    untyped = [each for each in entry.lineage() if not is_typed(each)]
+    untyped = [ancestor for ancestor in entry.lineage() if not is_typed(ancestor)]
     return (untyped[-1].parent or entry) if untyped else entry
 
 

@@ -73,7 +73,9 @@ def of_file(filename: str) -> Author:
         return Author.LIBRARY
     if not folders.isdisjoint(_runtime_folders()):
         return Author.RUNTIME
-    is_added = any(_is_borrowed_site(each) or _has_installed(each, file) for each in file.parents)
+    is_added = any(
+        _is_borrowed_site(folder) or _has_installed(folder, file) for folder in file.parents
+    )
     return Author.ADDED_LIBRARY if is_added else Author.USER
 
 
@@ -110,6 +112,6 @@ def _has_installed(folder: Path, file: Path) -> bool:
 def _installed_in(folder: Path, _changed_ns: int) -> frozenset[str]:
     """The files that the distributions in `folder` have recorded, and their top folders."""
     found = importlib.metadata.distributions(path=[str(folder)])
-    records = ((each.read_text("RECORD") or "").splitlines() for each in found)
+    records = ((distribution.read_text("RECORD") or "").splitlines() for distribution in found)
     files = [row[0] for record in records for row in csv.reader(record) if row]
     return frozenset({*files, *(file.partition("/")[0] for file in files)})

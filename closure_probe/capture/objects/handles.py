@@ -16,7 +16,7 @@ _OF_MULTIPROCESSING = tuple(
 
 
 def is_open_file(obj: object) -> bool:
-    is_stream = any(obj is each for each in (sys.stdin, sys.stdout, sys.stderr))
+    is_stream = any(obj is stream for stream in (sys.stdin, sys.stdout, sys.stderr))
     is_file = issubclass(type(obj), io.IOBase) or any(is_a(obj, name) for name in _OF_FILES)
     return is_file and not is_stream
 

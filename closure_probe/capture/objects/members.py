@@ -79,7 +79,7 @@ def members(
         yield from _items(obj, view)
     elif is_a(obj, "torch.nn.Module"):
         registered, others = torch_tensors.module_contents(obj)
-        yield from (Member(registered_path(obj, name), each) for name, each in registered.items())
+        yield from (Member(registered_path(obj, name), value) for name, value in registered.items())
         yield from _by_name(others)
     elif is_a(obj, "torch.Tensor") or is_a(obj, "numpy.ndarray"):
         yield from _by_name(attributes(obj))  # the rest of their pickle is their own data
@@ -133,7 +133,7 @@ def registered_path(module: Any, name: str) -> Path:
     """The way from a torch module to the parameter, buffer or submodule that it calls `name`."""
 
     def is_one_of(*kinds: str) -> bool:
-        return issubclass(type(module), tuple(loaded_class(f"torch.nn.{each}") for each in kinds))
+        return issubclass(type(module), tuple(loaded_class(f"torch.nn.{kind}") for kind in kinds))
 
     if is_one_of("ModuleDict", "ParameterDict"):
         return paths.item(name)

@@ -36,8 +36,8 @@ def parts_of(cls: type, reduction: tuple[Any, ...]) -> Iterator[Part]:
                 yield Part(_REDUCTION / paths.item(1) / paths.item(position), None, value)
     place = _STATE if _defines(cls, "__getstate__") else _REDUCTION / paths.item(2)
     if type(state) is tuple and 0 < len(state) <= _LONGEST_TUPLE:
-        for position, each in enumerate(state):
-            yield from _split(each, place / paths.item(position))
+        for position, item in enumerate(state):
+            yield from _split(item, place / paths.item(position))
     else:
         yield from _split(state, place)
 

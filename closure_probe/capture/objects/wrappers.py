@@ -92,4 +92,4 @@ def file_of(obj: Any) -> str | None:
 def stored_parameters(trainable: object) -> dict[str, Any]:
     """What was given to `tune.with_parameters`, by keyword."""
     wrappers = filter(ray_tune.is_wrapper, layers(trainable))
-    return {k: v for each in wrappers for k, v in ray_tune.stored_parameters(each).items()}
+    return {k: v for wrapper in wrappers for k, v in ray_tune.stored_parameters(wrapper).items()}

@@ -95,7 +95,7 @@ def _copied(chunks: Iterable[bytes], temporaries: contextlib.ExitStack) -> Binar
 
 def _in_archive(outer: Contents, temporaries: contextlib.ExitStack) -> Contents:
     archive = zipfile.ZipFile(outer.pickled)
-    sizes = {each.filename: each.file_size for each in archive.infolist()}
+    sizes = {member.filename: member.file_size for member in archive.infolist()}
     name = next((n for n in sizes if n.endswith("/data.pkl") and n.count("/") == 1), None)
     if name is None:
         raise Malformed("is a zip archive, and not one that torch.save wrote")

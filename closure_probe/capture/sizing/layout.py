@@ -35,7 +35,9 @@ class Row:
 
     def pick(self, position: int) -> None:
         # A slice, because another thread may have shortened the list.
-        self.picks[position] = [x for each in self.columns for x in each[position : position + 1]]
+        self.picks[position] = [
+            x for column in self.columns for x in column[position : position + 1]
+        ]
 
     def pick_sample(self) -> None:
         """Pick a sample in strides of the golden ratio, so that any first few are spread evenly.

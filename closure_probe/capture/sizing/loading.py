@@ -71,7 +71,7 @@ def trips_over_getattr(cls: type) -> bool:
     if "__getattr__" not in defined or not defined.isdisjoint({"__setstate__", "__del__"}):
         return False
     try:
-        base: Any = next(each for each in (dict, list, object) if issubclass(cls, each))
+        base: Any = next(kind for kind in (dict, list, object) if issubclass(cls, kind))
         blank = base.__new__(cls)
     except TypeError:
         return False

@@ -74,10 +74,10 @@ class _Samples:
 
         The container's own sample tells, or else the sample of the container that holds it.
         """
-        for each in (container, self._graph.parents[container]):
-            if each not in self._known:
-                self._known[each] = self._estimate(each)
-            if sharing := self._known[each]:
+        for vertex in (container, self._graph.parents[container]):
+            if vertex not in self._known:
+                self._known[vertex] = self._estimate(vertex)
+            if sharing := self._known[vertex]:
                 return sharing
         return _Sharing(0, 0)
 

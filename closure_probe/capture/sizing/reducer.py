@@ -53,7 +53,7 @@ class Reducer:
         ):
             raise pickle.PicklingError("__reduce__ must return a name, or (callable, args, ...)")
         function, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
-        if not all(each is None or isinstance(each, Iterator) for each in (items, pairs)):
+        if not all(part is None or isinstance(part, Iterator) for part in (items, pairs)):
             raise pickle.PicklingError("__reduce__ must return its items and pairs as iterators")
         items = None if items is None else list(items)
         pairs = None if pairs is None else list(itertools.chain.from_iterable(pairs))

@@ -233,7 +233,7 @@ def _wrapped_by(function: Any) -> list[types.FunctionType]:
             found.append(cell.cell_contents)
         except ValueError:
             continue
-    return [each for each in found if type(each) is types.FunctionType]
+    return [value for value in found if type(value) is types.FunctionType]
 
 
 class Loan:

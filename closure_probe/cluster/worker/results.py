@@ -30,7 +30,7 @@ def checked(fn: Any) -> Any:
 
     def call(real: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = real(*args, **kwargs)
-        return (look(each) for each in result) if inspect.isgenerator(result) else look(result)
+        return (look(item) for item in result) if inspect.isgenerator(result) else look(result)
 
     if not is_class:
 

@@ -97,7 +97,8 @@ RULES: dict[str, Rule] = {
     "queue.Queue": _OF_THREADS,
     "threading.Barrier": _OF_THREADS,
     "threading.BoundedSemaphore": Rule(
-        applies=_pickles_plainly, obstacle=lambda each: HELD * python_threads.may_be_held(each)
+        applies=_pickles_plainly,
+        obstacle=lambda semaphore: HELD * python_threads.may_be_held(semaphore),
     ),
     "threading.Condition": Rule(applies=_pickles_plainly, obstacle=_if_awaited),
     "threading.Event": Rule("reduce_event", applies=_pickles_plainly),

@@ -79,9 +79,9 @@ def _compiled(compiled: Any) -> tuple[Any, ...]:
 def _scripted(function: Any) -> tuple[Any, ...]:
     sys.modules["torch"].jit.save(function, file := io.BytesIO())
     defaults = {
-        each.name: (position, each.default_value)
-        for position, each in enumerate(function.schema.arguments)
-        if each.has_default_value()
+        argument.name: (position, argument.default_value)
+        for position, argument in enumerate(function.schema.arguments)
+        if argument.has_default_value()
     }
     attributes = {k: v for k, v in vars(function).items() if not k.startswith("__")}
     attributes = {k: v for k, v in attributes.items() if "torchdynamo" not in k}
@@ -91,8 +91,10 @@ def _scripted(function: Any) -> tuple[Any, ...]:
 def _if_constant_is_shared(script: Any, graph: Graph) -> str:
     """Tracing makes a constant of any tensor that is no argument, parameter or buffer."""
     if constants := set(_constants_of(script)) - {0}:
-        tensors = (each for each in graph.objects if is_a(each, "torch.Tensor"))
-        if not constants.isdisjoint(s.data_ptr() for each in tensors for s in storages_of(each)):
+        tensors = (obj for obj in graph.objects if is_a(obj, "torch.Tensor"))
+        if not constants.isdisjoint(
+            s.data_ptr() for tensor in tensors for s in storages_of(tensor)
+        ):
             return "has its own copy of a tensor that it was traced with, and sees no change to it"
     return ""
 
@@ -102,7 +104,7 @@ def _constants_of(script: Any) -> Iterator[int]:
         code = script.graph
         for node in code.findAllNodes("prim::Constant"):
             if node.output().type().kind() == "TensorType":
-                yield from (each.data_ptr() for each in storages_of(node.output().toIValue()))
+                yield from (storage.data_ptr() for storage in storages_of(node.output().toIValue()))
 
 
 def for_unnamed_classes() -> dict[type, Rule]:
@@ -143,7 +145,7 @@ RULES: dict[str, Rule] = {
     "types.FunctionType": Rule(
         "reduce_function",
         TORCH_REDUCERS,
-        applies=lambda each: torch_code.compiled_parts(each) and not goes_by_name(each),
+        applies=lambda code: torch_code.compiled_parts(code) and not goes_by_name(code),
         first=_compiled,
     ),
 }

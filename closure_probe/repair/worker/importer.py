@@ -35,9 +35,9 @@ class Importer:
 
     def add(self, sent_at: Any, sources: Any, data: Any) -> None:
         newer = {n: s for n, s in sources.items() if sent_at[n] >= self.sent_at.get(n, 0)}
-        data = {name: each for name, each in data.items() if name.partition("/")[0] in newer}
+        data = {name: content for name, content in data.items() if name.partition("/")[0] in newer}
         known = {**self.sources, **self.data}
-        if any(known.get(name, each) != each for name, each in (newer | data).items()):
+        if any(known.get(name, content) != content for name, content in (newer | data).items()):
             # All go, since one may hold what it has imported from another.
             for name in [name for name in sys.modules if name.partition(".")[0] in self.lacking]:
                 del sys.modules[name]
@@ -86,7 +86,7 @@ class Importer:
                 except OSError:
                     if not folder.is_dir():  # otherwise another worker was first
                         raise
-        sys.path[:] = [*(each for each in sys.path if each != self.folder), str(folder)]
+        sys.path[:] = [*(entry for entry in sys.path if entry != self.folder), str(folder)]
         self.folder = str(folder)
         finds_nothing: Any = types.SimpleNamespace(find_spec=lambda *args: None)
         sys.path_importer_cache[self.folder] = finds_nothing

@@ -50,7 +50,7 @@ def streams() -> dict[str, Any]:
 
 
 def reduce_stream(stream: Any) -> Any:
-    name = next((name for name, each in streams().items() if each is stream), None)
+    name = next((name for name, known in streams().items() if known is stream), None)
     return name and (pkgutil.resolve_name, (f"sys:{name}",))
 
 

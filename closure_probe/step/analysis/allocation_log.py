@@ -155,7 +155,7 @@ class AllocationLog:
 
     def _enter_failure(self, event: Event) -> None:
         self.failure = FailedAllocation(
-            event, {n: each.position for n, each in self.devices.items()}
+            event, {n: device_log.position for n, device_log in self.devices.items()}
         )
         for device_log in self.devices.values():
             for allocation in device_log.live.values():

@@ -43,9 +43,9 @@ def kept_graphs(
 
     def contents(roots: list[Any]) -> tuple[frozenset[Any], frozenset[Hashable]]:
         nodes = list(_nodes(roots, origins, bool))
-        ends = (each for node, _ in nodes for each, _ in node.next_functions)
-        leaves = (each.variable for each in ends if hasattr(each, "variable"))
-        both = (each for leaf in leaves for each in (leaf, torch_calls.gradient_of(leaf)))
+        ends = (following for node, _ in nodes for following, _ in node.next_functions)
+        leaves = (end.variable for end in ends if hasattr(end, "variable"))
+        both = (tensor for leaf in leaves for tensor in (leaf, torch_calls.gradient_of(leaf)))
         kept = filter(torch_calls.has_storage, both)
         allocations = filter(None, (live.get(torch_calls.address_of(tensor)) for tensor in kept))
         places = frozenset((place.line, place.module) for _, place in nodes)
@@ -59,7 +59,9 @@ def kept_graphs(
                 yield KeptGraph(path, place.line, True, terms, *contents([root]))
     for line, held in by_line.items():
         rounds = {place.round: torch_calls.sequence_of(root) for root, place, _ in held}
-        if len(rounds) >= SEVERAL and (holder := common_holder([each for *_, each in held])):
+        if len(rounds) >= SEVERAL and (
+            holder := common_holder([allocation for *_, allocation in held])
+        ):
             latest = [root for root, *_ in held[-SEVERAL:]]
             yield KeptGraph(holder, line, False, tuple(rounds.values()), *contents(latest))
 
@@ -91,6 +93,10 @@ def _nodes(
         node = pending.pop()
         if (place := _origin(node, origins)) and is_wanted(place):
             yield node, place
-            earlier = [each for each, _ in node.next_functions if each and each not in seen]
+            earlier = [
+                following
+                for following, _ in node.next_functions
+                if following and following not in seen
+            ]
             seen.update(earlier)
             pending += earlier

@@ -47,7 +47,7 @@ def _loaded_from(code: types.CodeType, line: int) -> frozenset[str]:
     heads = {at for offset in loops for start, end, at in spans if start <= offset < end}
     start = min([*here, *(start for start, _, at in spans if at in heads)])
     loads = (s.argval for s in steps if s.offset >= start and "LOAD" in s.opname)
-    names = (name for each in loads for name in (each if type(each) is tuple else [each]))
+    names = (name for loaded in loads for name in (loaded if type(loaded) is tuple else [loaded]))
     inner = (name for part in list(nested_code(code))[1:] for name in global_names(part))
     texts = (name for name in names if type(name) is str)
     return frozenset({*texts, *inner, *code.co_cellvars, *code.co_freevars})
@@ -56,7 +56,7 @@ def _loaded_from(code: types.CodeType, line: int) -> frozenset[str]:
 def _functions_in(namespace: dict[str, object]) -> Iterator[types.CodeType]:
     """The code that has those globals. In a notebook, earlier cells have defined it."""
     for value in list(namespace.values()):
-        for each in namespace_of(value).values() if is_class(value) else [value]:
-            function = layers(each)[-1] if type(each) is types.FunctionType else None
+        for member in namespace_of(value).values() if is_class(value) else [value]:
+            function = layers(member)[-1] if type(member) is types.FunctionType else None
             if type(function) is types.FunctionType and function.__globals__ is namespace:
                 yield function.__code__

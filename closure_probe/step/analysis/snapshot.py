@@ -126,7 +126,7 @@ def most_of(lives: Iterable[Life | Allocation]) -> float:
 def _ends(lives: Iterable[Life | Allocation]) -> list[tuple[float, float]]:
     """The position of each allocation and free, in order, with the change in bytes."""
     return sorted(
-        end for each in lives for end in ((each.born, each.size), (each.died, -each.size))
+        end for life in lives for end in ((life.born, life.size), (life.died, -life.size))
     )
 
 

@@ -39,7 +39,7 @@ def by_maker(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
 def rounds(allocations: Iterable[Allocation]) -> int:
     """How many passes of a loop made `allocations`: the median over their makers and modules."""
     by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
-    return statistics.median_low(len({a.place.round for a in each}) for each in by_place.values())
+    return statistics.median_low(len({a.place.round for a in group}) for group in by_place.values())
 
 
 def piled(allocations: Iterable[Allocation]) -> list[Allocation]:
@@ -48,14 +48,14 @@ def piled(allocations: Iterable[Allocation]) -> list[Allocation]:
     That tells a pile of outputs from a hidden layer's tensor that has the same shape.
     """
     by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
-    piles = (each for each in by_place.values() if len({a.place.round for a in each}) >= SEVERAL)
-    return [allocation for each in piles for allocation in each]
+    piles = (group for group in by_place.values() if len({a.place.round for a in group}) >= SEVERAL)
+    return [allocation for pile in piles for allocation in pile]
 
 
 def unheld(allocations: Iterable[Allocation]) -> list[Allocation]:
     """The step's piles that no variable was seen to hold."""
     piles = by_maker(piled(a for a in allocations if a.role in (*MADE_BY_THE_STEP, "inputs")))
-    return [allocation for each in piles if not container_of(each) for allocation in each]
+    return [allocation for pile in piles if not container_of(pile) for allocation in pile]
 
 
 def container_of(allocations: Sequence[Allocation]) -> Path | None:

@@ -39,12 +39,14 @@ class Timeline:
 
     def by_role(self, live: Iterable[Allocation]) -> dict[str, tuple[int, ...]]:
         """The level of each role that has any, at each point."""
-        changes = {role: dict(each) for role, each in self._ended.items()}
+        changes = {role: dict(by_time) for role, by_time in self._ended.items()}
         self._add(live, changes)
         return {
-            role: tuple(itertools.accumulate(each.get(point.position, 0) for point in self.points))
-            for role, each in changes.items()
-            if each
+            role: tuple(
+                itertools.accumulate(by_time.get(point.position, 0) for point in self.points)
+            )
+            for role, by_time in changes.items()
+            if by_time
         }
 
     def _add(self, allocations: Iterable[Allocation], changes: dict[str, dict[int, int]]) -> None:

@@ -43,7 +43,7 @@ def _add_state(name: str, group: dict[str, Any], found: dict[str, Unmade]) -> No
     values = next(
         (n for sign, n in _SIGNS.items() if sign in name), int(bool(group.get("momentum")))
     )
-    for weight in (each for each in group["params"] if each.requires_grad):
+    for weight in (parameter for parameter in group["params"] if parameter.requires_grad):
         size, unmade = data_bytes(weight), found[str(weight.device)]
         unmade.state += values * size
         if values < 2 or group.get("fused"):

@@ -42,8 +42,8 @@ class VariableScan:
                 self.tensors.append((obj, path))
             elif issubclass(type(obj), torch.nn.Module | torch.optim.Optimizer):
                 owners.append(obj)
-        self.owners = list({id(each): each for each in owners}.values())
-        self.roles = [pair for each in self.owners for pair in _owned(each)]
+        self.owners = list({id(owner): owner for owner in owners}.values())
+        self.roles = [pair for owner in self.owners for pair in _owned(owner)]
 
     def enter(self, logs: Iterable[AllocationLog], origins: Origins) -> None:
         """Write roles, holders and kept graphs into `logs`, whose events must all be flushed."""
@@ -52,7 +52,9 @@ class VariableScan:
         held = sorted(self.tensors, key=lambda pair: len(pair[1].steps))
         holding = [(torch_calls.address_of(tensor), tensor, path) for tensor, path in held]
         for log in logs:
-            live = {at: a for each in log.devices.values() for at, a in each.live.items()}
+            live = {
+                at: a for device_log in log.devices.values() for at, a in device_log.live.items()
+            }
             kept = graphs.kept_graphs(self.tensors, origins, live)
             log.kept_graphs.update((graph.line, graph) for graph in kept)
             allocation_at = allocation_finder(live.values())
@@ -71,17 +73,17 @@ class VariableScan:
     def _note_idle(self, log: AllocationLog, held: list[tuple[Allocation, Any, Path]]) -> None:
         """Note what is held only through small views, or only by variables that go unread."""
         views, unread = collections.defaultdict(list), set[Allocation]()
-        held = [each for each in held if each[0].known_role in ("", "inputs")]
+        held = [pair for pair in held if pair[0].known_role in ("", "inputs")]
         for allocation, tensor, path in held:
             views[allocation].append(tensor)
             if path.root in self._unread and torch_calls.is_held_only_by_python(tensor):
                 unread.add(allocation)
-        unread = {each for each in unread if not each.unread_names}
-        if total(unread) * 20 > sum(each.level for each in log.devices.values()):
+        unread = {allocation for allocation in unread if not allocation.unread_names}
+        if total(unread) * 20 > sum(device_log.level for device_log in log.devices.values()):
             self._note_unread(unread, log)
         for allocation, seen in views.items():
             now = log.devices[allocation.event.record.device].position
-            size = sum(allocation.size if each.is_nested else each.nbytes for each in seen)
+            size = sum(allocation.size if view.is_nested else view.nbytes for view in seen)
             is_pinned = size * _PINNED_RATIO <= allocation.size > _SMALLEST_PINNED
             # A loop over a tensor's parts holds the others, where no variable shows them.
             is_pinned = is_pinned and torch_calls.count_on_storage(seen[0]) <= len(seen) + 1
@@ -97,9 +99,11 @@ class VariableScan:
 
         in_use = reached(pair for pair in self._roots if pair[0] not in self._unread)
         by_name = {pair[0]: reached([pair]) for pair in self._roots if pair[0] in self._unread}
-        for each in (each for each in suspects if _start(each) not in in_use):
-            each.unread_from = log.devices[each.event.record.device].position
-            each.unread_names = tuple(name for name in by_name if _start(each) in by_name[name])
+        for suspect in (suspect for suspect in suspects if _start(suspect) not in in_use):
+            suspect.unread_from = log.devices[suspect.event.record.device].position
+            suspect.unread_names = tuple(
+                name for name in by_name if _start(suspect) in by_name[name]
+            )
 
 
 def allocation_finder(allocations: Iterable[Allocation]) -> Callable[[int], Allocation | None]:
@@ -138,7 +142,7 @@ def _owned(owner: Any) -> Iterator[tuple[Any, str]]:
         weights = [w for group in vars(owner).get("param_groups", ()) for w in group["params"]]
         for state in list(vars(owner).get("state", {}).values()):
             values = list(state.values()) if type(state) is dict else [state]
-            yield from ((each, "optimizer") for each in values if torch_calls.has_storage(each))
+            yield from ((value, "optimizer") for value in values if torch_calls.has_storage(value))
     for weight in filter(torch_calls.has_storage, weights):
         yield weight, "weights"
         if torch_calls.has_storage(gradient := torch_calls.gradient_of(weight)):

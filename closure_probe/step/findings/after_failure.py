@@ -57,9 +57,11 @@ def what_would_fit(snapshot: PeakSnapshot) -> Iterator[Finding]:
     room = failure.room
     usable = None if room is None else min(snapshot.bytes + room, need.bytes) * _USABLE
     remedies = list(_remedies(snapshot, batch, need, progress, usable))
-    enough = [each for each in remedies if usable and each.apply(need).bytes <= usable]
-    useful = enough or [each for each in remedies if each.apply(need).bytes <= need.bytes * 5 / 6]
-    together = functools.reduce(lambda so_far, each: each.apply(so_far), useful, need).bytes
+    enough = [remedy for remedy in remedies if usable and remedy.apply(need).bytes <= usable]
+    useful = enough or [
+        remedy for remedy in remedies if remedy.apply(need).bytes <= need.bytes * 5 / 6
+    ]
+    together = functools.reduce(lambda so_far, remedy: remedy.apply(so_far), useful, need).bytes
     message = f"The whole step would need about {format_size(need.bytes)}"
     for code, fix, apply in useful:
         left = apply(need).bytes
@@ -80,7 +82,9 @@ def _progress(snapshot: PeakSnapshot, failed: Allocation) -> float:
     if call is None or call.module is None or failed.event.is_backward:
         return 1
     ran = {
-        each.place.module for each in (*snapshot.around, failed) if each.place.model_call is call
+        allocation.place.module
+        for allocation in (*snapshot.around, failed)
+        if allocation.place.model_call is call
     }
     return min(len(ran) / (snapshot.log.models.layer_counts[call.module.root] or 1), 1)
 
@@ -89,7 +93,9 @@ def _need(
     snapshot: PeakSnapshot, failed: Allocation, batch: list[Allocation], progress: float
 ) -> _Need:
     unmade = snapshot.log.unmade.get(failed.event.record.device, Unmade())
-    live = {role: total(snapshot.live(each)) for role, each in snapshot.by_role.items()}
+    live = {
+        role: total(snapshot.live(allocations)) for role, allocations in snapshot.by_role.items()
+    }
     gradients, state = live.get("gradients", 0), live.get("optimizer", 0)
     passing = live.get("activations", 0) + live.get("temporaries", 0)
     standing = snapshot.bytes - gradients - state - passing
@@ -97,12 +103,14 @@ def _need(
     if not _is_training(snapshot, failed):
         return _Need(standing + gradients + state, 0, 0, 0, size)
     if not (failed.event.is_backward or failed.place.is_in_optimizer):
-        size = size / progress + 2 * max(each.size for each in batch)  # for gradients in flight
+        size = size / progress + 2 * max(
+            allocation.size for allocation in batch
+        )  # for gradients in flight
     return _Need(standing, gradients + unmade.gradients, state + unmade.state, unmade.scratch, size)
 
 
 def _is_training(snapshot: PeakSnapshot, failed: Allocation) -> bool:
-    has_graph = any(each.place.makes_graph for each in (*snapshot.allocations, failed))
+    has_graph = any(allocation.place.makes_graph for allocation in (*snapshot.allocations, failed))
     return has_graph or failed.event.is_backward or failed.place.is_in_optimizer
 
 
@@ -113,7 +121,7 @@ def _remedies(
     progress: float,
     usable: float | None,
 ) -> Iterator[_Remedy]:
-    if not any(each.place.module for each in batch):
+    if not any(allocation.place.module for allocation in batch):
         return  # no model has run, so this is no step
     is_training = bool(need.gradients)
     if need.state >= 1.5 * need.gradients > 0:
@@ -141,7 +149,9 @@ def _remedies(
         kept = checkpointing.share_kept(layers, len(layers) / progress)
         yield _Remedy(choices.CHECKPOINTING_CODE, checkpointing.how_to(layers), _scaling(kept))
     if changes := precision.under_autocast(batch):
-        kept = most_of(changes.get(each) or each for each in batch) / most_of(batch)
+        kept = most_of(changes.get(allocation) or allocation for allocation in batch) / most_of(
+            batch
+        )
         yield _Remedy(choices.BFLOAT16_CODE, choices.AUTOCAST, _scaling(kept, casts_weights=True))
 
 

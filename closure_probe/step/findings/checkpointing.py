@@ -25,7 +25,7 @@ def inactive(snapshot: PeakSnapshot) -> Iterator[Finding]:
     is_in_eval = not any(switches.values())
     if not (snapshot.log.backward_passes or (snapshot.ran_out and is_in_eval)):
         return
-    made = [allocation for each in layers.values() for allocation in each]
+    made = [allocation for layer in layers.values() for allocation in layer]
     if any(allocation.place.makes_graph for allocation in made):
         name = min(switches, key=lambda path: len(path.steps))
         yield Finding(
@@ -45,12 +45,20 @@ def is_in_use(snapshot: PeakSnapshot) -> bool:
 
 
 def _is_active(snapshot: PeakSnapshot) -> bool:
-    return any(_layers_around(each.place.module) for each in snapshot.around if each.is_recomputed)
+    return any(
+        _layers_around(allocation.place.module)
+        for allocation in snapshot.around
+        if allocation.is_recomputed
+    )
 
 
 def layers_of(snapshot: PeakSnapshot, fewest: int = _FEWEST_LAYERS) -> Layers:
     """The allocations of each repeated layer, in the order of running, if there are enough."""
-    made = [each for each in snapshot.by_role["activations"] if not each.event.is_backward]
+    made = [
+        allocation
+        for allocation in snapshot.by_role["activations"]
+        if not allocation.event.is_backward
+    ]
     for depth in range(_DEEPEST_INDEX):
         layers: Layers = {}
         for allocation in made:
@@ -84,7 +92,7 @@ def how_to(layers: Layers) -> str:
 
 def _are_single_operators(layers: Layers) -> bool:
     """Such a layer has nothing inside it to drop, so several are checkpointed together."""
-    return all(len({(a.place.module, a.operator) for a in each}) == 1 for each in layers.values())
+    return all(len({(a.place.module, a.operator) for a in layer}) == 1 for layer in layers.values())
 
 
 def _segment_count(layer_count: int) -> int:
@@ -109,7 +117,7 @@ def share_kept(layers: Layers, count: float) -> float:
     """About what share of the activations stays, if the model has `count` layers like these."""
     if _are_single_operators(layers):
         return min(2 / math.sqrt(count), 1)
-    outputs = (list(filter(_may_be_an_output, each))[-1:] for each in layers.values())
+    outputs = (list(filter(_may_be_an_output, layer))[-1:] for layer in layers.values())
     return min(sum(map(total, outputs)) / sum(map(total, layers.values())) + 1 / count, 1)
 
 
@@ -128,7 +136,9 @@ def _recomputed(
         if allocation.end and allocation.end.is_backward
     )
     own = [
-        each for each, end in saved if not {*segment}.isdisjoint(_layers_around(end.place.module))
+        allocation
+        for allocation, end in saved
+        if not {*segment}.isdisjoint(_layers_around(end.place.module))
     ]
     start = min((allocation.died for allocation in own), default=0) - 1
     changes = {allocation: Life(allocation.size, start, allocation.died) for allocation in own}

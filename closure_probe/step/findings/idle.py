@@ -20,17 +20,19 @@ CYCLE_CODE = "reference-cycle"
 def pinning_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
     by_place = tensors.grouped(snapshot.allocations, lambda a: (a.maker, a.place.module))
     for allocations in by_place.values():
-        seen = [each for each in allocations if each.viewed_bytes]
-        pinned = [each for each in seen if each.pinned_from < each.died]
+        seen = [allocation for allocation in allocations if allocation.viewed_bytes]
+        pinned = [allocation for allocation in seen if allocation.pinned_from < allocation.died]
         if len(pinned) * 2 <= len(seen) or total(allocations) < snapshot.bytes / 5:
             continue
         first, passes = pinned[0], tensors.rounds(allocations)
-        viewed = statistics.median_low(each.viewed_bytes for each in pinned)
+        viewed = statistics.median_low(allocation.viewed_bytes for allocation in pinned)
         if passes >= SEVERAL:
             changes = _until_the_next(allocations)
             growth = f" Each pass adds {format_size(total(allocations) // passes)}."
         else:
-            idle = (each for each in pinned if not each.place.makes_graph)  # or backward needs it
+            idle = (
+                allocation for allocation in pinned if not allocation.place.makes_graph
+            )  # or backward needs it
             changes, growth = _freed_at({a: a.pinned_from for a in idle}, snapshot), ""
         if (saving := snapshot.saving(changes, viewed * len(changes))) >= snapshot.bytes / 5:
             yield Finding(
@@ -47,12 +49,12 @@ def pinning_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
 def unread_variables(snapshot: PeakSnapshot) -> Iterator[Finding]:
     by_name: dict[str, dict[Allocation, float]] = {}
     for allocations in tensors.by_maker(a for a in snapshot.allocations if not a.is_the_models):
-        seen = [each for each in allocations if each.holder]
-        unread = [each for each in seen if each.unread_from < each.died]
+        seen = [allocation for allocation in allocations if allocation.holder]
+        unread = [allocation for allocation in seen if allocation.unread_from < allocation.died]
         if unread and unread[0].unread_names:
             # A scan sees only the ends of a long container, which then speak for all of it.
             is_sampled = len(unread) == len(seen) >= holders.LAST_ITEMS
-            since = min(each.unread_from for each in unread)
+            since = min(allocation.unread_from for allocation in unread)
             held = dict.fromkeys(allocations if is_sampled else unread, since)
             by_name.setdefault(", ".join(unread[0].unread_names), {}).update(held)
     for name, held in by_name.items():
@@ -70,12 +72,17 @@ def _freed_at(since: dict[Allocation, float], snapshot: PeakSnapshot) -> dict[Al
     """The changes that free each allocation where it was found idle, or before memory ran out."""
     if snapshot.ran_out:
         return shrunk(since, 0)
-    return {each: Life(each.size, each.born, position + 0.5) for each, position in since.items()}
+    return {
+        allocation: Life(allocation.size, allocation.born, position + 0.5)
+        for allocation, position in since.items()
+    }
 
 
 def cycles(snapshot: PeakSnapshot) -> Iterator[Finding]:
     unheld = tensors.unheld(snapshot.allocations)
-    garbage = [each for each in unheld if each.end and each.end.record.is_collected]
+    garbage = [
+        allocation for allocation in unheld if allocation.end and allocation.end.record.is_collected
+    ]
     earlier = of_earlier_rounds(tensors.by_maker(garbage))
     if not earlier or total(earlier) < snapshot.bytes / 4:
         return
@@ -93,14 +100,16 @@ def cycles(snapshot: PeakSnapshot) -> Iterator[Finding]:
             f" {own[0]}.forward makes part of that, and an output that is kept on ctx is a cycle."
         )
         fix = "Pass the output to ctx.save_for_backward(), and read it from ctx.saved_tensors."
-    makers = {each.maker for each in earlier}
-    alike = tensors.by_maker(each for each in snapshot.around if each.maker in makers)
-    changes = {a: life for each in alike for a, life in _until_the_next(each).items()}
+    makers = {allocation.maker for allocation in earlier}
+    alike = tensors.by_maker(
+        allocation for allocation in snapshot.around if allocation.maker in makers
+    )
+    changes = {a: life for group in alike for a, life in _until_the_next(group).items()}
     yield Finding(CYCLE_CODE, main_path(earlier), message, fix, snapshot.saving(changes))
 
 
 def _until_the_next(allocations: list[Allocation]) -> dict[Allocation, Life]:
     """The changes that free each of some like allocations as a later pass makes the next."""
     by_module = tensors.grouped(allocations, lambda allocation: allocation.place.module)
-    pairs = (pair for each in by_module.values() for pair in itertools.pairwise(each))
+    pairs = (pair for group in by_module.values() for pair in itertools.pairwise(group))
     return {a: Life(a.size, a.born, min(later.born - 0.5, a.died)) for a, later in pairs}

@@ -74,7 +74,7 @@ def _is_chunked(projected: Sequence[Allocation], made: Sequence[Allocation]) -> 
 
 def _is_weight_shaped(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
     gradients = snapshot.by_role["gradients"] if allocation.event.is_backward else ()
-    return any(sorted(each.shape) == sorted(allocation.shape) for each in gradients)
+    return any(sorted(gradient.shape) == sorted(allocation.shape) for gradient in gradients)
 
 
 def attention(snapshot: PeakSnapshot) -> Iterator[Finding]:

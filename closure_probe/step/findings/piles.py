@@ -87,7 +87,9 @@ def _from_passes(
 def _is_kept_only_by_hook(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
     """Whether a hooked module made it with no graph. A graph would most often save it anyway."""
     module = allocation.place.module
-    hooked = (module and module.is_within(each) for each in snapshot.log.models.hooked)
+    hooked = (
+        module and module.is_within(hooked_module) for hooked_module in snapshot.log.models.hooked
+    )
     return not allocation.place.makes_graph and any(hooked)
 
 
@@ -116,13 +118,13 @@ def _lengthened(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
     """Each version of a tensor that a line outside any model keeps concatenating batches onto."""
     outside = (a for a in allocations if not (a.place.module or a.place.makes_graph))
     joined = (a for a in outside if a.operator in _JOINING or _is_trainers(a))
-    for each in tensors.by_maker(joined):
-        largest = max(allocation.size for allocation in each)
+    for group in tensors.by_maker(joined):
+        largest = max(allocation.size for allocation in group)
         # One line may join predictions and labels in turn.
-        large = [allocation for allocation in each if allocation.size * 4 >= largest]
+        large = [allocation for allocation in group if allocation.size * 4 >= largest]
         growing = sum(a.size < b.size and b.born < a.died for a, b in itertools.pairwise(large))
         if growing + 1 >= SEVERAL:
-            yield from each
+            yield from group
 
 
 def _kept_by_trainer(live: Sequence[Allocation]) -> Iterator[Allocation]:
@@ -130,9 +132,9 @@ def _kept_by_trainer(live: Sequence[Allocation]) -> Iterator[Allocation]:
     outputs = (
         a for a in live if a.place.model_call and _is_trainers_file(a.place.model_call.site.inner)
     )
-    for each in tensors.by_maker(outputs):
-        if tensors.rounds(each) >= SEVERAL and not each[0].place.makes_graph:
-            yield from each[:-1]
+    for group in tensors.by_maker(outputs):
+        if tensors.rounds(group) >= SEVERAL and not group[0].place.makes_graph:
+            yield from group[:-1]
 
 
 def _is_trainers(allocation: Allocation) -> bool:

@@ -23,28 +23,37 @@ _OF_STREAMS = ("aten::embedding", "aten::layer_norm", "aten::rms_norm")
 
 def under_autocast(batch: Sequence[Allocation]) -> dict[Allocation, Life]:
     """The changes to the allocations that grow with the batch. None if they are mixed already."""
-    if any(each.form and each.form.dtype in _HALF_PRECISION for each in batch):
+    if any(allocation.form and allocation.form.dtype in _HALF_PRECISION for allocation in batch):
         return {}
-    streams = {each.size for each in batch if each.operator in _OF_STREAMS}
+    streams = {allocation.size for allocation in batch if allocation.operator in _OF_STREAMS}
     factors = {
-        each: 1 if each.size in streams and not _PRODUCT.search(each.operator) else 1 / 2
-        for each in batch
-        if is_float32(each) and not _STAYS_FLOAT32.search(each.operator)
-        if UNFUSED_ATTENTION not in each.operators  # it computes in float32
+        allocation: 1
+        if allocation.size in streams and not _PRODUCT.search(allocation.operator)
+        else 1 / 2
+        for allocation in batch
+        if is_float32(allocation) and not _STAYS_FLOAT32.search(allocation.operator)
+        if UNFUSED_ATTENTION not in allocation.operators  # it computes in float32
     }
     # Attention's softmax stays float32 too, and the product after it saves a copy.
-    softmaxes = (each for each in batch if each.operator == "aten::softmax" and len(each.shape) > 2)
+    softmaxes = (
+        allocation
+        for allocation in batch
+        if allocation.operator == "aten::softmax" and len(allocation.shape) > 2
+    )
     factors |= dict.fromkeys(softmaxes, 3 / 2)
     source, readers = None, set[object]()
-    for each in sorted((a for a in factors if not a.event.is_backward), key=lambda a: a.born):
-        if source and each.operator in _PROJECTIONS:
-            readers.add(each.event.record.operator)
+    for allocation in sorted((a for a in factors if not a.event.is_backward), key=lambda a: a.born):
+        if source and allocation.operator in _PROJECTIONS:
+            readers.add(allocation.event.record.operator)
             factors[source] = len(readers) / 2
-        elif each.size in streams and factors[each] == 1:
-            source, readers = each, set()
+        elif allocation.size in streams and factors[allocation] == 1:
+            source, readers = allocation, set()
         elif readers:
             source = None
-    return {each: Life(each.size * n, each.born, each.died) for each, n in factors.items()}
+    return {
+        allocation: Life(allocation.size * n, allocation.born, allocation.died)
+        for allocation, n in factors.items()
+    }
 
 
 def is_float32(allocation: Allocation) -> bool:

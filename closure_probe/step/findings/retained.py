@@ -29,7 +29,7 @@ def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
     that made them.
     """
     made = (allocation for allocation in snapshot.allocations if not allocation.is_the_models)
-    named = {allocation for each in _repeated(made, in_container=True) for allocation in each}
+    named = {allocation for group in _repeated(made, in_container=True) for allocation in group}
     inputs = (allocation for allocation in snapshot.allocations if allocation.role == "inputs")
     batches = of_earlier_rounds(_repeated(inputs, in_container=False))
     for graph in sorted(snapshot.kept_graphs, key=lambda graph: not graph.is_running):
@@ -85,10 +85,10 @@ def _repeated(
 
     Those in a container would stay even without any graph.
     """
-    for each in tensors.by_maker(allocations):
-        is_repeated = len({allocation.place.round for allocation in each}) >= SEVERAL
-        if is_repeated and bool(tensors.container_of(each)) == in_container:
-            yield each
+    for group in tensors.by_maker(allocations):
+        is_repeated = len({allocation.place.round for allocation in group}) >= SEVERAL
+        if is_repeated and bool(tensors.container_of(group)) == in_container:
+            yield group
 
 
 def of_earlier_rounds(groups: Iterable[list[Allocation]]) -> list[Allocation]:

@@ -112,18 +112,18 @@ def copy_finding(path: str, copy: MemoryRecord, size: int, saving: int) -> Findi
 
 def reduced_broadcasts(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Find all pairs being spelled out only to be summed, as in pairwise distances."""
-    forward = [each for each in snapshot.around if not each.event.is_backward]
+    forward = [allocation for allocation in snapshot.around if not allocation.event.is_backward]
     chains: dict[tuple[str, int], list[Allocation]] = {}
-    for position, each in enumerate(forward):
-        if each.event.record.is_broadcast:
+    for position, allocation in enumerate(forward):
+        if allocation.event.record.is_broadcast:
             chain = _until_reduced(forward[position : position + _LONGEST_CHAIN])
-            chains.setdefault(each.place.line, []).extend(chain)
+            chains.setdefault(allocation.place.line, []).extend(chain)
     for line, chain in ((line, chain) for line, chain in chains.items() if chain):
-        places, size = {each.place for each in chain}, chain[0].size
+        places, size = {allocation.place for allocation in chain}, chain[0].size
         backward = [a for a in snapshot.around if a.event.is_backward and a.place in places]
-        large = [each for each in (*chain, *backward) if each.size * 2 > size]
+        large = [allocation for allocation in (*chain, *backward) if allocation.size * 2 > size]
         is_projected = not _is_made_by(chain[-1], _REDUCTIONS)
-        if is_projected and sum(_is_made_by(each, _PRODUCTS) for each in chain) > 1:
+        if is_projected and sum(_is_made_by(allocation, _PRODUCTS) for allocation in chain) > 1:
             continue  # it is in chunks already
         saving = snapshot.saving(shrunk(large, 1 / _CHUNKS if is_projected else 0))
         if saving >= snapshot.bytes / 5:
@@ -137,11 +137,15 @@ def _until_reduced(following: Sequence[Allocation]) -> list[Allocation]:
     It is empty if neither follows.
     """
     first = following[0]
-    for count, each in enumerate(following):
-        is_product = _is_made_by(each, _PRODUCTS)
-        if (is_product or _is_made_by(each, _REDUCTIONS)) and each.size * 2 <= first.size:
+    for count, allocation in enumerate(following):
+        is_product = _is_made_by(allocation, _PRODUCTS)
+        if (
+            is_product or _is_made_by(allocation, _REDUCTIONS)
+        ) and allocation.size * 2 <= first.size:
             return list(following[: count + 1])
-        is_nearby = each.place.call is first.place.call or each.place.line == first.place.line
+        is_nearby = (
+            allocation.place.call is first.place.call or allocation.place.line == first.place.line
+        )
         if is_product or not is_nearby:
             break
     return []

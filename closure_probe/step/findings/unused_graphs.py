@@ -21,11 +21,11 @@ _FIX = "Put the call inside `with torch.no_grad():`"
 
 def find(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """It is a fault for a model in `eval()`. In `train()`, backward may follow after the trace."""
-    forward = (each for each in snapshot.around if not each.event.is_backward)
+    forward = (allocation for allocation in snapshot.around if not allocation.event.is_backward)
     made = {
-        c: each for c, each in tensors.grouped(forward, lambda a: a.place.model_call).items() if c
+        c: group for c, group in tensors.grouped(forward, lambda a: a.place.model_call).items() if c
     }
-    with_graph = [call for call, each in made.items() if any(a.place.makes_graph for a in each)]
+    with_graph = [call for call, group in made.items() if any(a.place.makes_graph for a in group)]
     if snapshot.ran_out and any(c.is_training and c.backward_ns is None for c in with_graph):
         return  # its backward pass was still to come, and may go through the other models too
     for line in dict.fromkeys(call.site.line for call in with_graph):
@@ -56,7 +56,7 @@ def _without_graph(call: Call, made: Sequence[Allocation]) -> Iterator[tuple[All
     runs = [list(run) for _, run in itertools.groupby(made, lambda a: a.event.record.operator)]
     for run, following in itertools.zip_longest(runs, runs[1:]):
         freed = following[-1].born + 0.5 if following else math.inf
-        for each in run:
-            outlives = each.end is None or each.end.time_ns > call.end_ns or call.outputs == ()
-            if outlives and each.event.record.address not in call.outputs:
-                yield each, Life(each.size, each.born, min(freed, each.died))
+        for tensor in run:
+            outlives = tensor.end is None or tensor.end.time_ns > call.end_ns or call.outputs == ()
+            if outlives and tensor.event.record.address not in call.outputs:
+                yield tensor, Life(tensor.size, tensor.born, min(freed, tensor.died))

@@ -56,7 +56,7 @@ class Run:
 
     @functools.cached_property
     def most_live(self) -> collections.Counter[Hashable]:
-        return collections.Counter({k: round(most_of(each)) for k, each in self.kinds.items()})
+        return collections.Counter({k: round(most_of(group)) for k, group in self.kinds.items()})
 
     @functools.cached_property
     def peak(self) -> int:
@@ -137,11 +137,13 @@ class Fit:
         curves: dict[Allocation, list[Curve]] = {}
         for kind, allocations in self.run.kinds.items():
             having = {size: run.kinds[kind] for size, run in arm.items() if kind in run.kinds}
-            alike = {size: each for size, each in having.items() if len(each) == len(allocations)}
+            alike = {
+                size: group for size, group in having.items() if len(group) == len(allocations)
+            }
             # At size 1 torch makes views where it otherwise makes copies.
             if having.keys() - alike.keys() <= ({1} if len(alike) > 2 else set()):
                 for n, allocation in enumerate(allocations):
-                    twins[allocation] = [(size, each[n]) for size, each in alike.items()]
+                    twins[allocation] = [(size, group[n]) for size, group in alike.items()]
                     points = tuple((size, twin.size) for size, twin in twins[allocation])
                     curves[allocation] = _curves(points, self.run.is_rounded)
             else:
@@ -167,8 +169,8 @@ class Fit:
             for allocation in run.allocations
         )
         allocations = [
-            dataclasses.replace(allocation, size=max(each, 0))
-            for allocation, each in zip(run.allocations, sizes, strict=True)
+            dataclasses.replace(allocation, size=max(size, 0))
+            for allocation, size in zip(run.allocations, sizes, strict=True)
         ]
         return Run(allocations, run.built, run.stepped, is_rounded=run.is_rounded)
 
@@ -239,7 +241,7 @@ def _is_on_arm(point: Point, corner: Point, axis: int) -> bool:
 def _curves(points: Points, is_rounded: bool) -> list[Curve]:
     """The curves that could give one allocation's sizes, the slowest growing first."""
     fits = polynomials.fits_of_rounded(points) if is_rounded else [polynomials.fit(points)]
-    return [(*map(float, each), *[0.0] * (HIGHEST_DEGREE + 1 - len(each))) for each in fits]
+    return [(*map(float, curve), *[0.0] * (HIGHEST_DEGREE + 1 - len(curve))) for curve in fits]
 
 
 def _value(curve: Curve, size: int) -> float:

@@ -33,7 +33,9 @@ def fits_of_rounded(points: Points) -> list[Polynomial]:
     if found := list(filter(explains, powers)):
         return found
     mixed = (_least_squares(points, degree) for degree in degrees[1 : len(points) - 1])
-    return [each for each in mixed if explains(each, either_way=True)][:1] or [fit(points)]
+    return [candidate for candidate in mixed if explains(candidate, either_way=True)][:1] or [
+        fit(points)
+    ]
 
 
 def fit(points: Points) -> Polynomial:

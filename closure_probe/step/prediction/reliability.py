@@ -47,14 +47,14 @@ def reasons_to_doubt(
 
 def depends_on_data(fit: Fit) -> bool:
     """Whether the step has an operator whose result's shape comes from the values in a tensor."""
-    names = {name for each in fit.run.allocations for name in each.operators}
+    names = {name for allocation in fit.run.allocations for name in allocation.operators}
     return any(map(_DATA_DEPENDENT.match, names))
 
 
 def _of_one_axis(runs: Mapping[Point, Run], size: int) -> Iterator[str]:
     """Check that a fit without the largest run predicts that run, and agrees about `size`."""
     last = max(runs)
-    whole, earlier = Fit(runs), Fit({each: run for each, run in runs.items() if each != last})
+    whole, earlier = Fit(runs), Fit({size: run for size, run in runs.items() if size != last})
     # On a GPU a run's peak includes the allocator's rounding, which is no growth.
     at_last = whole.at(last) if runs[last].is_rounded else runs[last]
     for (at,), expected in ((last, at_last), ((size,), whole.at((size,)))):

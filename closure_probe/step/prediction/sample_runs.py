@@ -37,7 +37,9 @@ class SampleRun:
         if self.log.gaps:
             gaps = " ".join(self.log.gaps)
             raise ClosureProbeError(f"predict_memory cannot measure here. {gaps}")
-        if any(each.peak > _WORTH_COLLECTING_BYTES for each in self.log.devices.values()):
+        if any(
+            device_log.peak > _WORTH_COLLECTING_BYTES for device_log in self.log.devices.values()
+        ):
             gc.collect()  # a model in a cycle would otherwise stay beside the next
 
     def _run(self, make_step: Callable[[Any], Any], size: Any) -> list[Allocation]:

@@ -23,7 +23,7 @@ _MOST_STEPS = 16
 
 def checked_target(size: object) -> Point:
     target = tuple(size) if isinstance(size, tuple) else (size,)
-    is_whole = target and all(type(each) is int and each > 0 for each in target)
+    is_whole = target and all(type(value) is int and value > 0 for value in target)
     if not is_whole or (target[0] < 3 and max(target) <= FEWEST_RUNS):
         raise ValueError(
             f"size must be a whole number from 3 up, or a tuple of whole numbers that are not all "
@@ -36,13 +36,13 @@ def checked_axes(sizes: Iterable[object], size: int | Point) -> Axes:
     """The values that the user has chosen for each axis."""
     chosen = list(sizes)
     if isinstance(size, int):
-        values = sorted({each for each in chosen if type(each) is int and 0 < each < size})
-        if len(values) < 2 or not all(each in values for each in chosen):
+        values = sorted({value for value in chosen if type(value) is int and 0 < value < size})
+        if len(values) < 2 or not all(value in values for value in chosen):
             raise ValueError(
                 f"sizes must be two or more whole numbers from 1 to {size - 1}, not {chosen}."
             )
         return [values]
-    points = [each for each in chosen if isinstance(each, tuple) and len(each) == len(size)]
+    points = [point for point in chosen if isinstance(point, tuple) and len(point) == len(size)]
     is_whole = all(type(value) is int and value > 0 for point in points for value in point)
     if not (points and is_whole and len(points) == len(chosen)):
         raise ValueError(f"sizes must be tuples of {len(size)} whole numbers, not {chosen}.")
@@ -62,10 +62,10 @@ def default_axes(target: Point) -> Axes:
     `largest_size_within` needs its growth.
     """
     if len(target) == 1 or max(target[1:]) <= FEWEST_RUNS:
-        return [_values(_small_unit(target[0]), target[0]), *([each] for each in target[1:])]
+        return [_values(_small_unit(target[0]), target[0]), *([value] for value in target[1:])]
     first, *others = target
     # The first axis is small, so later ones can afford values that kernels' padding does not hide.
-    units = (max(_small_unit(each), _power_below(min(each // 64, 8))) for each in others)
+    units = (max(_small_unit(other), _power_below(min(other // 64, 8))) for other in others)
     axes = [_values(u, n) if n > FEWEST_RUNS else [n] for u, n in zip(units, others, strict=True)]
     return [_values(_small_unit(first), max(first, FEWEST_RUNS + 1)), *axes]
 
@@ -101,7 +101,7 @@ def roomier(axes: Axes, target: Point) -> Iterator[Axes]:
             for n in group
         }
         others = [raised.get(n, values) for n, values in enumerate(axes)]
-        if all(len(each) > 1 for each in raised.values()) and target not in points(others):
+        if all(len(values) > 1 for values in raised.values()) and target not in points(others):
             yield others
 
 
@@ -121,7 +121,7 @@ def run_up_to(most: int) -> list[int]:
 def points(axes: Axes) -> list[Point]:
     """All the sizes to run, smallest first."""
     corner = [values[-1] for values in axes]
-    arms = {(*corner[:n], value, *corner[n + 1 :]) for n, each in enumerate(axes) for value in each}
+    arms = {(*corner[:n], value, *corner[n + 1 :]) for n, axis in enumerate(axes) for value in axis}
     return sorted({*arms, inner_point(axes)})
 
 
@@ -141,5 +141,5 @@ def _power_below(number: int) -> int:
 
 def _values(unit: int, size: int) -> list[int]:
     if size < 64:
-        return [each for each in range(1, FEWEST_RUNS + 1) if each < size]
-    return [unit * each for each in (2, 3, 4, 6, 8)] if unit else [2, 3, 4, 5, 6]
+        return [value for value in range(1, FEWEST_RUNS + 1) if value < size]
+    return [unit * factor for factor in (2, 3, 4, 6, 8)] if unit else [2, 3, 4, 5, 6]

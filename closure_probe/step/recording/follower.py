@@ -153,7 +153,9 @@ class Follower:
         elif kind is Kind.SWAP:
             self._listener.hold(frame)
         elif kind is Kind.OPTIMIZER:
-            self._optimizers.update((id(each), each) for each in frame.f_locals["args"][:1])
+            self._optimizers.update(
+                (id(optimizer), optimizer) for optimizer in frame.f_locals["args"][:1]
+            )
             self.trail.optimizer_steps += 1
         elif kind is Kind.MODULE and not self.place.module:
             self._on_model_call(frame)

@@ -68,7 +68,7 @@ class Origins:
         If so, the program kept their graphs on purpose, as when it sums losses before `backward()`.
         """
         latest = sorted(self._consumed.get(line, {}).values())
-        passes = collections.Counter(bisect.bisect_left(latest, each) for each in sequences)
+        passes = collections.Counter(bisect.bisect_left(latest, sequence) for sequence in sequences)
         del passes[len(latest)]  # no pass has run these
         return max(passes.values(), default=0) * 2 > len(sequences)
 

@@ -35,7 +35,7 @@ def _place(error: Exception, memo: dict[int, Any], landmarks: Landmarks) -> str:
     """
     slot = len(memo)
     if (subject := _subject(error)) is not None:
-        slot = next((each for each, obj in memo.items() if obj is subject), slot)
+        slot = next((number for number, obj in memo.items() if obj is subject), slot)
     if slot in landmarks:
         return landmarks[slot]
     slots = sorted(landmarks)

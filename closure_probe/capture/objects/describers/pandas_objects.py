@@ -76,12 +76,12 @@ def _shares(
 ) -> Iterator[Share]:
     """The columns and the index, heaviest first. Few are asked for, so each is made on demand."""
     parts: list[_Columns | Share] = [*columns, index]
-    for each in sorted(parts, key=lambda part: -part.weight):
-        if isinstance(each, Share):
-            yield each
+    for piece in sorted(parts, key=lambda part: -part.weight):
+        if isinstance(piece, Share):
+            yield piece
         else:
-            for position in each.positions:
-                yield Share(path_of(position), "Series", "column", each.summary, each.weight)
+            for position in piece.positions:
+                yield Share(path_of(position), "Series", "column", piece.summary, piece.weight)
 
 
 def _column(labels: list[Any], are_unique: bool, position: int) -> Path:

@@ -25,7 +25,7 @@ class Key:
     @classmethod
     def among(cls, path: tuple[Any, ...], options: list[Any]) -> Key:
         if all(map(_is_number, options)):
-            is_whole = all(isinstance(each, numbers.Integral) and each > 0 for each in options)  # type: ignore[operator]
+            is_whole = all(isinstance(n, numbers.Integral) and n > 0 for n in options)  # type: ignore[operator]
             values = sorted({*map(int, options)} if is_whole else {*options})
             return cls(path, "whole" if is_whole else "real", tuple(values))
         return cls(path, "other", tuple(range(len(options))), options=tuple(options))

@@ -61,7 +61,7 @@ class Plan:
         return packing.trials_per_gpu(self.largest_bytes, parse_size(memory))
 
     def to_text(self, memory: Size | None = None) -> str:
-        lines = [textwrap.fill(printable(each), 100) for each in self._sentences(memory)]
+        lines = [textwrap.fill(printable(sentence), 100) for sentence in self._sentences(memory)]
         if advice := advice_lines(self._findings(), None):
             lines += "", html.PLAN_REMEDIES, *advice
         return "\n".join(lines)
@@ -90,7 +90,7 @@ class Plan:
 
     def _sentences(self, memory: Size | None) -> Iterator[str]:
         smallest, largest = self._corners[0], self._corners[-1]
-        least, most = (format_size(self._need_with(each, {})) for each in (smallest, largest))
+        least, most = (format_size(self._need_with(corner, {})) for corner in (smallest, largest))
         if self._keys:
             yield f"This search needs from {least} to {most} on {self.device}."
             yield f"The smallest config has {self._spelled(smallest)}."
@@ -108,7 +108,9 @@ class Plan:
             share = min(self.share_that_fits(card), 0.99)
             yield f"{share:.0%} of the configs fit in {format_size(card)}."
             for key in self._keys if self._need_with(smallest, {}) <= card else ():
-                at_most, at_least = (self._limit(key, each, card) for each in (largest, smallest))
+                at_most, at_least = (
+                    self._limit(key, corner, card) for corner in (largest, smallest)
+                )
                 yield (
                     f"  {key.name}: {at_least} with the others at their smallest, {at_most} with "
                     "them at their largest."
@@ -137,7 +139,9 @@ class Plan:
     def _corners(self) -> list[Values]:
         """The configs in which each key is at one of its ends or options, by rising need."""
         choices = (key.values if key.kind == "other" else (key.low, key.high) for key in self._keys)
-        configs = (dict(zip(self.keys, each, strict=True)) for each in itertools.product(*choices))
+        configs = (
+            dict(zip(self.keys, values, strict=True)) for values in itertools.product(*choices)
+        )
         return sorted(configs, key=self._fitted.bytes_at)
 
     @functools.cached_property
@@ -152,7 +156,7 @@ class Plan:
         return self._fitted.bytes_at(values | changes)
 
     def _spread(self, key: Key) -> int:
-        needs = [self._need_with(self._corners[-1], {key.name: each}) for each in _spaced(key)]
+        needs = [self._need_with(self._corners[-1], {key.name: value}) for value in _spaced(key)]
         return max(needs) - min(needs)
 
     def _spelled(self, values: Values) -> str:

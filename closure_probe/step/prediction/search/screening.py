@@ -43,7 +43,7 @@ def screen(keys: Sequence[Key], run_at: RunAt) -> Screened:
     def signature(changes: Values) -> _Signature:
         sample = run_at(found.base | changes)
         run = sample.on(sample.device)
-        weights = sum(each.known_role == "weights" for each in run.allocations)
+        weights = sum(allocation.known_role == "weights" for allocation in run.allocations)
         return _Signature(weights, run.most_live.total(), run.peak)
 
     usual = signature({})  # this second run is without what the first has set up for good
