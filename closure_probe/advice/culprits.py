@@ -32,12 +32,12 @@ def find_culprits(
     """
     smallest = max(sum(root.bytes for root in roots) * _SMALLEST_SHARE, 1)
     heavy = [entry for entry in entries.values() if entry.bytes >= smallest and is_live]
-    search = _Search(entries, smallest, heavy)
+    search = _CulpritSearch(entries, smallest, heavy)
     found = [node for root in roots if root.bytes >= smallest for node in search.below(root)]
     return tuple(sorted(found, key=lambda node: (-node.bytes, node.path))[:MOST_CULPRITS])
 
 
-class _Search:
+class _CulpritSearch:
     def __init__(self, entries: Mapping[int, Entry], smallest: float, heavy: list[Entry]) -> None:
         self._entries, self._smallest = entries, smallest
         self._foreign = {entry for entry in heavy if not is_typed(entry)}

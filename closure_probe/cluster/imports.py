@@ -44,7 +44,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec, self._loaded)
+            spec.loader = _NotifyingLoader(spec, self._loaded)
         return spec
 
     def _loaded(self, name: str) -> None:
@@ -53,7 +53,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             self._act(name)
 
 
-class _Loader(importlib.abc.Loader):
+class _NotifyingLoader(importlib.abc.Loader):
     def __init__(self, spec: ModuleSpec, loaded: Callable[[str], None]) -> None:
         self._spec, self._loaded = spec, loaded
         self._loader: Any = spec.loader

@@ -17,7 +17,7 @@ from closure_probe.capture.objects.wrappers import layers
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.envelope import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
-from closure_probe.measuring.stored import MEASURED, Part
+from closure_probe.measuring.stored import MEASURED, StoredObject
 from closure_probe.repair.deferred import Deferred
 from closure_probe.routes import PARAMETER, Route
 from closure_probe.settings import Settings
@@ -78,7 +78,7 @@ def _stored(name: str, decision: Decision, carried: Callable[[], dict[str, Any]]
         decision.first_pass.forget()
     with decision.first_pass.lent():
         ref = ray.put(value)
-    MEASURED[ref.binary()] = Part.of(decision.report)
+    MEASURED[ref.binary()] = StoredObject.of(decision.report)
     return ref
 
 

@@ -15,7 +15,7 @@ from closure_probe.cluster import shared_parts
 from closure_probe.cluster.keeper import Lease
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.repair.deferred import Deferred
-from closure_probe.submission.arguments import Place, Repeat
+from closure_probe.submission.arguments import ArgumentPath, Repeat
 
 _GET = Deferred(pkgutil.resolve_name, "ray:get")
 
@@ -49,7 +49,7 @@ def submitted_once(
     if not ray_core.is_connected():
         return submit(args, kwargs)
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    used, replaced = [], list[Place]()
+    used, replaced = [], list[ArgumentPath]()
     for place, value, digest in reversed(repeats):  # the innermost first: its holder may change
         holds_replaced = any(other[: len(place)] == place for other in replaced)
         if holds_replaced or (len(place) > 1 and _is_tied(value, given[place[0]], place[1:])):
@@ -77,13 +77,13 @@ def _stored(value: object, digest: bytes) -> tuple[_Stored, Any]:
     return stored, ref
 
 
-def _is_tied(value: object, argument: Any, keys: Place) -> bool:
+def _is_tied(value: object, argument: Any, keys: ArgumentPath) -> bool:
     """Whether `value` shares objects with the rest of its argument. Two pickles would part them."""
     own, rest = shared_parts.objects_in(value), shared_parts.objects_in(_with(argument, keys, None))
     return id(argument) in own or shared_parts.share_anything(own, rest)
 
 
-def _with(container: Any, keys: Place, new: object) -> Any:
+def _with(container: Any, keys: ArgumentPath, new: object) -> Any:
     """A copy of nested lists, tuples and dicts, with `new` at `keys`."""
     if not keys:
         return new

@@ -35,11 +35,11 @@ def collected(options: dict[str, Any]) -> Iterator[None]:
 
     started: dict[str, Any] = {}
 
-    class Noting(Callback):  # type: ignore[misc]
+    class TrialCallback(Callback):  # type: ignore[misc]
         def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
             started[trial.trial_id] = trial
 
-    options["callbacks"] = [*(options.get("callbacks") or ()), Noting()]
+    options["callbacks"] = [*(options.get("callbacks") or ()), TrialCallback()]
     try:
         yield
     finally:

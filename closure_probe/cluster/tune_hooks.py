@@ -13,7 +13,7 @@ from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import configs, parameters, search_spaces, trainables, trial_traces
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.envelope import enclosed
-from closure_probe.cluster.tune_runs import Run, decide_on, is_trainable, looked_up
+from closure_probe.cluster.tune_runs import TuneRun, decide_on, is_trainable, looked_up
 from closure_probe.cluster.worker import proxies
 from closure_probe.cluster.worker.stand_in import original_of
 from closure_probe.compat import ray_core, ray_tune
@@ -40,7 +40,7 @@ def _run(run: Any, /, run_or_experiment: Any, *args: Any, **options: Any) -> Any
     is_list = isinstance(run_or_experiment, list)
     with notices.kept_in_notebook(), contextlib.ExitStack() as until_done:
         experiments = run_or_experiment if is_list else [run_or_experiment]
-        this_run = Run(options, until_done, len(experiments))
+        this_run = TuneRun(options, until_done, len(experiments))
         prepared = [this_run.prepare(experiment) for experiment in experiments]
         if this_run.is_traced:
             until_done.enter_context(trial_traces.collected(options))

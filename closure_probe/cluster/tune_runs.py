@@ -20,7 +20,7 @@ Options = dict[str, Any]
 """The keywords of `tune.run`, or the `spec` of an `Experiment`."""
 
 
-class Run:
+class TuneRun:
     """One call of `tune.run`. What it stores and registers lasts until `until_done` closes."""
 
     def __init__(self, options: Options, until_done: contextlib.ExitStack, count: int) -> None:

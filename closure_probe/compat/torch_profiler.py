@@ -168,11 +168,11 @@ def stop(
         result = _torch().autograd._disable_profiler()
         if rivals.took_session and rivals.is_open:  # that ended the session of another thread
             _prepare()
-    reader = _Reader(result.experimental_event_tree(), forms)
+    reader = _EventReader(result.experimental_event_tree(), forms)
     if reader.makers or knows_other_threads:
         # Only the flat list of events has this, and making that list is slow.
         threads = {event.correlation_id(): event.fwd_thread_id() for event in result.events()}
-        reader = _Reader(result.experimental_event_tree(), forms, threads)
+        reader = _EventReader(result.experimental_event_tree(), forms, threads)
     found = reader.operators, reader.records, reader.makers
     for current in found:
         current.sort(key=lambda event: event.time_ns)
@@ -192,7 +192,7 @@ class _Around(NamedTuple):
     """The innermost operator of a forward pass that may broadcast."""
 
 
-class _Reader:
+class _EventReader:
     """Goes through one event tree."""
 
     def __init__(

@@ -43,7 +43,7 @@ from closure_probe.compat.picklers import pickler_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.measuring.stored import with_stored
-from closure_probe.repair.plan import Plan
+from closure_probe.repair.plan import RepairPlan
 from closure_probe.report import Report
 from closure_probe.routes import PARAMETER, PORTABLE, Route
 from closure_probe.settings import Settings
@@ -54,7 +54,7 @@ class Examination(NamedTuple):
     """A report, with what packing the object will need. Unlike a report, it holds live objects."""
 
     report: Report
-    plan: Plan
+    plan: RepairPlan
     first_pass: FirstPass
     named: dict[int, tuple[object, str]]
     """By `id`, the objects that could fail to load, each with its path."""
@@ -159,10 +159,10 @@ def _settled(
     captures: contextlib.ExitStack,
     is_pickled_next: bool,
     first_pass: FirstPass | None = None,
-) -> tuple[Plan, Capture]:
+) -> tuple[RepairPlan, Capture]:
     """The plan for `obj`, and its capture under that plan. `captures` gets each to close."""
     workers = Workers(route.runtime_env, is_pickled_next, route.pickler != "ray")
-    plan = Plan(workers, repairs=settings.repair, leave=settings.leave)
+    plan = RepairPlan(workers, repairs=settings.repair, leave=settings.leave)
     omit = (lambda part: needs_own_pickler(type(part))) if route.is_nested else None
 
     skeleton = length = None
@@ -186,7 +186,7 @@ def _settled(
 
 
 def skeleton_maker(
-    route: Route, settings: Settings, plan: Plan, substitute: Substitute | None = None
+    route: Route, settings: Settings, plan: RepairPlan, substitute: Substitute | None = None
 ) -> SkeletonMaker:
     """What pickles an object that is to be sent on `route`."""
     gaps = gaps_for_any_pickler if route.is_nested else gaps_for_ray(shares_small=settings.share)
@@ -210,7 +210,7 @@ def _unmeasured(record: Reductions, code: Capture, space: Capture | None) -> str
     )
 
 
-def _reducer(route: Route, plan: Plan) -> Reducer:
+def _reducer(route: Route, plan: RepairPlan) -> Reducer:
     if route.pickler == "ray":
         return Reducer(plan if plan.is_wanted else None)
     return StandardReducer() if route.pickler == "pickle" else SpawnReducer()
@@ -221,7 +221,7 @@ def _travels(capture: Capture) -> bool:
 
 
 def _report(
-    situation: Situation, space: Capture | None, plan: Plan, advice: Advice, memory: bool
+    situation: Situation, space: Capture | None, plan: RepairPlan, advice: Advice, memory: bool
 ) -> tuple[Report, int]:
     """The report without stored data, and what workers would share under `share=True`."""
     code, route, settings = situation.code, situation.route, situation.settings
@@ -266,7 +266,7 @@ def _report(
     return report, shareable
 
 
-def _sharing(route: Route, settings: Settings, plan: Plan) -> Sharing:
+def _sharing(route: Route, settings: Settings, plan: RepairPlan) -> Sharing:
     if settings.share and route.can_enclose:
         return shared_memory.under_share
     if route.is_stored:  # what we pickle in Ray's place loads as a copy

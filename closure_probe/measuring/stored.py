@@ -27,7 +27,7 @@ _MOST_READ = 8
 _ONLY_FOR_CODE = ("unread", "whole-object", "module-global", "already-passed")
 
 
-class Part(NamedTuple):
+class StoredObject(NamedTuple):
     """What is known of one stored object. It has further nodes if it holds references itself."""
 
     nodes: tuple[Node, ...]
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     share_saves_bytes: int = 0
 
     @classmethod
-    def of(cls, report: Report) -> Part:
+    def of(cls, report: Report) -> StoredObject:
         """From the report on a `carrier` of the value."""
         return cls(
             report.root.children + (report.stored.children if report.stored else ()),
@@ -50,7 +50,7 @@ class Part(NamedTuple):
 Measure = Callable[[dict[str, object]], Report]
 """From live values, by path, to the report on their `carrier`."""
 
-MEASURED: dict[bytes, Part] = {}
+MEASURED: dict[bytes, StoredObject] = {}
 """The parameters that were measured on their way to the store, by the id of their reference.
 
 Tune never frees a parameter, and so no entry goes out of date.
@@ -78,13 +78,13 @@ def with_stored(report: Report, code: Capture, measure: Measure) -> Report:
     )
 
 
-def _parts(code: Capture, measure: Measure) -> Iterator[Part]:
+def _parts(code: Capture, measure: Measure) -> Iterator[StoredObject]:
     parameters, named = stored_parameters(code.root.value), dict[Any, str]()
     for name, value in parameters.items():
         if ray_store.is_ref(value):
             named.setdefault(value, name)
         else:
-            yield Part.of(measure({name: value}))
+            yield StoredObject.of(measure({name: value}))
     for entry in code.entries:
         if ray_store.is_ref(entry.value):
             named.setdefault(entry.value, f"ray.get({entry.path})")
@@ -95,7 +95,7 @@ def _parts(code: Capture, measure: Measure) -> Iterator[Part]:
     for rank, ref in enumerate(sorted(named, key=lambda ref: -sizes.get(ref, 0))):
         path, size = named[ref], sizes.get(ref, 0)
         if ref.binary() in UNSTORED:
-            part = Part.of(measure({path: UNSTORED[ref.binary()]}))
+            part = StoredObject.of(measure({path: UNSTORED[ref.binary()]}))
         elif ref.binary() in MEASURED and path in parameters:
             part = MEASURED[ref.binary()]
         else:
@@ -104,10 +104,12 @@ def _parts(code: Capture, measure: Measure) -> Iterator[Part]:
         # `share` does not reach what the user has put.
         yield part if path in parameters else part._replace(share_saves_bytes=0)
     if rest := sum(size for ref, size in sizes.items() if ref not in named):
-        yield Part((Node("ray.get(...)", "...", FOLDED, rest, rest, rest, "other references"),))
+        yield StoredObject(
+            (Node("ray.get(...)", "...", FOLDED, rest, rest, rest, "other references"),)
+        )
 
 
-def _read(ref: Any, path: str, size: int) -> Part:
+def _read(ref: Any, path: str, size: int) -> StoredObject:
     if (data := ray_store.local_bytes(ref)) is None:
         return _unopened(path, size)
     try:
@@ -119,11 +121,11 @@ def _read(ref: Any, path: str, size: int) -> Part:
         return _unopened(path, size, sum(map(len, buffers)))._replace(share_saves_bytes=in_tensors)
     with contextlib.closing(Capture(graph, paths.variable(path))) as capture:
         root, entries = freeze(capture, sharing=ray_objects.shared_by_ray)
-        return Part((root,), find_culprits([root], entries, is_live=False), (), in_tensors)
+        return StoredObject((root,), find_culprits([root], entries, is_live=False), (), in_tensors)
 
 
-def _unopened(path: str, size: int, shared: int = 0) -> Part:
+def _unopened(path: str, size: int, shared: int = 0) -> StoredObject:
     summary = "not broken down" if size else "its size is not known here"
-    return Part(
+    return StoredObject(
         (Node(path, "ObjectRef", "object", size, size, size, summary, shared_bytes=shared),)
     )

@@ -18,7 +18,7 @@ from closure_probe.pytest_plugin.memory import MemoryBudget
 from closure_probe.pytest_plugin.results import RESULTS, Results
 from closure_probe.sizes import Size
 
-_SETTINGS = pytest.StashKey[settings.Settings]()
+_SETTINGS = pytest.StashKey[settings.PluginSettings]()
 _CHECKER = pytest.StashKey[Checker]()
 
 
@@ -32,7 +32,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "closure_budget(budget, parts=None, stored=None): "
         "check all that the test submits to Ray against these.",
     )
-    config.stash[_SETTINGS] = settings.Settings.read(config)
+    config.stash[_SETTINGS] = settings.PluginSettings.read(config)
     if not hasattr(config, "workerinput"):  # under xdist, only the controller collects results
         config.pluginmanager.register(Results(config.stash[_SETTINGS]))
 

@@ -17,7 +17,7 @@ from closure_probe.errors import FormatError
 from closure_probe.measuring import measure
 from closure_probe.pytest_plugin import baselines
 from closure_probe.pytest_plugin.budgets import Budget
-from closure_probe.pytest_plugin.settings import Settings
+from closure_probe.pytest_plugin.settings import PluginSettings
 from closure_probe.report import Diff, Report
 from closure_probe.sizes import Size
 from closure_probe.submission.session import Watch
@@ -26,7 +26,7 @@ from closure_probe.submission.session import Watch
 class Checker:
     """The value of the `closure_budget` fixture."""
 
-    def __init__(self, item: pytest.Item, settings: Settings) -> None:
+    def __init__(self, item: pytest.Item, settings: PluginSettings) -> None:
         self.results: dict[str, dict[str, Any]] = {}
         """Each measured trainable's size and outline, by name, as values that xdist can send."""
         self._item, self._settings = item, settings

@@ -10,7 +10,7 @@ import pytest
 from closure_probe.display import printable
 from closure_probe.errors import FormatError
 from closure_probe.pytest_plugin import baselines
-from closure_probe.pytest_plugin.settings import Settings
+from closure_probe.pytest_plugin.settings import PluginSettings
 from closure_probe.sizes import format_size
 
 RESULTS = "closure_probe_results"
@@ -20,7 +20,7 @@ _LISTED = 10
 
 
 class Results:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PluginSettings) -> None:
         self._settings = settings
         self._results: dict[str, dict[str, Any]] = {}
         self._passed: set[str] = set()

@@ -40,7 +40,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PluginSettings:
     budget_bytes: int
     stored_bytes: int | None
     baseline: Path
@@ -49,7 +49,7 @@ class Settings:
     update: bool
 
     @classmethod
-    def read(cls, config: pytest.Config) -> Settings:
+    def read(cls, config: pytest.Config) -> PluginSettings:
         def setting(key: str, parse: Callable[[str], T]) -> T:
             given = config.getoption(key)
             try:

@@ -14,7 +14,7 @@ from closure_probe.capture.sizing.changes import Reduce
 from closure_probe.paths import Path, Step
 from closure_probe.repair import swaps
 from closure_probe.repair.deferred import BY_REQUEST, placeholder
-from closure_probe.repair.matches import Match, Search
+from closure_probe.repair.matches import Match, PatternSearch
 from closure_probe.repair.swaps import Swap
 
 
@@ -49,7 +49,7 @@ class Cuts:
         missed = self._tried - self._made
         return [path for key, path in self._paths.items() if key in missed]
 
-    def add_all(self, search: Search, patterns: Sequence[str]) -> None:
+    def add_all(self, search: PatternSearch, patterns: Sequence[str]) -> None:
         containers = {}
         for match in search.matches(patterns):
             self.matched.update(match.patterns)

@@ -19,7 +19,7 @@ from closure_probe.capture.objects.members import (
     ATOMS,
     CONTAINERS,
     Columns,
-    Row,
+    Item,
     View,
     members,
     rows_of,
@@ -57,7 +57,7 @@ class Match(NamedTuple):
     patterns: list[str]
 
 
-class Search:
+class PatternSearch:
     def __init__(self, capture: Capture, code: Iterable[Any], rebuild: Rebuild | None) -> None:
         """`code` is the pickle's functions and classes.
 
@@ -133,7 +133,7 @@ class _WholeView(View):
         self._skips_plain_data = skips_plain_data
         self._reductions: dict[int, tuple[Any, ...]] = {}
 
-    def pick(self, container: object, columns: Columns) -> Iterable[Row]:
+    def pick(self, container: object, columns: Columns) -> Iterable[Item]:
         plain = ATOMS | _TEXTS if self._skips_plain_data else ATOMS
         values = list(itertools.chain(*columns))
         levels = _PLAIN_LEVELS if self._skips_plain_data else 1

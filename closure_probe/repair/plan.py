@@ -26,7 +26,7 @@ from closure_probe.errors import UnpicklableCaptureError, describe_error
 from closure_probe.paths import Path
 from closure_probe.repair.cuts import Cuts
 from closure_probe.repair.deferred import UNPICKLABLE, Deferred, after, main_of, placeholder
-from closure_probe.repair.matches import Search
+from closure_probe.repair.matches import PatternSearch
 from closure_probe.repair.rebuilders import Rebuilders
 from closure_probe.repair.sources import Sources, imported_by
 
@@ -34,7 +34,7 @@ _MOST_ROUNDS = 20
 _MOST_NOTES_OF_A_KIND = 8
 
 
-class Plan(Changes):
+class RepairPlan(Changes):
     """How one pickle differs from the plain one. Measuring and packing follow the same plan.
 
     Rebuilding goes by class, as pickle meets each object. Leaving behind goes by path, and so needs
@@ -129,7 +129,9 @@ class Plan(Changes):
         if self._patterns:
             rebuild = self._rebuilders.reduce if self._rebuilders else None
             with ray_core.dry_run():
-                self.cuts.add_all(Search(capture, self._code.values(), rebuild), self._patterns)
+                self.cuts.add_all(
+                    PatternSearch(capture, self._code.values(), rebuild), self._patterns
+                )
             if self.cuts:
                 capture = self._again(capture, look)
         if self._rebuilders:

@@ -19,7 +19,7 @@ _NESTING = (dict, collections.OrderedDict, list, tuple)
 """What a reduction wraps an object's members in."""
 _DEEPEST, _LONG = 5, 10_000
 
-Route = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 """The keys that lead to a value through nested containers."""
 
 
@@ -53,13 +53,13 @@ def in_reduction(
     return (function, args, state, items, pairs or None, setter), list(placed.values())
 
 
-def _routes(parts: tuple[Any, ...], swaps: Sequence[Swap]) -> dict[Route, Swap]:
+def _routes(parts: tuple[Any, ...], swaps: Sequence[Swap]) -> dict[KeyPath, Swap]:
     """Find where each swap goes: the nearest reference under its key, or else under any key."""
     # A module files its numbered layers under texts.
     unplaced = {(id(swap.old), str(swap.step.key)): swap for swap in swaps}
-    others: dict[int, collections.deque[Route]] = {id(s.old): collections.deque() for s in swaps}
+    others: dict[int, collections.deque[KeyPath]] = {id(s.old): collections.deque() for s in swaps}
     unseen, placed = set(others), {}
-    pending: list[tuple[Any, Route]] = [(parts, ())]
+    pending: list[tuple[Any, KeyPath]] = [(parts, ())]
     for container, route in pending:
         if not unplaced:
             break
@@ -85,11 +85,11 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, dict) else enumerate(container))
 
 
-def _replaced(container: Any, changes: dict[Route, Any]) -> Any:
+def _replaced(container: Any, changes: dict[KeyPath, Any]) -> Any:
     """A copy of `container` that has each of the new values at the end of its route."""
     if () in changes:
         return changes[()]
-    by_key: dict[Any, dict[Route, Any]] = collections.defaultdict(dict)
+    by_key: dict[Any, dict[KeyPath, Any]] = collections.defaultdict(dict)
     for (key, *rest), new in changes.items():
         by_key[key][tuple(rest)] = new
     copy = list(container) if type(container) is tuple else container.copy()

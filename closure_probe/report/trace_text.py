@@ -23,7 +23,7 @@ CHOICES = "Choices, if it has to be smaller"
 _WIDTH = 100
 _MOST_LINES, _MOST_INNER_LINES, _MOST_TENSORS, _MOST_MODULES, _MOST_FINDINGS = 8, 3, 5, 4, 5
 
-Row = tuple[int, str]
+SizedText = tuple[int, str]
 
 
 def render(usage: Usage) -> str:
@@ -35,7 +35,7 @@ def details(usage: Usage) -> list[str]:
     main = usage.devices[0]
     live = sum(line.bytes for line in main.lines)
 
-    def section(title: str, rows: Sequence[Row]) -> list[str]:
+    def section(title: str, rows: Sequence[SizedText]) -> list[str]:
         cells = (f"{format_size(size):>10} {size / live:>4.0%}" if size else "" for size, _ in rows)
         lines = (
             f"  {cell:15}  {text}".rstrip() for cell, (_, text) in zip(cells, rows, strict=True)
@@ -57,7 +57,7 @@ def details(usage: Usage) -> list[str]:
     ]
 
 
-def _line_rows(lines: Sequence[Line], live: int) -> Iterator[Row]:
+def _line_rows(lines: Sequence[Line], live: int) -> Iterator[SizedText]:
     shown = [line for line in lines[:_MOST_LINES] if line.bytes * 200 >= live]
     width = max((len(printable(where(line))) for line in shown), default=0)
     for line in shown:
@@ -75,7 +75,7 @@ def _quoted(line: Line, width: int) -> str:
     return f"{name}  {source}{'  (in backward)' if line.backward_bytes * 2 > line.bytes else ''}"
 
 
-def _tensor_rows(use: TensorUse) -> Iterator[Row]:
+def _tensor_rows(use: TensorUse) -> Iterator[SizedText]:
     source = where(use.line.inner[0] if use.line.inner else use.line)
     origin = printable(shorten(use.module.split(".", 1)[-1], 48) or source)
     operator = printable(use.operator.removeprefix("aten::"))

@@ -94,7 +94,7 @@ class _Recording:
         self._until_retired = contextlib.ExitStack()
         self._until_retired.enter_context(self._segments.rivals.watched(self._give_way))
         self._until_retired.enter_context(self._segments.collections.watched())
-        _thread_state.token = token = _Token()
+        _thread_state.token = token = _ThreadMarker()
         self._at_thread_end = weakref.finalize(token, self._end_with_thread)
         self._at_thread_end.atexit = False
 
@@ -316,7 +316,7 @@ def _has_news(device_log: DeviceLog) -> bool:
     return news > max(device_log.level / 8, device_log.peak / 20)
 
 
-class _Token:
+class _ThreadMarker:
     """Is kept in thread-local storage, so that it is freed when its thread ends."""
 
 

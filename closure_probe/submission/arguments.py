@@ -45,7 +45,7 @@ _MOST_LOOKED_AT = 32  # in one call, and among the items of one container
 _LIGHT = frozenset({int, float, bool, type(None)})
 _OPENED = frozenset({list, tuple, dict})
 
-Place = tuple[Any, ...]
+ArgumentPath = tuple[Any, ...]
 """An argument's position or keyword, and then the keys that lead into it."""
 
 
@@ -61,7 +61,7 @@ class Callee(NamedTuple):
 class Repeat(NamedTuple):
     """A large object that was passed before, and is to be stored once."""
 
-    place: Place
+    place: ArgumentPath
     value: object
     digest: bytes
 
@@ -81,7 +81,7 @@ class History:
 
 
 class Suspect(NamedTuple):
-    place: Place
+    place: ArgumentPath
     value: object
     history: History
 
@@ -91,7 +91,7 @@ def suspects_among(
 ) -> list[Suspect]:
     """The objects in one call that may be large and repeated, each ahead of those inside it."""
     given = (*enumerate(args), *kwargs.items())
-    pending: list[tuple[Place, Any]] = [((k,), v) for k, v in given if type(v) not in _LIGHT]
+    pending: list[tuple[ArgumentPath, Any]] = [((k,), v) for k, v in given if type(v) not in _LIGHT]
     found, inside = [], set[int]()
     for place, value in pending:
         history = _history_of(value, is_method or len(place) > 1)
@@ -143,7 +143,7 @@ def _check(
     callee: Callee, suspects: list[Suspect], record: Reductions, *, is_stored_once: bool
 ) -> list[Repeat]:
     """Add this call to each suspect's history. Any that `record` may not pickle stays listed."""
-    found, repeating, waiting = [], list[Place](), []
+    found, repeating, waiting = [], list[ArgumentPath](), []
     for suspect in suspects:
         place, value, history = suspect
         if any(place[: len(outer)] == outer for outer in repeating):
@@ -243,7 +243,7 @@ def _report(callee: Callee, suspect: Suspect, record: Reductions, is_stored_once
         notices.warn_of_size(headline, report)
 
 
-def _path_of(place: Place, parameters: Sequence[str]) -> str:
+def _path_of(place: ArgumentPath, parameters: Sequence[str]) -> str:
     name, *keys = place
     if type(name) is int:
         name = parameters[name] if name < len(parameters) else f"args[{name}]"

@@ -10,7 +10,7 @@ from closure_probe.capture.sizing.skeleton import FirstPass, SkeletonMaker
 from closure_probe.compat import picklers
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine, skeleton_maker
-from closure_probe.repair.plan import Plan
+from closure_probe.repair.plan import RepairPlan
 from closure_probe.report import Report
 from closure_probe.routes import PORTABLE
 from closure_probe.settings import Settings
@@ -23,7 +23,7 @@ _repairs = operator.attrgetter("rebuilt", "left_behind", "notes")
 class _Known(NamedTuple):
     """What the last measurement has settled, for the pickles that follow it."""
 
-    plan: Plan
+    plan: RepairPlan
     rebuilt_classes: set[type]
     maker: SkeletonMaker
     modules: bytes

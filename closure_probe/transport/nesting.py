@@ -10,7 +10,7 @@ import pickle
 from typing import Any
 
 from closure_probe.capture.sizing.skeleton import Skeleton
-from closure_probe.repair.plan import Plan
+from closure_probe.repair.plan import RepairPlan
 
 _LOADING = (
     "(pickle := __import__('pickle')).loads(modules) or "
@@ -28,6 +28,6 @@ def nested(skeleton: Skeleton, modules: bytes) -> tuple[Any, ...]:
     return eval, (_LOADING, names)
 
 
-def modules_of(plan: Plan) -> bytes:
+def modules_of(plan: RepairPlan) -> bytes:
     """A pickle whose loading makes the modules that we send along importable."""
     return pickle.dumps(plan.with_sources(None))

@@ -27,7 +27,7 @@ from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.compat.picklers import pickler_class
 from closure_probe.repair.deferred import Deferred
 from closure_probe.transport.pool import pooled
-from closure_probe.transport.views import View, number_copies, without_repeats
+from closure_probe.transport.views import StorageView, number_copies, without_repeats
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import Parcel, Slot
 
@@ -159,7 +159,7 @@ class _Holes:
     def slots(self) -> list[Slot]:
         views = collections.defaultdict(list)
         for hole in self._written:
-            views[hole.slot.blob].append(View(*hole.extent, hole.rnn))
+            views[hole.slot.blob].append(StorageView(*hole.extent, hole.rnn))
         copies = {blob: iter(number_copies(group)) for blob, group in views.items()}
         return [hole.slot._replace(copy=next(copies[hole.slot.blob])) for hole in self._written]
 

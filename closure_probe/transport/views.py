@@ -17,7 +17,7 @@ from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import BUFFER_ALIGNMENT, Slot
 
 
-class View(NamedTuple):
+class StorageView(NamedTuple):
     start: int
     end: int
     """In bytes, from the start of the storage."""
@@ -25,7 +25,7 @@ class View(NamedTuple):
     """The `id` of the RNN, if the view is one of its weights."""
 
 
-def number_copies(views: Sequence[View]) -> list[int]:
+def number_copies(views: Sequence[StorageView]) -> list[int]:
     """Say which copy of the storage each view gets, by number.
 
     Each view has its own, except that weights of one RNN share a copy where they do not overlap.

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 from closure_probe.capture.sizing.reductions import Reductions
 from closure_probe.capture.sizing.skeleton import SkeletonMaker, gaps_for_ray
 from closure_probe.transport.packer import pack_skeleton
-from closure_probe.transport.views import View, number_copies
+from closure_probe.transport.views import StorageView, number_copies
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import place
 
@@ -285,7 +285,7 @@ def test_mappings_share_one_descriptor_and_go_with_their_tensors():
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 6), st.sampled_from([None, 1, 2]))))
 def test_only_the_weights_of_one_rnn_share_a_copy_and_never_where_they_overlap(spans):
-    views = [View(start, start + length, rnn) for start, length, rnn in spans]
+    views = [StorageView(start, start + length, rnn) for start, length, rnn in spans]
     numbered = zip(views, number_copies(views), strict=True)
     for (a, copy_a), (b, copy_b) in itertools.combinations(numbered, 2):
         if copy_a == copy_b:

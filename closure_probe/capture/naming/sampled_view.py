@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from closure_probe.capture.objects.members import Columns, Row, View
+from closure_probe.capture.objects.members import Columns, Item, View
 from closure_probe.capture.sizing.graph import Graph, subtree_sums
 from closure_probe.capture.sizing.reducer import NOTHING
 
@@ -21,7 +21,7 @@ class SampledView(View):
             weights[vertex] += NOTABLE_BYTES
         self._weights = subtree_sums(weights, graph.parents)
 
-    def pick(self, container: object, columns: Columns) -> Iterable[Row]:
+    def pick(self, container: object, columns: Columns) -> Iterable[Item]:
         """The container's items that are vertices. No Python code runs for the others."""
         if (long := self._graph.long_rows.get(id(container))) is not None:
             picked = ((position, *long.picks[position]) for position in sorted(long.picks))

@@ -31,7 +31,7 @@ CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 Columns = tuple[Collection[Any], ...]
 """A container's items as one column, or a dict's keys and values as two."""
 
-Row = tuple[Any, ...]
+Item = tuple[Any, ...]
 """A position in a container, followed by what each column has there."""
 
 _SCALARS = ATOMS | {str, bytes}
@@ -41,7 +41,7 @@ _BASES = (collections.OrderedDict, dict, list, tuple, collections.deque, set, fr
 class View:
     """Which members a caller wants. This base wants all that the live object has."""
 
-    def pick(self, container: object, columns: Columns) -> Iterable[Row]:
+    def pick(self, container: object, columns: Columns) -> Iterable[Item]:
         """The rows of a container to list."""
         return rows_of(columns)
 
@@ -109,7 +109,7 @@ def columns_of(obj: Any) -> Columns:
     return (obj if cls is base else list(base.__iter__(obj)),)
 
 
-def rows_of(columns: Columns) -> Iterator[Row]:
+def rows_of(columns: Columns) -> Iterator[Item]:
     """All of a container's rows. They are copied first, since another thread may add more."""
     copies = list(map(list, columns))
     return zip(range(len(copies[0])), *copies, strict=False)
@@ -163,7 +163,7 @@ def _items(obj: Any, view: View) -> Iterator[Member]:
                 yield Member(paths.nth(position) if is_set else paths.item(position), value)
 
 
-def _dict_items(rows: list[Row], view: View) -> Iterator[Member]:
+def _dict_items(rows: list[Item], view: View) -> Iterator[Member]:
     for position, key, value in rows:
         if type(value) not in ATOMS:
             yield Member(paths.value_under(key, position), value)

@@ -28,7 +28,7 @@ _ZLIB, _ZIP = (b"x\x01", b"x^", b"x\x9c", b"x\xda"), b"PK"
 _DAMAGE = (EOFError, OSError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     pickled: BinaryIO
     storages: dict[str, int]
     """The size of each of an archive's storages, by its key."""
@@ -36,7 +36,7 @@ class Contents(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(file: BinaryIO) -> Iterator[Contents]:
+def opened(file: BinaryIO) -> Iterator[FileContents]:
     """Yield the pickle in `file`, unpacked into a temporary file if it is compressed or archived.
 
     Of an archive's storages, only the sizes are read.
@@ -45,7 +45,7 @@ def opened(file: BinaryIO) -> Iterator[Contents]:
         try:
             if (chunks := _unpacking(file)) is not None:
                 file = _copied(chunks, temporaries)
-            contents = Contents(file, {}, file.seek(0, os.SEEK_END))
+            contents = FileContents(file, {}, file.seek(0, os.SEEK_END))
             if _start(file).startswith(_ZIP):
                 contents = _in_archive(contents, temporaries)
         except _DAMAGE as error:
@@ -93,7 +93,7 @@ def _copied(chunks: Iterable[bytes], temporaries: contextlib.ExitStack) -> Binar
     return copy
 
 
-def _in_archive(outer: Contents, temporaries: contextlib.ExitStack) -> Contents:
+def _in_archive(outer: FileContents, temporaries: contextlib.ExitStack) -> FileContents:
     archive = zipfile.ZipFile(outer.pickled)
     sizes = {member.filename: member.file_size for member in archive.infolist()}
     name = next((n for n in sizes if n.endswith("/data.pkl") and n.count("/") == 1), None)
@@ -102,4 +102,4 @@ def _in_archive(outer: Contents, temporaries: contextlib.ExitStack) -> Contents:
     folder = name.removesuffix(".pkl") + "/"
     storages = {n.removeprefix(folder): size for n, size in sizes.items() if n.startswith(folder)}
     pickled = _copied(_chunks(archive.open(name)), temporaries)
-    return Contents(pickled, storages, max(outer.total_bytes, sum(sizes.values())))
+    return FileContents(pickled, storages, max(outer.total_bytes, sum(sizes.values())))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from closure_probe.capture.pickles.opcodes import Malformed, Reader
+from closure_probe.capture.pickles.opcodes import Malformed, OpcodeReader
 from closure_probe.compat import pickled_names as known
 
 BUFFER = "PickleBuffer"
@@ -84,7 +84,7 @@ Item = tuple[Any, int]
 
 
 def play(
-    reader: Reader,
+    reader: OpcodeReader,
     storages: Mapping[str, int],
     buffers: Iterable[int] = (),
     *,
@@ -113,7 +113,7 @@ def is_joblib_array(shadow: Shadow) -> bool:
     return type(shadow.call) is Global and shadow.call.name == known.JOBLIB_ARRAY
 
 
-def _pass_array(array: Shadow, reader: Reader, widths: dict[Shadow, int | None]) -> None:
+def _pass_array(array: Shadow, reader: OpcodeReader, widths: dict[Shadow, int | None]) -> None:
     """Charge an array for the data that joblib writes after it: raw, or a pickle if it has objects.
 
     `widths` remembers each dtype's item size, since a shadow that is folded forgets its parts.

@@ -26,7 +26,7 @@ class Malformed(Exception):
     """An unreadable file. The message completes a sentence that starts with the file's name."""
 
 
-class Reader:
+class OpcodeReader:
     """Reads a file that is one pickle, with any array data that joblib wrote between opcodes."""
 
     def __init__(self, file: BinaryIO) -> None:

@@ -34,7 +34,7 @@ def graph_of(stored: memoryview, total: int) -> Graph | None:
             return None
         pickled = {}
         if stream:
-            reader = opcodes.Reader(io.BufferedReader(_MemoryFile(stream)))
+            reader = opcodes.OpcodeReader(io.BufferedReader(_MemoryFile(stream)))
             played = machine.play(reader, {}, map(len, buffers), most_opcodes=_MOST_OPCODES)
             pickled = dict(played.items)
         value = msgpack.unpackb(

@@ -20,7 +20,7 @@ def graph_of(file: BinaryIO) -> Graph:
     """The graph of a pickle file, whose objects are shadows. Raises `FormatError`."""
     try:
         with containers.opened(file) as (pickled, storages, total):
-            reader = opcodes.Reader(pickled)
+            reader = opcodes.OpcodeReader(pickled)
             result = machine.play(reader, storages)
             reader.check_ended()
     except opcodes.Malformed as error:

@@ -115,7 +115,7 @@ class FirstPass:
         self.skeleton = None
 
 
-class _Kind(NamedTuple):
+class _Treatment(NamedTuple):
     """What to ask about the instances of one class. Asking about all would double the time."""
 
     may_change: bool
@@ -138,7 +138,7 @@ class SkeletonMaker:
         self._changes, self._gaps, self._substitute = changes or Changes(), gaps, substitute
         self._pickler_class = self._changes.swapping(_subclass_of(pickler_class))
         self._plain_override = pickler_class.reducer_override
-        self._kinds: dict[type, _Kind] = {}
+        self._treatments: dict[type, _Treatment] = {}
         self._ordinary: set[type] = set()
 
     def make(self, root: object, record: Reductions, *, has_landmarks: bool = False) -> Skeleton:
@@ -164,7 +164,7 @@ class SkeletonMaker:
                 some.append(obj)
             if cls in ordinary and not isinstance(obj, types.FunctionType):
                 return NotImplemented
-            may_change, is_gap, can_be_left = self._kinds.get(cls) or self._learn(cls, table)
+            may_change, is_gap, can_be_left = self._treatments.get(cls) or self._learn(cls, table)
             if self._substitute and (reduced := self._substitute(obj)):
                 return reduced
             if may_change:
@@ -195,7 +195,7 @@ class SkeletonMaker:
             del vars(pickler)["reducer_override"]  # the cycle would keep the memo alive
         return skeleton
 
-    def _learn(self, cls: type, table: Any) -> _Kind:
+    def _learn(self, cls: type, table: Any) -> _Treatment:
         """Whatever a reducer in the pickler's table does to data, it is to do it here, and once."""
         registered = None if package_of(cls.__module__) == "ray" else table.get(cls)
         is_customised = registered and not ray_tensors.is_zero_copy(registered)
@@ -204,8 +204,8 @@ class SkeletonMaker:
             None if is_customised else self._gaps(cls),
         )
         can_be_left = is_ordinary(cls) and not (may_change or is_gap or self._substitute)
-        kind = self._kinds[cls] = _Kind(may_change, is_gap, can_be_left)
-        return kind
+        treatment = self._treatments[cls] = _Treatment(may_change, is_gap, can_be_left)
+        return treatment
 
 
 @functools.cache

@@ -81,7 +81,7 @@ class Pass:
         return [chunk for chunk, size, notable in self._weighed if notable or size >= heavy_bytes]
 
 
-class Outcome(NamedTuple):
+class Weighing(NamedTuple):
     """What weighing the remainders has shown."""
 
     references: dict[int, list[int]]
@@ -90,10 +90,10 @@ class Outcome(NamedTuple):
     heavy_bytes: float
 
 
-def weigh_remainders(graph: Graph, sample: Sample) -> Outcome:
+def weigh_remainders(graph: Graph, sample: Sample) -> Weighing:
     """Give each remainder its size. An object in several is charged to the first, as in pickle."""
     if not graph.remainders:
-        return Outcome({}, [], 0)
+        return Weighing({}, [], 0)
     weigher = BatchWeigher(sample.reducer, graph.objects, graph.short_slots, sample.omit)
     this_pass, references = Pass(weigher, sum(graph.sizes)), {}
     for remainder in graph.remainders[::2]:
@@ -102,7 +102,7 @@ def weigh_remainders(graph: Graph, sample: Sample) -> Outcome:
         graph.sizes[remainder] = sum(weight.bytes for weight in weights)
         references[remainder] = weigher.referred_to(weights)
     heavy_bytes = max(this_pass.total * _HEAVY_SHARE, _LIGHTEST_HEAVY_BYTES)
-    return Outcome(references, this_pass.suspects(heavy_bytes), heavy_bytes)
+    return Weighing(references, this_pass.suspects(heavy_bytes), heavy_bytes)
 
 
 def open_if_small(graph: Graph, sample: Sample) -> bool:
@@ -120,7 +120,7 @@ def open_if_small(graph: Graph, sample: Sample) -> bool:
     return is_small
 
 
-def open_suspects(outcome: Outcome, sample: Sample) -> bool:
+def open_suspects(outcome: Weighing, sample: Sample) -> bool:
     """Narrow each suspect down to single items, and open those. Return whether there were any.
 
     What an item leaves unopened is weighed in turn, so this goes on down to the cause.

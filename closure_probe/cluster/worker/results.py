@@ -92,7 +92,7 @@ def _looker(name: str) -> Callable[[Any], Any]:
     def try_out(value: Any, place: str) -> None:
         cloudpickle, met = sys.modules["ray.cloudpickle"], [value]
 
-        class Noting(cloudpickle.Pickler):  # type: ignore[name-defined,misc]
+        class NotingPickler(cloudpickle.Pickler):  # type: ignore[name-defined,misc]
             def reducer_override(self, obj: Any) -> Any:
                 met[0] = obj
                 is_data = str(type(obj).__module__).startswith(("ray", "torch", "numpy"))
@@ -103,10 +103,12 @@ def _looker(name: str) -> Callable[[Any], Any]:
                 )
 
         try:
-            Noting(types.SimpleNamespace(write=id), pickle.HIGHEST_PROTOCOL).dump(value)
+            NotingPickler(types.SimpleNamespace(write=id), pickle.HIGHEST_PROTOCOL).dump(value)
         except Exception:
             cls = type(met[0])
-            if cls not in Noting.dispatch_table and not issubclass(cls, (type, types.FunctionType)):
+            if cls not in NotingPickler.dispatch_table and not issubclass(
+                cls, (type, types.FunctionType)
+            ):
                 copyreg.pickle(cls, lambda obj: reduce(obj, place))
 
     def reduce(obj: Any, place: str) -> Any:

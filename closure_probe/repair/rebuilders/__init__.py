@@ -103,7 +103,7 @@ class Rebuilders:
         return self._answers[id(obj)][1]
 
     def reduce_weak(self, ref: weakref.ref[Any]) -> Reduction:
-        """What rebuilds a weak reference. Only the `Plan` knows whether its target travels."""
+        """What rebuilds a weak reference. Only the plan knows whether its target travels."""
         reduction = "new_weak", (ref(), False)
         return tuple(self._rebuilder(PYTHON_REDUCERS).loading("reduce_weak", reduction))
 

@@ -19,7 +19,7 @@ from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.graphs import KeptGraph
-from closure_probe.step.analysis.timeline import Point, Timeline
+from closure_probe.step.analysis.timeline import Moment, Timeline
 from closure_probe.step.analysis.unmade import Unmade
 from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.modules import ModelFacts
@@ -72,7 +72,7 @@ class DeviceLog:
             if self.level > self.peak:
                 self.peak, self.peak_position = self.level, self.position
                 self.peak_ns = event.time_ns
-            points.append(Point(self.position, event.time_ns, self.level))
+            points.append(Moment(self.position, event.time_ns, self.level))
         if handed:
             _mark_inputs([*ended, *filter(None, map(self.live.get, handed))], handed)
         self.timeline.extend(points, ended)

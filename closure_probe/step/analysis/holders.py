@@ -16,7 +16,7 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.objects import variables
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.members import Columns, Row, View, members, rows_of
+from closure_probe.capture.objects.members import Columns, Item, View, members, rows_of
 from closure_probe.capture.objects.references import Member
 from closure_probe.capture.objects.wrappers import is_class
 from closure_probe.compat import python_frames, torch_calls
@@ -69,7 +69,7 @@ class _LeakView(View):
     def __init__(self, is_users_file: Callable[[str], bool]) -> None:
         self._is_users_file = is_users_file
 
-    def pick(self, container: object, columns: Columns) -> Iterable[Row]:
+    def pick(self, container: object, columns: Columns) -> Iterable[Item]:
         """Pick both ends of a long container, where a leak adds its items. Of a set, pick any."""
         length = len(columns[0])
         if length <= _FIRST_ITEMS + LAST_ITEMS:

@@ -13,7 +13,7 @@ from closure_probe.usage import ROLES
 _MOST_POINTS = 1200
 
 
-class Point(NamedTuple):
+class Moment(NamedTuple):
     position: int
     time_ns: int
     level: int
@@ -27,11 +27,11 @@ class Timeline:
     """
 
     def __init__(self) -> None:
-        self.points: list[Point] = []
+        self.points: list[Moment] = []
         self._ended: dict[str, dict[int, int]] = {role: {} for role in ROLES}
         """For each role, the change in bytes at each point's position, from freed allocations."""
 
-    def extend(self, points: Iterable[Point], ended: Iterable[Allocation]) -> None:
+    def extend(self, points: Iterable[Moment], ended: Iterable[Allocation]) -> None:
         self.points += points
         if len(self.points) > _MOST_POINTS:
             self._thin()

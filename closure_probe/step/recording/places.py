@@ -142,7 +142,7 @@ class Call:
         for tensor in tensors_in(result):
             if (node := torch_calls.node_of(tensor)) is not None:
                 self.outputs += (torch_calls.address_of(tensor),)
-                node.metadata[id(self)] = _Token(self.graph_ends)
+                node.metadata[id(self)] = _EndTimer(self.graph_ends)
 
     def holds_graph_at(self, time_ns: int) -> bool:
         return any(end > time_ns for end in self.graph_ends)
@@ -157,7 +157,7 @@ def tensors_in(*arguments: object) -> list[Any]:
     return list(filter(torch_calls.has_storage, values))
 
 
-class _Token:
+class _EndTimer:
     """Writes the time at which it is freed into `ends`. Until then, its entry is infinity."""
 
     def __init__(self, ends: list[float]) -> None:

@@ -16,7 +16,7 @@ _LINE = re.compile(b"[^\n]*\n?")
 
 def load(skeleton: Any, buffers: Iterable[Any], landmarks: Landmarks) -> Any:
     """Unpickle as `pickle.loads` would, except that a persistent id loads as itself."""
-    unpickler = _Unpickler(_Reader(skeleton), buffers=buffers)
+    unpickler = _Unpickler(_MemoryFile(skeleton), buffers=buffers)
     try:
         return unpickler.load()
     except Exception as error:
@@ -58,7 +58,7 @@ class _Unpickler(pickle.Unpickler):
         return twin
 
 
-class _Reader:
+class _MemoryFile:
     """A file over memory. `BytesIO` would copy all of it first."""
 
     def __init__(self, data: Any) -> None:

@@ -13,7 +13,7 @@ from closure_probe.step.recording.follower import Follower
 from closure_probe.step.recording.tracers.trace_function import TraceFunction
 
 
-class Tracer(Protocol):
+class LineTracer(Protocol):
     def start(self) -> None: ...
 
     def stop(self) -> bool:
@@ -26,7 +26,7 @@ class Tracer(Protocol):
         """From another thread: make the followed thread report its next call or line."""
 
 
-def best_for(follower: Follower) -> Tracer:
+def best_for(follower: Follower) -> LineTracer:
     """Prefer `sys.monitoring`: it is quicker, and debuggers and coverage go on beside it."""
     if sys.version_info >= (3, 12):
         from closure_probe.step.recording.tracers import monitor
