@@ -55,7 +55,7 @@ class Route:
     """Whether Ray puts it in the object store itself, which leaves nothing to move."""
     maps: bool = False
     """Whether workers map what is offloaded, and do not take a copy."""
-    obstacle: str = ""
+    obstacle: str | None = None
     """Why nothing can be offloaded here, as a sentence without its full stop."""
     can_enclose: bool = True
     """Whether Ray can be handed a pickle of ours here, which `repair` and `leave` need."""

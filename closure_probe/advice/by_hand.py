@@ -113,9 +113,8 @@ def _for_anything(entry: Entry, there: str) -> str:
 def _names(entry: Entry) -> str:
     """Its path and the first few others, since it stays in the pickle under any one of them."""
     others = [path for path in entry.also_at if not path.is_within(entry.path)]
-    return " and ".join(map(str, [entry.path, *others[:3]])) + " and its other names" * (
-        len(others) > 3
-    )
+    names = " and ".join(map(str, [entry.path, *others[:3]]))
+    return f"{names} and its other names" if len(others) > 3 else names
 
 
 def is_compiled(obj: object) -> bool:

@@ -68,7 +68,9 @@ class _CulpritSearch:
         return culprits
 
     def _heavy_children(self, node: Node) -> list[Node]:
-        smallest = max(self._smallest, node.bytes / 10 * (node.kind in ("frame", "table")))
+        smallest = self._smallest
+        if node.kind in ("frame", "table"):
+            smallest = max(smallest, node.bytes / 10)
         heavy = (c for c in node.children if c.bytes >= smallest and c.kind != FOLDED)
         return [child for child in heavy if self._entries.get(id(child)) not in self._foreign]
 

@@ -94,7 +94,9 @@ def _finding(copy: Entry, source: Entry, situation: Situation) -> Tip | None:
     if saved is not None and saved.parent is not None:
         is_own = not is_librarys(saved.parent)  # or the constructor is not the user's to change
         return _saved_arguments(copy, saved, saved.parent, situation.code) if is_own else None
-    for original in _possible_originals(copy, source) if last_typed(copy) is copy else ():
+    if last_typed(copy) is not copy:
+        return None
+    for original in _possible_originals(copy, source):
         if (differences := _differences(copy.value, original.value)) is None:
             continue
         how = "copy" if copy.kind == original.kind else "make it from"

@@ -85,8 +85,9 @@ def _holders(capture: Capture, fatal: set[Entry]) -> Iterator[Entry]:
         if issubclass(type(entry.value), types.ModuleType):
             continue  # a lazy module pickles an index of its names
         is_variable = entry.member.path.root and entry.parent is not None and is_typed(entry)
-        if is_variable and (entry in fatal or entry.bytes >= heavy_bytes(capture)):
-            yield from [entry] * (entry.kind not in ("function", "class", "container"))
+        is_instance = entry.kind not in ("function", "class", "container")
+        if is_variable and is_instance and (entry in fatal or entry.bytes >= heavy_bytes(capture)):
+            yield entry
 
 
 def _copies(capture: Capture, holder: Entry) -> _Copies | None:
@@ -133,7 +134,8 @@ def _plain_attribute(holder: Entry, name: str) -> object:
 def _fix(holder: Entry, readers: Sequence[Reader], names: list[str]) -> str:
     owner, users = holder.member.path.root, dict.fromkeys(name_of(r.function) for r in readers)
     who = " and ".join("the lambda" if name == "lambda" else name for name in users)
-    plain = f"Make {who} a plain function. " * any(reader.is_method for reader in readers)
+    has_method = any(reader.is_method for reader in readers)
+    plain = f"Make {who} a plain function. " if has_method else ""
     if not names:
         return f"{plain}Nothing in it needs {owner}."
     parts = [part for reader in readers for part in nested_code(reader.function.__code__)]

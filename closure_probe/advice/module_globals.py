@@ -77,6 +77,7 @@ def _data_read_by(functions: list[types.FunctionType]) -> Iterator[str]:
                 seen.add(name)
                 value = layers(scope[name])[-1]
                 if type(value) is types.FunctionType:
-                    pending += [value] * (value.__globals__ is scope)
+                    if value.__globals__ is scope:
+                        pending.append(value)
                 elif not is_class(value) and not issubclass(type(value), types.ModuleType):
                     yield name

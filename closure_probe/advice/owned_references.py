@@ -18,7 +18,7 @@ def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
         return
     owned = [last_typed(entry) for entry in capture.entries if ray_store.is_owned_here(entry.value)]
     if owned:
-        others = f" That is also true of {len(owned) - 1:,} more." * (len(owned) > 1)
+        others = f" That is also true of {len(owned) - 1:,} more." if len(owned) > 1 else ""
         yield Tip(
             CODE,
             owned[0],

@@ -38,8 +38,9 @@ def readers_of(
             function = next(layer for layer in layers(method.__func__) if not is_forwarder(layer))
             readers.append(Reader(function, method_reads(function), is_method=True))
     for vertex, function in graph.of_type(types.FunctionType):
-        is_sent = vertex in among and graph.by_value(function)
-        for name, value, binding in bindings(function) if is_sent else ():
+        if vertex not in among or not graph.by_value(function):
+            continue
+        for name, value, binding in bindings(function):
             if value is obj:
                 # Functions share one cell, but each has its own reference to a global.
                 references.add(binding if binding.kind == "cell" else (vertex, name))

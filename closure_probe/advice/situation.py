@@ -60,7 +60,7 @@ class Situation:
 
     def passing(self, switches: str) -> str:
         """The words that tell the user to turn on `switches`."""
-        return f"pass {switches}" + " to guard() or probe()" * (self.settings is None)
+        return f"pass {switches}" if self.settings else f"pass {switches} to guard() or probe()"
 
     @property
     def may_share(self) -> bool:
@@ -83,8 +83,9 @@ class Situation:
     def config_switches(self) -> str:
         """The switches that would move values out of a config, or "" if none would."""
         settings = self.settings or Settings()
-        off = [self.switch("repair")] * (not settings.repair)
-        off += [self.switch("on_oversize", "offload")] * (settings.on_oversize != "offload")
+        off = [] if settings.repair else [self.switch("repair")]
+        if settings.on_oversize != "offload":
+            off.append(self.switch("on_oversize", "offload"))
         return " and ".join(off) if self.route.can_enclose else ""
 
     def leaving(self, names: Sequence[str]) -> str:
@@ -99,15 +100,15 @@ class Situation:
         leave = self.leaving(_every_path(entry)) if can_leave else ""
         left = self.left_by_repair if is_in_code or self._offloads else None
         if not self.route.can_enclose:
-            return by_hand + self.portable_offer(entry) * is_in_code
+            return by_hand + self.portable_offer(entry) if is_in_code else by_hand
         repair = self.switch("repair")
         if left is None or any(ancestor in left for ancestor in entry.lineage()):
-            switches = " or ".join(filter(None, (leave, repair * (left is not None))))
+            switches = " or ".join(filter(None, (leave, None if left is None else repair)))
             unused = f" If it is never used there, {self.passing(switches)}."
-            return by_hand + unused * bool(switches)
+            return by_hand + unused if switches else by_hand
         is_split = any(entry in part.lineage() for part in left)
         does = "leaves behind only what cannot travel" if is_split else "takes care of it"
-        unused = f", or {leave} if it is never used" * bool(leave)
+        unused = f", or {leave} if it is never used" if leave else ""
         return f"{by_hand} Or {self.passing(repair)}, which {does}{unused}."
 
     def portable_offer(self, entry: Entry) -> str:

@@ -37,7 +37,8 @@ def compatible(tips: Iterable[Tip]) -> list[Tip]:
         if dropped.isdisjoint(around) and not (drops and tip.entry in needed):
             kept.append(tip)
             needed |= around
-            dropped.update([tip.entry] * drops)
+            if drops:
+                dropped.add(tip.entry)
     return kept
 
 

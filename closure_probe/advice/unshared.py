@@ -41,7 +41,7 @@ def why_unshared(capture: Capture, culprits: Sequence[Entry], sharing: Sharing) 
         for reason, _ in counts.most_common(1):
             named[reason].append(shorten(str(culprit.path), 56))
     return " ".join(
-        f"{'Each of ' * (len(paths) > 1)}{', '.join(paths[:_MOST_NAMED])} {reason}."
+        f"{'Each of ' if len(paths) > 1 else ''}{', '.join(paths[:_MOST_NAMED])} {reason}."
         for reason, paths in named.items()
     )
 

@@ -36,7 +36,7 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
     """The route of one call of `.remote()`, which has these options."""
     route = dataclasses.replace(
         routes.ACTOR if ray_remote.is_actor_class(remote) else routes.TASK,
-        obstacle=_DETACHED * _restarts_detached(options),
+        obstacle=_DETACHED if _restarts_detached(options) else None,
         outlives_process=is_detached(options),
         runtime_env=options.get("runtime_env"),
     )

@@ -10,18 +10,18 @@ from closure_probe.errors import ClosureProbeError
 from closure_probe.measuring.examination import Examination
 
 
-def no_gpu_message(examination: Examination) -> str:
-    """What to say where a trial has no GPU. It is empty if the trainable needs none."""
+def no_gpu_message(examination: Examination) -> str | None:
+    """What to say where a trial has no GPU. None if the trainable needs none."""
     for finding in examination.findings_on_code:
         if finding.code == "cuda-tensor":
             subject = examination.report.subject
             return printable(f"The {subject} has no GPU for {finding.path}. {finding.fix}")
-    return ""
+    return None
 
 
 def check_gpus(granted: float | None, examination: Examination, runtime_env: Any = None) -> None:
     """Raise only where workers are certain to see no GPU. Elsewhere one that has none says so."""
-    message = no_gpu_message(examination) if granted == 0 else ""
+    message = no_gpu_message(examination) if granted == 0 else None
     if message and ray_core.hides_unassigned_gpus(runtime_env):
         raise ClosureProbeError(message, examination.report)
 

@@ -104,7 +104,8 @@ def _outcome(stream: Any, time_limit: float, options: dict[str, Any]) -> Fitted:
 
     running, count, told_at = None, 0, time.monotonic()
     while True:
-        if not ray.wait([stream], timeout=time_limit + _START_SECONDS * (not running))[0]:
+        patience = time_limit if running else time_limit + _START_SECONDS
+        if not ray.wait([stream], timeout=patience)[0]:
             raise ClosureProbeError(
                 f"The trainable did not step a torch optimizer twice within {time_limit:g} s, "
                 f"with {running}. If it only needs longer, raise time_limit=."

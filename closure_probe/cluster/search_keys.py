@@ -52,7 +52,8 @@ class Space:
         spec = _Spec(self.config({}))
         try:
             draws = [_call(function, spec)]
-            draws += (_call(function, spec) for _ in range(_DRAWS * _is_plain(draws[0])))
+            if _is_plain(draws[0]):
+                draws += (_call(function, spec) for _ in range(_DRAWS))
         except Exception as error:
             raise _unbounded(path, f"it raised {describe_error(error)}") from error
         options = list({repr(draw): draw for draw in draws}.values())
@@ -67,11 +68,13 @@ class Space:
 
 
 def _domains(section: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if not has_search(section):
+        return
     if type(section) in (list, tuple) or (isinstance(section, dict) and not _is_grid(section)):
         items = section.items() if isinstance(section, dict) else enumerate(section)
-        for step, value in items if has_search(section) else ():
+        for step, value in items:
             yield from _domains(value, (*path, step))
-    elif has_search(section):
+    else:
         yield path, section
 
 

@@ -106,9 +106,9 @@ def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
             raise
         verb = "pickle" if found[0].code == "unpicklable" else "load its copy of"
         headline = f"Ray cannot {verb} {notices.listed(report.paths_with(found[0].code))}."
-        raise UnpicklableCaptureError(
-            headline + notices.ONLY_IF_PORTABLE * (route is not APP), report
-        ) from error
+        if route is not APP:
+            headline += notices.ONLY_IF_PORTABLE
+        raise UnpicklableCaptureError(headline, report) from error
 
 
 def _report_on(code: Any, route: Route, name: str) -> Report | None:
@@ -130,7 +130,8 @@ def _size_unless_composed(code: Any) -> int | None:
     inner: list[object] = []
 
     def note(obj: object) -> bool:
-        inner.extend([obj] * ray_serve.is_application(obj))
+        if ray_serve.is_application(obj):
+            inner.append(obj)
         return bool(inner)
 
     with contextlib.suppress(Exception), ray_core.dry_run():

@@ -65,6 +65,8 @@ def objects_in(value: object) -> Objects:
 def objects_in_each(values: Mapping[str, Any]) -> dict[str, Objects]:
     """`objects_in` for each value. One that has a part of a scripted module has all of it."""
     held = {path: objects_in(value) for path, value in values.items()}
+    if len(held) < 2:
+        return held
     scripts = [
         o
         for objects in held.values()
@@ -72,12 +74,13 @@ def objects_in_each(values: Mapping[str, Any]) -> dict[str, Objects]:
         if is_a(o, "torch.jit.ScriptModule")
     ]
     seen: set[int] = set()
-    for script in scripts if len(held) > 1 else ():
+    for script in scripts:
         if id(script) not in seen:
             whole = objects_in(script)
             seen.update(family := whole.keys() & map(id, scripts))
             for objects in held.values():
-                objects.update(() if family.isdisjoint(objects) else whole)
+                if not family.isdisjoint(objects):
+                    objects.update(whole)
     return held
 
 

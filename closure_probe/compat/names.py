@@ -28,10 +28,11 @@ class Feature(NamedTuple):
     """What follows "closure_probe cannot" in the warning."""
     names: tuple[str, ...]
 
-    def why_lost(self) -> str:
-        """The reason that it cannot work, as a sentence without its full stop. Empty if it can."""
-        moved = missing(self.names)
-        return f"closure_probe cannot {self.task}, because {have_moved(moved)}" if moved else ""
+    def why_lost(self) -> str | None:
+        """The reason that it cannot work, as a sentence without its full stop. None if it can."""
+        if moved := missing(self.names):
+            return f"closure_probe cannot {self.task}, because {have_moved(moved)}"
+        return None
 
     def works(self) -> bool:
         """Whether all of its names are in place. If not, a warning says what is lost."""

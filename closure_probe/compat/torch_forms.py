@@ -37,7 +37,7 @@ def name_of(dtype: Any) -> str:
 
 
 def slack_of(size: int) -> int:
-    return ROUNDING + LARGEST_SMALL * (size > LARGEST_SMALL)
+    return ROUNDING + LARGEST_SMALL if size > LARGEST_SMALL else ROUNDING
 
 
 class Forms:

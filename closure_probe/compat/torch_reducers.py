@@ -107,8 +107,9 @@ def _awaiting_state(module: Any) -> Any:
         del vars(module)["__setstate__"]
         vars(module).update(attributes)
         vars(module).update({name: types.MethodType(f, module) for name, f in methods.items()})
-        for name, value in (inside.slots | inside.children).items() if inside else ():
-            setattr(module, name, value)
+        if inside:
+            for name, value in (inside.slots | inside.children).items():
+                setattr(module, name, value)
 
     vars(module)["__setstate__"] = set_state
     return module

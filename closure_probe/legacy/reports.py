@@ -18,7 +18,7 @@ def wording_of(report: Measurement) -> Wording:
     """The report's wording. What it was saved without is taken from its subject."""
     route = next((known for known in _ROUTES if known.subject == report.subject), None)
     if route is None:
-        return report.wording or Wording(_OF_FILES * (report.subject == "file"), "")
+        return report.wording or Wording(_OF_FILES if report.subject == "file" else "", "")
     remedy = f"To make it smaller, load the data above inside the {route.code}."
     wording = report.wording or Wording(route.context, remedy)
     if wording.maps is not None:

@@ -257,7 +257,7 @@ def _report(
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
         notes=(*plan.notes, *advice.notes),
-        share_saves_bytes=max(shareable - root.shared_bytes, 0) * (maps or route.is_stored),
+        share_saves_bytes=max(shareable - root.shared_bytes, 0) if maps or route.is_stored else 0,
     )
     for capture in filter(None, (code, space)):
         if capture.graph.too_deep is not None:

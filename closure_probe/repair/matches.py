@@ -90,7 +90,9 @@ class PatternSearch:
                 yield from follow(holder, member, Visit(member.value, name, progress))
         while pending:
             above = pending.popleft()
-            for member in self._members(above.value, view) if above.progress else ():
+            if not above.progress:
+                continue
+            for member in self._members(above.value, view):
                 progress = patterns.after(above.progress, member.path)
                 if progress and _has_path(member.value):
                     made_by = above.made_by

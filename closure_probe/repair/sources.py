@@ -69,7 +69,8 @@ class Sources:
             is_wanted = is_missing or package in self.by_module or self._is_spare(package)
             if is_wanted and (source := _source_of(name)):
                 self.by_module[name] = source
-                self.missing.update([package] * is_missing)
+                if is_missing:
+                    self.missing.add(package)
                 pending += self._needed_with(name, source)
         self._workers.sent.update(map(package_of, self.by_module))
         return module in self.by_module
@@ -88,7 +89,7 @@ class Sources:
                 yield name, f"is imported afresh, without your changes to {', '.join(changed)}"
         for package in sorted(self.missing):
             if left := [name for name in self._data_files[1] if name.startswith(f"{package}/")]:
-                files = left[0] + f" and {len(left) - 1:,} more" * (len(left) > 1)
+                files = f"{left[0]} and {len(left) - 1:,} more" if len(left) > 1 else left[0]
                 yield package, f"lacks {files}, unless it runs on this machine"
 
     @functools.cached_property
@@ -97,7 +98,8 @@ class Sources:
         found = {
             f"{package}/{file.relative_to(folder).as_posix()}": file
             for package, source in self.by_module.items()
-            for folder in (source.folders or () if "." not in package else ())
+            if "." not in package
+            for folder in source.folders or ()
             for file in itertools.islice(_files_in(folder), _MOST_FILES)
         }
         sent = {source.file for source in self.by_module.values()}

@@ -150,9 +150,8 @@ def share_offer(report: Measurement) -> str:
     """Offer `share=True` where it would save much. Otherwise this is empty."""
     if report.share_saves_bytes < _WORTH_SHARING:
         return ""
-    where = ", around the call of tune.with_parameters," * any(
-        node.kind == STORED for node in report.root.children
-    )
+    has_parameters = any(node.kind == STORED for node in report.root.children)
+    where = ", around the call of tune.with_parameters," if has_parameters else ""
     return (
         f"guard(share=True){where} would save each worker {format_size(report.share_saves_bytes)}. "
         "Without it, workers copy the tensors that Ray stores, and any under 64 KiB."
@@ -222,7 +221,7 @@ def advice_lines(
     for position, finding in enumerate(findings):
         left, block = len(findings) - position, _in_full(finding)
         if len(lines) + len(block) + (left > 1) > room - len(closing):
-            more = "more " * bool(position)
+            more = "more " if position else ""
             lines.append(f"  - ... and {left:,} {more}in .findings, or in .to_text(None)")
             break
         lines += block
@@ -242,7 +241,7 @@ def _in_full(finding: Finding) -> list[str]:
 
 def _general_advice(report: Measurement) -> list[str]:
     is_large = _is_over(report) or (report.remaining_bytes or 0) > _allowed(report)
-    return [outlook(report), wording_of(report).remedy * is_large]
+    return [outlook(report), wording_of(report).remedy] if is_large else [outlook(report)]
 
 
 def outlook(report: Measurement) -> str:

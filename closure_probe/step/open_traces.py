@@ -225,8 +225,9 @@ class _Recording:
             roots = holders.variables_of(frames)
             scan = VariableScan(roots, follower.owners, follower.is_users, unread)
             scan.enter(list(self._logs), self._segments.origins)
-            for log in self._logs if has_failed else ():
-                log.unmade = unmade.by_device(scan.owners, scan.roles)
+            if has_failed:
+                for log in self._logs:
+                    log.unmade = unmade.by_device(scan.owners, scan.roles)
 
     def _look_for_cycles(self, log: AllocationLog) -> None:
         """If memory piles up that no variable holds, record what a collection frees."""

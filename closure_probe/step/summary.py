@@ -88,7 +88,7 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
         wanted = Failure(Allocation(event, asked, snapshot.position + 0.5), room)
         snapshot = dataclasses.replace(snapshot, failure=wanted)
     inner = (line_of(event.place.inner, asked),) if event.place.inner else ()
-    failure = line_of(line, asked, asked * event.is_backward, inner)
+    failure = line_of(line, asked, asked if event.is_backward else 0, inner)
     return _RanOut(failed.device, snapshot, failure, unused, findings)
 
 

@@ -61,7 +61,7 @@ def summary(trials: Sequence[TracedTrial], card_bytes: int | None) -> str:
         ends = " to ".join(dict.fromkeys(map(format_size, (min(peaks), max(peaks)))))
         said.append(f"Those that fitted peaked at {ends}." if failed else f"The peak was {ends}.")
     if failed:
-        more = f" and {len(failed) - _MOST_NAMED:,} more" * (len(failed) > _MOST_NAMED)
+        more = f" and {len(failed) - _MOST_NAMED:,} more" if len(failed) > _MOST_NAMED else ""
         said.append(f"Memory ran out in {', '.join(failed[:_MOST_NAMED])}{more}.")
     if peaks and card_bytes:
         said.append(packing.advice(max(peaks), card_bytes))

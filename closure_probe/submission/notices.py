@@ -87,7 +87,7 @@ def log_moved(report: Report, stored_bytes: int, from_gpus: int, on_gpu: int) ->
     is_shared = moved and report.subject != "task"  # a task's worker takes a copy
     shared = f" Workers on a node {sharing(report, moved)}" if is_shared else ""
     staged = f" {format_size(from_gpus)} came from GPUs, through a copy in this process's memory"
-    grown = f", and takes {format_size(on_gpu)} on each worker's GPU" * (on_gpu > from_gpus)
+    grown = f", and takes {format_size(on_gpu)} on each worker's GPU" if on_gpu > from_gpus else ""
     log(
         f"closure_probe moved {what} to the object store, where it takes "
         f"{format_size(stored_bytes)}{': ' if names else ''}{', '.join(names)}."

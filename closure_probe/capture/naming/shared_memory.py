@@ -59,9 +59,10 @@ def shared_bytes(capture: Capture, sharing: Sharing) -> collections.Counter[Entr
     for vertex, obj in enumerate(graph.objects):
         if (size := sharing(obj)) and not is_copied_in(graph, vertex):
             shared[capture.owner(vertex)] += size
-    for entry in capture.of_kind("frame") if sharing in (when_offloaded, under_share) else ():
-        if polars_frames.is_shareable(entry.value):
-            shared[entry] = entry.bytes
+    if sharing in (when_offloaded, under_share):
+        for entry in capture.of_kind("frame"):
+            if polars_frames.is_shareable(entry.value):
+                shared[entry] = entry.bytes
     for entry in reversed(capture.entries):
         if amount := shared.get(entry):
             opened = max(entry.bytes - entry.folded_bytes, 1)

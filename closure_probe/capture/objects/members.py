@@ -91,8 +91,9 @@ def members(
     else:
         yield from _items(obj, view)
         yield from _by_name(attributes(obj))
-    for cells in description.cells if description else ():
-        yield from _cells(cells, view)
+    if description:
+        for cells in description.cells:
+            yield from _cells(cells, view)
 
 
 def columns_of(obj: Any) -> Columns:

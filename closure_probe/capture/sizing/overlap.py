@@ -117,7 +117,8 @@ class _Samples:
                 holder = self._dominators[vertex]
                 shared_until = max(shared_until, vertex + self._counts[vertex])
             size += graph.sizes[vertex]
-            shared += graph.sizes[vertex] * (vertex < shared_until)
+            if vertex < shared_until:
+                shared += graph.sizes[vertex]
             vertex += 1
         return size, shared, holder
 

@@ -76,9 +76,10 @@ class _Outcome:
         self._lists: dict[int, list[Any]] = {}
         try:
             self._reduced = reduced = reduce()
-            for place in (3, 4) if type(reduced) is tuple and len(reduced) > 3 else ():
-                if place < len(reduced) and isinstance(reduced[place], Iterator):
-                    self._lists[place] = list(reduced[place])
+            if type(reduced) is tuple:  # its items and pairs are iterators, good for one pass
+                for place, part in enumerate(reduced[3:5], 3):
+                    if isinstance(part, Iterator):
+                        self._lists[place] = list(part)
         except Exception as error:
             if type(error) is RecursionError or "during iteration" in str(error.args[:1]):
                 raise  # that says more of the moment than of the object
@@ -195,7 +196,11 @@ def _author_of_pickling(cls: type, registered: Any) -> Author | None:
         return Author.USER
     if issubclass(cls, type) or ray_tensors.is_zero_copy(registered):
         return None
-    hooks = [*_HOOKS, *["items"] * issubclass(cls, dict), *["__iter__"] * issubclass(cls, list)]
+    hooks = _HOOKS.copy()
+    if issubclass(cls, dict):
+        hooks.append("items")
+    elif issubclass(cls, list):
+        hooks.append("__iter__")
     found = {
         _author_of_code(vars(base)[name], base.__module__)
         for base in cls.__mro__
@@ -227,8 +232,10 @@ def _author_of_code(code: Any, module: object) -> Author | None:
 
 def _wrapped_by(function: Any) -> list[types.FunctionType]:
     """The functions in a closure, as in a decorator's or that of `ray.util.register_serializer`."""
+    if type(function) is not types.FunctionType:
+        return []
     found = []
-    for cell in function.__closure__ or () if type(function) is types.FunctionType else ():
+    for cell in function.__closure__ or ():
         try:
             found.append(cell.cell_contents)
         except ValueError:

@@ -102,9 +102,9 @@ def settle(graph: Graph, total: int) -> None:
     if excess <= 0:
         sizes[0] -= excess
         return
-    in_remainders = sum(sizes[remainder] for remainder in graph.remainders)
-    for remainder in graph.remainders if in_remainders else ():
-        sizes[remainder] -= min(sizes[remainder] * excess // in_remainders, sizes[remainder])
+    if in_remainders := sum(sizes[remainder] for remainder in graph.remainders):
+        for remainder in graph.remainders:
+            sizes[remainder] -= min(sizes[remainder] * excess // in_remainders, sizes[remainder])
     excess = sum(sizes) - total
     for vertex in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         taken = min(excess, sizes[vertex])

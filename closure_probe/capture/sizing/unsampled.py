@@ -137,8 +137,9 @@ def open_suspects(outcome: Weighing, sample: Sample) -> bool:
         weigher = BatchWeigher(sample.reducer, [layout.obj for layout in layouts], omit=sample.omit)
         this_pass = Pass(weigher, 0)
         for chunk in suspects:
-            for part in chunk.split() if chunk.stop - chunk.start > 1 else ():
-                this_pass.weigh(part)
+            if chunk.stop - chunk.start > 1:
+                for part in chunk.split():
+                    this_pass.weigh(part)
         for row in _unopened(layouts[known:], sample):
             list(this_pass.weigh_row(row))
         suspects = this_pass.suspects(outcome.heavy_bytes)

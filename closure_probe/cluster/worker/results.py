@@ -61,7 +61,9 @@ def _looker(name: str) -> Callable[[Any], Any]:
     def look(result: Any) -> Any:
         row = result[0] if type(result) is list and result else result  # as `flat_map` returns
         is_frame = type(row).__name__ == "DataFrame" and type(row).__module__.startswith("pandas")
-        for key, value in row.items() if type(row) is dict or is_frame else ():
+        if type(row) is not dict and not is_frame:
+            return result
+        for key, value in row.items():
             first = first_in(value)
             if (key, type(first)) not in tried and len(tried) < _MOST_TRIED:
                 tried.add((key, type(first)))

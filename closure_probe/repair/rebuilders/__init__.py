@@ -146,10 +146,10 @@ class Rebuilders:
         is_same = len(self.refusals) == len(refused) and self._registered == _registered
         return is_same and not has_scripts  # those need `reconsider`
 
-    def difference(self, obj: object, graph: Graph) -> str:
-        """How the worker's `obj` differs by design, or nothing."""
+    def difference(self, obj: object, graph: Graph) -> str | None:
+        """How the worker's `obj` differs by design, if it does."""
         rule = self.cover(type(obj))
-        return rule.difference(obj, graph) if isinstance(rule, Rule) else ""
+        return rule.difference(obj, graph) if isinstance(rule, Rule) else None
 
     def _ray_can_pickle(self, obj: object) -> bool:
         """It may have been taught to, as `serve.ingress` teaches it to pickle locks."""

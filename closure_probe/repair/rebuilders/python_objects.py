@@ -27,18 +27,20 @@ def is_held(lock: Any) -> bool:
     return not repr(lock).startswith("<unlocked")  # before Python 3.14 an RLock has no `locked`
 
 
-def _if_awaited(condition: Any) -> str:
+def _if_awaited(condition: Any) -> str | None:
     has_waiters = not re.search(r", 0\)>$", threading.Condition.__repr__(condition))
-    return "a thread waits on it, and no worker could wake that thread" * has_waiters
+    return "a thread waits on it, and no worker could wake that thread" if has_waiters else None
 
 
-def _if_at_zero(semaphore: Any, graph: Graph) -> str:
-    return "is at zero, and your threads cannot release it" * python_threads.is_at_zero(semaphore)
+def _if_at_zero(semaphore: Any, graph: Graph) -> str | None:
+    is_at_zero = python_threads.is_at_zero(semaphore)
+    return "is at zero, and your threads cannot release it" if is_at_zero else None
 
 
-def _if_filled(cached: Any, graph: Graph) -> str:
-    size = cached.cache_info().currsize
-    return f"starts with an empty cache, where yours has {counted(size, 'result')}" if size else ""
+def _if_filled(cached: Any, graph: Graph) -> str | None:
+    if size := cached.cache_info().currsize:
+        return f"starts with an empty cache, where yours has {counted(size, 'result')}"
+    return None
 
 
 def _pickles_plainly(obj: object) -> bool:
@@ -54,7 +56,7 @@ def _own_reduction(obj: Any) -> Any:
     return obj.__reduce_ex__(PROTOCOL) if recorded is NotImplemented else recorded
 
 
-LOCK = Rule("reduce_lock", obstacle=lambda lock: HELD * is_held(lock))
+LOCK = Rule("reduce_lock", obstacle=lambda lock: HELD if is_held(lock) else None)
 WRAPPER = Rule(
     "reduce_wrapper",
     applies=_is_wrapper,
@@ -98,7 +100,7 @@ RULES: dict[str, Rule] = {
     "threading.Barrier": _OF_THREADS,
     "threading.BoundedSemaphore": Rule(
         applies=_pickles_plainly,
-        obstacle=lambda semaphore: HELD * python_threads.may_be_held(semaphore),
+        obstacle=lambda semaphore: HELD if python_threads.may_be_held(semaphore) else None,
     ),
     "threading.Condition": Rule(applies=_pickles_plainly, obstacle=_if_awaited),
     "threading.Event": Rule("reduce_event", applies=_pickles_plainly),

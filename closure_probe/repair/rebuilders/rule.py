@@ -20,10 +20,10 @@ class Rule(NamedTuple):
     """Where that function is. The module travels as text."""
     applies: Callable[[Any], object] = lambda obj: True
     """Whether the rule is for this instance."""
-    obstacle: Callable[[Any], str] = lambda obj: ""
-    """Why it has to be left behind, in words that follow "because". Empty if it does not."""
-    difference: Callable[[Any, Graph], str] = lambda obj, graph: ""
-    """How the worker's object differs by design, in words that follow its path. Empty if not."""
+    obstacle: Callable[[Any], str | None] = lambda obj: None
+    """Why it has to be left behind, in words that follow "because". None if it does not."""
+    difference: Callable[[Any, Graph], str | None] = lambda obj, graph: None
+    """How the worker's object differs by design, in words that follow its path. None if not."""
     first: Callable[[Any], tuple[Any, ...]] | None = None
     """What pickles it here, if `reducer` can only pickle the worker's object."""
     is_always_needed: bool = False

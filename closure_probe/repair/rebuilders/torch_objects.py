@@ -88,7 +88,7 @@ def _scripted(function: Any) -> tuple[Any, ...]:
     return "load_function", (file.getvalue(), function.name, defaults), attributes
 
 
-def _if_constant_is_shared(script: Any, graph: Graph) -> str:
+def _if_constant_is_shared(script: Any, graph: Graph) -> str | None:
     """Tracing makes a constant of any tensor that is no argument, parameter or buffer."""
     if constants := set(_constants_of(script)) - {0}:
         tensors = (obj for obj in graph.objects if is_a(obj, "torch.Tensor"))
@@ -96,7 +96,7 @@ def _if_constant_is_shared(script: Any, graph: Graph) -> str:
             s.data_ptr() for tensor in tensors for s in storages_of(tensor)
         ):
             return "has its own copy of a tensor that it was traced with, and sees no change to it"
-    return ""
+    return None
 
 
 def _constants_of(script: Any) -> Iterator[int]:

@@ -9,10 +9,10 @@ from closure_probe.repair.rebuilders.rule import Rule
 from closure_probe.repair.worker import reducers
 
 
-def _if_drawn_elsewhere(bar: Any, graph: Graph) -> str:
+def _if_drawn_elsewhere(bar: Any, graph: Graph) -> str | None:
     is_on_stream = any(bar.fp == stream for stream in reducers.streams().values())
     if is_on_stream and "container" not in vars(bar):
-        return ""
+        return None
     return "is a plain bar on the worker's standard error, and not where yours is drawn"
 
 

@@ -9,7 +9,9 @@ from closure_probe.step.analysis.allocations import total
 
 def are_suspected(log: AllocationLog) -> bool:
     """Whether to collect garbage. That is slow, so it is done again only once the peak doubles."""
-    for device_log in () if log.kept_graphs else log.devices.values():
+    if log.kept_graphs:
+        return False
+    for device_log in log.devices.values():
         enough = device_log.peak / 4
         is_large = device_log.level >= enough and device_log.peak > 2 * log.searched_at
         if is_large and total(tensors.unheld(device_log.live.values())) >= enough:

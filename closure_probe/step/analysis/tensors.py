@@ -96,7 +96,7 @@ def _use(allocations: list[Allocation], snapshot: PeakSnapshot) -> TensorUse:
     modules = {allocation.place.module for allocation in allocations}
     module = any_layer(first.place.module) if len(modules) > 1 else first.place.module
     inner = (line_of(first.place.inner, size),) if first.place.inner else ()
-    backward = size * first.event.is_backward
+    backward = size if first.event.is_backward else 0
     is_pile = held_by and passes >= SEVERAL and first.role in MADE_BY_THE_STEP
     return TensorUse(
         bytes=size,

@@ -27,9 +27,12 @@ def by_device(owners: Iterable[Any], roles: Iterable[tuple[Any, str]]) -> dict[s
     found: dict[str, Unmade] = collections.defaultdict(Unmade)
     for tensor, role in {id(tensor): (tensor, role) for tensor, role in roles}.values():
         size, unmade = data_bytes(tensor), found[str(tensor.device)]
-        unmade.gradients += size * (tensor.requires_grad if role == "weights" else 0)
-        unmade.gradients -= size * (role == "gradients")
-        unmade.state -= size * (role == "optimizer")
+        if role == "weights" and tensor.requires_grad:
+            unmade.gradients += size
+        elif role == "gradients":
+            unmade.gradients -= size
+        elif role == "optimizer":
+            unmade.state -= size
     for owner in owners:
         if issubclass(type(owner), sys.modules["torch"].optim.Optimizer):
             for group in vars(owner).get("param_groups", ()):

@@ -51,7 +51,9 @@ def what_would_fit(snapshot: PeakSnapshot) -> Iterator[Finding]:
     if (failure := snapshot.failure) is None:
         return
     failed = failure.allocation
-    batch = [*choices.of_the_batch(snapshot), *[failed] * (not failed.place.is_in_optimizer)]
+    batch = list(choices.of_the_batch(snapshot))
+    if not failed.place.is_in_optimizer:
+        batch.append(failed)
     progress = _progress(snapshot, failed)
     need = _need(snapshot, failed, batch, progress)
     room = failure.room

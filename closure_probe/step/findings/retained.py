@@ -55,7 +55,9 @@ def bare_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
     They hardly raise the peak, but their nodes pile up in the host's memory.
     """
-    for graph in snapshot.kept_graphs if snapshot.log.backward_passes else ():
+    if not snapshot.log.backward_passes:
+        return
+    for graph in snapshot.kept_graphs:
         held = _of_earlier_passes(snapshot, graph)
         if total(held) < snapshot.bytes / 4:
             message = (

@@ -162,7 +162,7 @@ def broadcast_finding(
         "reduced-broadcast",
         path,
         f"Broadcasting spells out every pair of elements, in {format_size(size)}"
-        f"{', only to reduce that at once' * is_reduced}.",
+        f"{', only to reduce that at once' if is_reduced else ''}.",
         fix,
         saving,
     )

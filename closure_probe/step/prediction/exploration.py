@@ -111,15 +111,17 @@ class Explorer:
         default, refused = sample_sizes.default_axes(self._target), dict[Point, Exception]()
 
         def takes(points: list[Point]) -> bool:
-            for point in points if refused.keys().isdisjoint(points) else ():
+            if not refused.keys().isdisjoint(points):
+                return False
+            for point in points:
                 try:
                     self._sample(point)
                 except Exception as error:
                     if not is_refusal(error):
                         raise
                     refused[point] = error
-                    break
-            return refused.keys().isdisjoint(points)
+                    return False
+            return True
 
         candidates = [default, *sample_sizes.roomier(default, self._target)]
         if len(self._target) == 1 and takes(smallest := sample_sizes.points(default)[:1]):
@@ -170,17 +172,19 @@ def is_refusal(error: Exception) -> bool:
     return isinstance(error, _REFUSALS) and not out_of_memory.is_out_of_memory(error)
 
 
-def _miss(predicted: Run, real: Run) -> str:
-    """How a prediction differs from a real run, or "" if they agree."""
-    slack = real.rounding + real.peak * _TOLERANCE * (1 + real.is_rounded)
+def _miss(predicted: Run, real: Run) -> str | None:
+    """How a prediction differs from a real run, or None if they agree."""
+    slack = real.rounding + real.peak * _TOLERANCE * (2 if real.is_rounded else 1)
     for ours, theirs in ((predicted.peak, real.peak), (predicted.first_peak, real.first_peak)):
         if abs(ours - theirs) > slack:
             return f"the smaller runs give {format_size(ours)}, and it took {format_size(theirs)}"
-    return ""
+    return None
 
 
 def _unconfirmed(fit: Fit) -> str:
-    return "its shapes depend on its data, and no larger run confirmed them" * depends_on_data(fit)
+    if depends_on_data(fit):
+        return "its shapes depend on its data, and no larger run confirmed them"
+    return ""
 
 
 def _all_refused(errors: dict[object, Exception]) -> ClosureProbeError:

@@ -75,7 +75,7 @@ class Run:
     @property
     def rounding(self) -> int:
         """The most by which rounding small allocations can have raised their sum."""
-        return ROUNDING * len(self.allocations) * self.is_rounded
+        return ROUNDING * len(self.allocations) if self.is_rounded else 0
 
 
 class Growth:
@@ -151,7 +151,8 @@ class Fit:
                 [whole] = _curves(tuple((s, arm[s].most_live[kind]) for s in having), False)
                 held = self.run.most_live[kind]
                 errors = (abs(_value(whole, s) - arm[s].most_live[kind]) for s in having)
-                if max(errors) > held / 20 + ROUNDING * len(allocations) * self.run.is_rounded:
+                rounding = ROUNDING * len(allocations) if self.run.is_rounded else 0
+                if max(errors) > held / 20 + rounding:
                     self.uneven.update(allocations)
                 curves |= {a: [tuple(c * a.size / held for c in whole)] for a in allocations}
         self._twins.append(twins)
@@ -176,7 +177,7 @@ class Fit:
 
     def explains(self, size: Point, run: Run) -> bool:
         """Whether this gives a real run's peak to the byte, or else to the allocator's rounding."""
-        slack = (run.rounding + run.peak // 50) * run.is_rounded
+        slack = run.rounding + run.peak // 50 if run.is_rounded else 0
         return abs(self.at(size).peak - run.peak) <= slack
 
     def with_shapes_at(self, size: Point) -> Run:

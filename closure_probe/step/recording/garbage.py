@@ -34,6 +34,8 @@ class Collections:
     def mark(self, events: Iterable[Event]) -> None:
         """Mark the frees that came during a collection, and forget those collections."""
         times, self._times = self._times, []
-        for event in events if times else ():
+        if not times:
+            return
+        for event in events:
             if event.record.size < 0 and bisect.bisect(times, event.time_ns) % 2:
                 event.record.is_collected = event.record.operator is None

@@ -31,7 +31,8 @@ def _column(series: Any, position: int) -> Path:
 
 def _weight(series: Any) -> int:
     """A column's bytes: polars' estimate, plus the 16 for each string that it leaves out."""
-    return int(series.estimated_size() + 16 * len(series) * (str(series.dtype) == "String"))
+    views = 16 * len(series) if str(series.dtype) == "String" else 0
+    return int(series.estimated_size() + views)
 
 
 def _summary(series: Any) -> str:

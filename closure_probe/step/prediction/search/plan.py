@@ -107,14 +107,15 @@ class Plan:
         else:
             share = min(self.share_that_fits(card), 0.99)
             yield f"{share:.0%} of the configs fit in {format_size(card)}."
-            for key in self._keys if self._need_with(smallest, {}) <= card else ():
-                at_most, at_least = (
-                    self._limit(key, corner, card) for corner in (largest, smallest)
-                )
-                yield (
-                    f"  {key.name}: {at_least} with the others at their smallest, {at_most} with "
-                    "them at their largest."
-                )
+            if self._need_with(smallest, {}) <= card:
+                for key in self._keys:
+                    at_most, at_least = (
+                        self._limit(key, corner, card) for corner in (largest, smallest)
+                    )
+                    yield (
+                        f"  {key.name}: {at_least} with the others at their smallest, {at_most} "
+                        "with them at their largest."
+                    )
         yield packing.advice(self.largest_bytes, card)
 
     def _limit(self, key: Key, others: Values, card: int) -> str:

@@ -77,7 +77,9 @@ class Monitor:
 
     def _follow(self, code: CodeType, kind: Kind) -> None:
         self._followed[id(code)] = code, kind
-        _monitoring.set_local_events(self._tool, code, _FRAMES | _LINES * kind.has_lines)
+        _monitoring.set_local_events(
+            self._tool, code, _FRAMES | _LINES if kind.has_lines else _FRAMES
+        )
 
     def _on_start(self, code: CodeType, _offset: int) -> Any:
         if self._plain.is_function(code):
