@@ -1,4 +1,7 @@
-"""From a capture to findings. Each kind of finding is one module with a `find` function."""
+"""From a capture to findings. Each kind of finding is one function in the tables below.
+
+It takes the capture and the user's `Situation`, and yields a `Tip` for each thing to change.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from closure_probe.advice import (
-    already_passed,
-    array_views,
-    caveats,
-    cuda,
-    equal_copies,
-    local_copies,
-    module_globals,
-    object_arrays,
-    owned_references,
-    param_space,
-    rnn_weights,
-    storages,
+    copies,
+    failures,
+    models,
+    stored_data,
+    submissions,
     tips,
-    unloadable,
-    unpicklable,
     unread,
-    unregistered_modules,
-    whole_tables,
+    views,
 )
 from closure_probe.advice.situation import Situation
 from closure_probe.advice.tips import URGENT_CODES, Tip
@@ -40,23 +33,28 @@ Said = Tip | Finding | str
 Finder = Callable[[Capture, Situation], Iterable[Said]]
 
 _FOR_TRAINABLES = (
-    unpicklable.find,
-    unloadable.find,
-    owned_references.find,
-    already_passed.find,
-    unread.find,
-    rnn_weights.find,
-    storages.find,
-    array_views.find,
-    whole_tables.find,
-    equal_copies.find,
-    object_arrays.find,
-    module_globals.find,
-    cuda.find,
-    unregistered_modules.find,
-    caveats.find,
+    failures.unpicklable,
+    failures.unloadable,
+    submissions.owned_references,
+    stored_data.already_passed,
+    unread.unread_attributes,
+    models.split_rnn_weights,
+    views.tensor_views,
+    views.array_views,
+    views.whole_tables,
+    copies.equal_copies,
+    views.object_arrays,
+    submissions.module_globals,
+    models.cuda_tensors,
+    models.unregistered_modules,
+    submissions.caveats,
 )
-_FOR_PARAM_SPACES = (unpicklable.find, unloadable.find, param_space.find, cuda.find)
+_FOR_PARAM_SPACES = (
+    failures.unpicklable,
+    failures.unloadable,
+    submissions.heavy_config_values,
+    models.cuda_tensors,
+)
 
 logger = logging.getLogger("closure_probe")
 
@@ -79,8 +77,8 @@ def advise(situation: Situation, space: Capture | None) -> Advice:
         sorted((remark for remark in said if isinstance(remark, Tip)), key=_urgency)
     )
     counted: list[Tip] = []
-    with _unless_it_fails(local_copies.put_first):
-        found, counted = local_copies.put_first(code, found)
+    with _unless_it_fails(unread.whole_objects_first):
+        found, counted = unread.whole_objects_first(code, found)
     on_code: list[Said] = [*found, *(remark for remark in said if not isinstance(remark, Tip))]
 
     saved = tips.saved_by(found + counted)
@@ -105,7 +103,7 @@ def _unless_it_fails(step: Callable[..., object]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        kind, cause = step.__module__.rpartition(".")[2], printable(describe_error(error))
+        kind, cause = step.__name__.replace("_", " "), printable(describe_error(error))
         logger.warning("closure_probe skipped its advice on %s, which raised %s", kind, cause)
 
 

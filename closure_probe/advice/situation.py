@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from closure_probe.advice.uses import Uses
+from closure_probe.advice.reads import Uses
 from closure_probe.capture.naming.entries import MOST_ALIASES, Capture, Entry
 from closure_probe.capture.objects.wrappers import is_class, layers
 from closure_probe.routes import Route

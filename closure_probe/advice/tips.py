@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from closure_probe.capture.naming.entries import Entry
+from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.tree import Finding
 
 FATAL_CODES = ("unpicklable", "unloadable")
 URGENT_CODES = (*FATAL_CODES, "owned-reference")
 _DROPPING = ("unread", "already-passed", "equal-copies", "duplicate-storage")
+_HEAVY_BYTES = 100_000
 
 
 class Tip(NamedTuple):
@@ -58,3 +59,8 @@ def saved_by(tips: Sequence[Tip]) -> int:
         else:
             total += saved
     return total
+
+
+def heavy_bytes(capture: Capture) -> int:
+    """The least saving that is worth a finding: 100 kB, and 1% of the total."""
+    return max(_HEAVY_BYTES, capture.root.bytes // 100)

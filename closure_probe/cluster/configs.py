@@ -15,7 +15,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from closure_probe.advice.param_space import HEAVY_BYTES
+from closure_probe.advice.submissions import HEAVY_CONFIG_BYTES
 from closure_probe.capture.objects.wrappers import carrier
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.capture.sizing.reductions import as_its_attributes
@@ -136,7 +136,7 @@ class MovedValues:
         """Pack a group of values and give each a label, or return False if they are to stay."""
         first_pass = _first_pass_for(values, trainable)
         decision, _ = decide_on_values(
-            values, CONFIG_VALUE, trainable, first_pass, moves_from=HEAVY_BYTES
+            values, CONFIG_VALUE, trainable, first_pass, moves_from=HEAVY_CONFIG_BYTES
         )
         if not isinstance(decision, Pack):
             return False
@@ -176,7 +176,9 @@ def _first_pass_for(values: dict[str, Any], trainable: Any) -> FirstPass:
     """An open one only for values that are going to move, as far as their attributes show."""
     terms, size = SESSION.terms_for(trainable), pickled_size(carrier(values))
     may_move = (
-        size is None or size >= HEAVY_BYTES or (terms and terms.settings and terms.settings.leave)
+        size is None
+        or size >= HEAVY_CONFIG_BYTES
+        or (terms and terms.settings and terms.settings.leave)
     )
     return FirstPass() if may_move else FirstPass.closed(as_its_attributes)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from closure_probe import paths
-from closure_probe.advice.param_space import HEAVY_BYTES
+from closure_probe.advice.submissions import HEAVY_CONFIG_BYTES
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.compat import ray_tune
 from closure_probe.compat.classes import is_a
@@ -71,7 +71,7 @@ class _Uncopied:
 
 
 def is_plain(value: Any) -> bool:
-    return type(value) in _PLAIN or (type(value) is str and len(value) < HEAVY_BYTES)
+    return type(value) in _PLAIN or (type(value) is str and len(value) < HEAVY_CONFIG_BYTES)
 
 
 def _is_domain(value: object) -> bool:
@@ -93,4 +93,4 @@ def _is_section(value: Any) -> bool:
     if type(value) is not dict or len(value) > _MOST_KEYS:
         return False
     sizes = (pickled_size(item) or 0 for item in value.values() if type(item) not in _PLAIN)
-    return sum(size for size in sizes if size < HEAVY_BYTES) < HEAVY_BYTES
+    return sum(size for size in sizes if size < HEAVY_CONFIG_BYTES) < HEAVY_CONFIG_BYTES

@@ -6,8 +6,7 @@ import dataclasses
 import operator
 from typing import Any
 
-from closure_probe.advice import owned_references
-from closure_probe.advice import param_space as heavy_config
+from closure_probe.advice import submissions
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine
@@ -169,7 +168,7 @@ def publish(
     if terms.settings:
         notices.log_repairs(report, examination.plan.notes)
         notices.log_unloadable(report)
-        notices.log_finding(report, owned_references.CODE)
+        notices.log_finding(report, submissions.OWNED_REFERENCE)
         if examination.unmeasured and terms.settings.on_oversize != "offload":
             notices.log(f"closure_probe, on {report.name}: {examination.unmeasured}")
     return True
@@ -195,7 +194,7 @@ def _apply(settings: Settings, examination: Examination, route: Route) -> Decisi
         problems.append(f"The {route.subject} is too large. {route.obstacle}.")
     elif is_over and not wants_move:
         problems.append(f"The {route.subject} is too large.")
-    if heavy := report.paths_with(heavy_config.CODE):
+    if heavy := report.paths_with(submissions.PARAM_SPACE):
         where = notices.listed(heavy)
         problems.append(f"Ray copies {where} into every trial's config and results.")
     if problems:

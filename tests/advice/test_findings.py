@@ -293,7 +293,7 @@ def test_a_finding_that_raises_is_logged_and_the_rest_stand(caplog):
 
     held = torch.ones(2).as_subclass(Rude), torch.zeros(MIB)[:10]
     assert found(measured(held)) == [("oversized-view", "obj[1]")]
-    assert "skipped its advice on cuda, which raised ZeroDivisionError" in caplog.text
+    assert "skipped its advice on cuda tensors, which raised ZeroDivisionError" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 IN_A_CYCLE = """
     import gc, numpy as np, torch
-    from closure_probe.advice.contents import contents_of
+    from closure_probe.advice.copies import contents_of
     from closure_probe.capture.sizing.reducer import Reducer
     from helpers import parcel_of
 

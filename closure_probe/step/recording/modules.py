@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from closure_probe import paths
-from closure_probe.advice import rnn_weights, unregistered_modules
+from closure_probe.advice import models
 from closure_probe.capture.objects.members import registered_path
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a
@@ -87,12 +87,12 @@ class ModuleNames:
             if any(others.get(switch) is True for switch in _SWITCHES):
                 self.facts.checkpointing[path] = others.get("training", True)
             self.facts.layer_counts[path.root] += not torch_tensors.registered(module, "modules")
-            found = [rnn_weights.scattered(module, path)]
+            found = [models.scattered_weights(module, path)]
             for key, value in others.items():
-                missed = unregistered_modules.missed_in(value, known)
+                missed = models.unregistered_in(value, known)
                 holder = path / paths.attribute(key)
                 pending += ((stray, holder / paths.item(n)) for n, stray in enumerate(missed))
-                found.append(unregistered_modules.finding(holder, value, missed))
+                found.append(models.unregistered_finding(holder, value, missed))
             self.facts.findings.update({(f.code, f.path): f for f in found if f})
 
     def _remember(self, module: Any, path: Path) -> None:

@@ -1,32 +1,35 @@
-"""`equal-copies`: the same data twice, as `deepcopy` and `save_hyperparameters` leave it.
-
-Samples of each buffer suggest what may be a copy, so that most data is never read. A suspect is
-then compared in full. If it differs anywhere, the search goes on among its members.
-"""
+"""Find data that is captured twice, and prove that the copies are equal."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator
-from typing import Any
+import hashlib
+import pickle
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from closure_probe.advice.contents import contents_of, found_among
 from closure_probe.advice.situation import Situation
-from closure_probe.advice.tips import Tip
-from closure_probe.advice.weight import heavy_bytes
+from closure_probe.advice.tips import Tip, heavy_bytes
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_librarys, last_typed
 from closure_probe.capture.objects import arrays
 from closure_probe.capture.objects.members import columns_of
+from closure_probe.capture.sizing import reductions
+from closure_probe.capture.sizing.counter import replay
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
+
+# `equal-copies`: the same data twice, as `deepcopy` and `save_hyperparameters` leave it.
+#
+# Samples of each buffer suggest what may be a copy, so that most data is never read. A suspect is
+# then compared in full. If it differs anywhere, the search goes on among its members.
 
 _SMALLEST_BYTES = 1024
 _PIECE_BYTES, _FEW_PIECES, _MANY_PIECES = 256, 3, 512
 _SAVED_ARGUMENTS = "hparams_initial"
 
 
-def find(capture: Capture, situation: Situation) -> Iterator[Tip]:
+def equal_copies(capture: Capture, situation: Situation) -> Iterator[Tip]:
     heavy = heavy_bytes(capture)
     copies = _copies(capture) if capture.root.bytes >= 2 * heavy else ()
     repeated: collections.Counter[Entry] = collections.Counter()
@@ -175,3 +178,71 @@ def _settings(module: Any) -> dict[str, object]:
     return {
         name: (found := contents_of(value)) and found.rest for name, value in attributes.items()
     }
+
+
+# Compare objects' data in full. Samples suggest what may be a copy, and this decides.
+
+_COMPARED_BYTES = 2**16
+
+
+class Contents(NamedTuple):
+    """An object's pickle, with the memory of its arrays and tensors set apart and not copied."""
+
+    buffers: list[memoryview]
+    rest: bytes
+    """A hash of all else: classes, shapes, and values that are Python objects."""
+
+    def has_buffers_of(self, other: Contents) -> bool:
+        """Whether both have equal buffers, in the same order."""
+        is_as_long = len(self.buffers) == len(other.buffers)
+        return is_as_long and all(map(are_equal, self.buffers, other.buffers))
+
+
+def contents_of(obj: object) -> Contents | None:
+    """None if `obj` cannot be pickled, or has tensors that could only be read by copying them."""
+
+    def reduce(part: Any) -> Any:
+        if is_a(part, "torch.Tensor") and not part.is_cpu:
+            raise pickle.PicklingError("it is on another device")
+        if not torch_tensors.is_storage(part):
+            return None
+        # Not over the memoryview itself: see `buffer_over`. We keep only its `raw()`.
+        memory = pickle.PickleBuffer(torch_tensors.host_memory(part).obj)
+        return tuple, (getattr(part, "dtype", None), memory)
+
+    buffers: list[pickle.PickleBuffer] = []
+    rest = hashlib.blake2b()
+    try:
+        with reductions.current_or_closed().without_guesses():
+            replay(obj, rest.update, reduce, buffers.append)
+    except Exception:
+        return None
+    return Contents([buffer.raw() for buffer in buffers], rest.digest())
+
+
+def found_among(wanted: Sequence[memoryview], offered: Iterable[memoryview]) -> set[int]:
+    """The positions of the `wanted` buffers that equal any of the `offered`."""
+    waiting = collections.defaultdict(list)
+    for position, buffer in enumerate(wanted):
+        waiting[_fingerprint(buffer)].append(position)
+    found = {position for position, buffer in enumerate(wanted) if not len(buffer)}
+    for buffer in offered:
+        if alike := waiting.get(_fingerprint(buffer)):
+            found.update(position for position in alike if are_equal(wanted[position], buffer))
+            alike[:] = [position for position in alike if position not in found]
+    return found
+
+
+def are_equal(first: memoryview, second: memoryview) -> bool:
+    """Compare with `startswith`, which is `memcmp`. Two views' own `==` goes item by item."""
+    pieces = (
+        slice(start, start + _COMPARED_BYTES) for start in range(0, len(first), _COMPARED_BYTES)
+    )
+    return len(first) == len(second) and all(
+        bytes(first[piece]).startswith(second[piece]) for piece in pieces
+    )
+
+
+def _fingerprint(memory: memoryview) -> Hashable:
+    middle = len(memory) // 2
+    return len(memory), bytes(memory[:64]), bytes(memory[middle : middle + 64]), bytes(memory[-64:])
