@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+import torch
 import ray.tune  # noqa: F401  (with it, the advice is for Ray's users)
 from helpers import arrived, cloudpickle, found
 
@@ -73,8 +74,6 @@ def test_a_private_maker_is_not_named(library):
 
 
 def test_a_librarys_local_class_and_hook_are_not_to_be_moved(library):
-    import torch
-
     library.add_hook(model := torch.nn.Linear(1, 1))
     assert "suite's add_hook()" in only_fix(model, pickler="pickle")
     assert "suite's as_dataset()" in only_fix([library.as_dataset()], pickler="pickle")
@@ -132,6 +131,21 @@ def test_the_users_own_wrapper_loads_once_its_fix_is_applied():
 
     assert 'if name.startswith("__"): raise AttributeError(name)' in only_fix([Wrapper()])
     assert cloudpickle.loads(cloudpickle.dumps(Mended())).imag == 4
+
+
+def test_a_getattr_that_never_gives_up_on_a_blank_instance_is_unloadable():
+    class Retrying:
+        def __init__(self):
+            self.inner = self.name = 1
+
+        def __getattr__(self, name):
+            try:
+                return getattr(self.inner, name)
+            except RecursionError:
+                raise AttributeError(self.name) from None
+
+    assert [finding.code for finding in cp.measure([Retrying()]).findings] == ["unloadable"]
+    assert cp.measure([torch.ops.aten.add]).paths_with("unpicklable") == ["obj[0]"]
 
 
 def test_a_dask_client_is_never_to_be_created_in_a_worker():

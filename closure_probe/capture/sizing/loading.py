@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import copyreg
 import inspect
+import itertools
+import sys
 import types
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.sizing.graph import Graph
 
 Cause = Literal["module", "script", "getattr", "exception"]
+
+_MOST_LOOKUPS = 100
 
 
 class Unloadable(NamedTuple):
@@ -75,9 +80,27 @@ def trips_over_getattr(cls: type) -> bool:
         blank = base.__new__(cls)
     except TypeError:
         return False
+    with ThreadPoolExecutor(1) as thread:  # a new thread has no profiler for ours to displace
+        return thread.submit(_lookup_fails, blank).result()
+
+
+class _Endless(BaseException):
+    """Gets past a `__getattr__` that catches `RecursionError` and tries again, as torch's do."""
+
+
+def _lookup_fails(blank: object) -> bool:
+    lookups = itertools.count()
+
+    def count(frame: types.FrameType, event: str, arg: object) -> None:
+        is_lookup = event == "call" and frame.f_code.co_name == "__getattr__"
+        is_on_blank = is_lookup and any(value is blank for value in frame.f_locals.values())
+        if is_on_blank and next(lookups) > _MOST_LOOKUPS:
+            raise _Endless
+
+    sys.setprofile(count)
     try:
         getattr(blank, "__setstate__", None)
-    except Exception:
+    except (Exception, _Endless):
         return True
     return False
 
