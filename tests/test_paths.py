@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import closure_probe as cp
 from closure_probe import paths
-from closure_probe.repair.patterns import Patterns
+from closure_probe.repair.matches import Patterns
 
 texts = st.text("ab_.[]'\"\\ 0*\n", max_size=4)
 keys = st.one_of(texts, st.integers(-3, 30), st.none(), st.tuples(st.integers(0, 3), texts))

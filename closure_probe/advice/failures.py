@@ -13,8 +13,8 @@ from closure_probe.advice.tips import Tip
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed, to_act_on
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.handles import is_open_file, works_only_here
 from closure_probe.capture.objects.importable import package_of
+from closure_probe.capture.objects.pickling import is_open_file, works_only_here
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of
 from closure_probe.capture.sizing.loading import Unloadable, unloadables
 from closure_probe.compat import torch_code

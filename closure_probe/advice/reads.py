@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_librarys
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.references import Member
-from closure_probe.capture.objects.variables import bindings, nested_code
+from closure_probe.capture.objects.variables import Member, bindings, nested_code
 from closure_probe.capture.objects.wrappers import (
     call_method,
     is_class,

@@ -20,9 +20,9 @@ from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.members import ATOMS, View, columns_of, members
 from closure_probe.capture.objects.wrappers import is_class, is_code, stored_parameters
 from closure_probe.capture.sizing import reductions
-from closure_probe.capture.sizing.batches import BatchWeigher
 from closure_probe.capture.sizing.graph import subtree_sums
 from closure_probe.capture.sizing.reducer import Reducer
+from closure_probe.capture.sizing.unsampled import BatchWeigher
 from closure_probe.compat import ray_core, ray_store, torch_tensors
 
 # `already-passed`: data that went to the object store, yet is captured as well.

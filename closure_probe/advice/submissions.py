@@ -13,7 +13,7 @@ from closure_probe.advice.tips import Tip
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.module_state import changed_since_import
+from closure_probe.capture.objects.importable import changed_since_import
 from closure_probe.capture.objects.variables import global_names
 from closure_probe.capture.objects.wrappers import call_method, is_class, layers
 from closure_probe.capture.sizing.counter import pickled_size
@@ -23,7 +23,7 @@ from closure_probe.tree import Finding
 
 # `param-space`: a heavy value that Ray copies into every trial's config and results.
 
-PARAM_SPACE = "param-space"
+PARAM_SPACE_CODE = "param-space"
 
 HEAVY_CONFIG_BYTES = 10**6
 
@@ -68,12 +68,12 @@ def _finding(entry: Entry, fix: str, situation: Situation) -> Tip:
     message = f"Ray copies its {format_size(entry.bytes)} into trials' configs and every result."
     if switches := situation.config_switches():
         fix += f" Or {situation.passing(switches)}, which moves it for you."
-    return Tip(PARAM_SPACE, entry, message, fix, entry.bytes)
+    return Tip(PARAM_SPACE_CODE, entry, message, fix, entry.bytes)
 
 
 # `owned-reference`: code that outlives this process captures a reference that does not.
 
-OWNED_REFERENCE = "owned-reference"
+OWNED_REFERENCE_CODE = "owned-reference"
 
 
 def owned_references(capture: Capture, situation: Situation) -> Iterator[Tip]:
@@ -83,7 +83,7 @@ def owned_references(capture: Capture, situation: Situation) -> Iterator[Tip]:
     if owned:
         others = f" That is also true of {len(owned) - 1:,} more." if len(owned) > 1 else ""
         yield Tip(
-            OWNED_REFERENCE,
+            OWNED_REFERENCE_CODE,
             owned[0],
             "Its data is lost when this process ends, and whatever starts after that gets "
             f"OwnerDiedError.{others}",

@@ -83,7 +83,7 @@ def _finding(situation: Situation, entry: Entry, group: list[str], saved: int) -
 # this fix goes ahead of the fixes for those other things, and is a finding only where there are
 # none.
 
-WHOLE_OBJECT = "whole-object"
+WHOLE_OBJECT_CODE = "whole-object"
 
 _MOST_NAMES = 6
 _MENDED = (*FATAL_CODES, "unread")
@@ -119,7 +119,7 @@ def whole_objects_first(capture: Capture, tips: list[Tip]) -> tuple[list[Tip], l
         if not any(tip.code != "unread" for tip in mended) and not is_light:
             continue
         message = "All of it is sent, though little of it is read."
-        whole = Tip(WHOLE_OBJECT, holder, message, copies.fix, copies.saves_bytes)
+        whole = Tip(WHOLE_OBJECT_CODE, holder, message, copies.fix, copies.saves_bytes)
         if mended:
             counted.append(whole)
             tips = [*_led(mended, tips, copies.fix, holder)]

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from closure_probe.cli import arguments, commands, plans
+from closure_probe.cli import arguments, commands
 from closure_probe.errors import FormatError, UnpicklableCaptureError
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "run":
         return commands.run(options)  # the program's own errors and exit code pass through
     if options.command == "plan":
-        return plans.plan(options)
+        return commands.plan(options)
     try:
         return commands.inspect(options)
     except BrokenPipeError:  # the reader has seen enough, as `head` does

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import contextlib
 import dataclasses
 import io
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from closure_probe.api.guards import Guard
+from closure_probe.api.plans import plan_search
 from closure_probe.cli import programs, terminal
 from closure_probe.cli.programs import UsageError
 from closure_probe.cluster import dry_runs
 from closure_probe.display import printable
+from closure_probe.errors import ClosureProbeError
 from closure_probe.measuring import measure
 from closure_probe.measuring.files import explain_file, open_pickle
 from closure_probe.report import Diff, Report, files
 from closure_probe.settings import Settings
 from closure_probe.sizes import format_apart
+from closure_probe.step.prediction.search.plan import Plan
 from closure_probe.submission.session import SESSION
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
@@ -151,3 +155,40 @@ def _write(shown: Report | Diff, form: str | None, output: Path | None, stream: 
             stream.reconfigure(errors="backslashreplace")  # as the standard error has it
         stream.write(text)
         stream.flush()
+
+
+# `closure-probe plan`: plan a script's first search in place of running it.
+
+
+def plan(options: argparse.Namespace) -> int:
+    def act(trainable: Any, run: dict[str, Any]) -> Plan | Exception:
+        try:
+            return plan_search(
+                trainable,
+                run.get("config") or {},
+                resources_per_trial=run.get("resources_per_trial"),
+                time_limit=options.time_limit,
+            )
+        except Exception as error:  # the program must not catch it
+            return error
+
+    try:
+        output = checked_output(options.output, Path(options.program[0]))
+        start = programs.starter(options.program, is_module=options.module is not None)
+        settings = Settings(repair=options.repair, leave=tuple(options.leave), are_flags=True)
+    except UsageError as error:
+        return complain(str(error))
+    with contextlib.redirect_stdout(sys.stderr):  # the standard output is the plan's
+        found = dry_runs.at_first_search(start, settings, act)
+    if found is None:
+        return complain("the program started no search, so there is no plan.")
+    if isinstance(found, Exception):
+        print(
+            found if isinstance(found, ClosureProbeError) else f"Planning failed: {found}",
+            file=sys.stderr,
+        )
+        return BAD_USAGE
+    print(found.to_text(options.memory))
+    if output:
+        files.write_atomically(output, found.to_html(options.memory))
+    return OVER_BUDGET if found.largest_bytes > options.memory else 0

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from closure_probe.compat import python_programs
+from closure_probe.compat import python_internals
 from closure_probe.errors import describe_error
 
 
@@ -129,7 +129,7 @@ def _new_module(name: str) -> types.ModuleType:
 
 def _run_module(name: str, *, sets_argv: bool) -> None:
     _new_module("__main__")
-    python_programs.run_as_main(name, sets_argv=sets_argv)
+    python_internals.run_as_main(name, sets_argv=sets_argv)
 
 
 def _execute(script: Path, name: str) -> types.ModuleType:

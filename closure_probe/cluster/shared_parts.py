@@ -17,9 +17,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import is_class
-from closure_probe.capture.sizing.changes import Changes, Reduce
 from closure_probe.capture.sizing.counter import DryPickler
-from closure_probe.capture.sizing.reducer import NOTHING, Reducer
+from closure_probe.capture.sizing.reducer import NOTHING, Changes, Reduce, Reducer
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import is_a
 from closure_probe.repair.deferred import Deferred

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Form(NamedTuple):
@@ -44,3 +48,84 @@ class MemoryRecord:
     """Whether an elementwise operator made it from arguments that are all far smaller."""
     is_collected: bool = False
     """For a free, whether Python's garbage collector did it, so that only a cycle held it."""
+
+
+# The shapes and dtypes of allocations, from the arguments of operators.
+#
+# Torch's profiler records no operator's result. But nearly every result is soon an argument of
+# another operator, where it is known by the address of its storage.
+
+NAMES = (
+    "torch:_C._profiler._TensorMetadata.storage_data_ptr",
+    "torch:_C._profiler._ExtraFields_TorchOp.inputs",
+)
+
+ROUNDING, LARGEST_SMALL = 512, 2**20
+"""A GPU allocation is rounded up to 512 bytes. One above 1 MiB may also keep up to 1 MiB extra."""
+
+
+def form_of(sizes: Any, dtype: Any, record: MemoryRecord) -> Form | None:
+    """The shape and dtype of a tensor, or None unless the tensor fills all of `record`."""
+    size = record.size
+    slack = 1 if record.device == "cpu" else slack_of(size)
+    if not 0 <= size - math.prod(sizes) * dtype.itemsize < slack:
+        return None
+    return Form(tuple(sizes), name_of(dtype))
+
+
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def slack_of(size: int) -> int:
+    return ROUNDING + LARGEST_SMALL if size > LARGEST_SMALL else ROUNDING
+
+
+class Forms:
+    """Fills in the `form` of each allocation that an operator reads. Show it events in order."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int | None, MemoryRecord] = {}
+        self._metadata = sys.modules["torch"]._C._profiler._TensorMetadata
+
+    def on_record(self, record: MemoryRecord) -> None:
+        if record.size > 0:
+            self._waiting[record.address] = record
+        else:
+            self._waiting.pop(record.address, None)
+
+    def on_operator(self, event: Any) -> None:
+        if waiting := self._waiting:
+            for tensor in self._arguments(event):
+                record = waiting.get(tensor.storage_data_ptr)
+                if record and (form := form_of(tensor.sizes, tensor.dtype, record)):
+                    record.form = form
+                    del waiting[record.address]
+
+    def guess(self, record: MemoryRecord, maker: Any) -> Form | None:
+        """Guess the form of a result that nothing has read, from an argument of the same size."""
+        forms = (form_of(t.sizes, t.dtype, record) for t in self._arguments(maker))
+        return next(filter(None, forms), None)
+
+    def repeats_elements(self, clone: Any) -> bool:
+        """Whether a clone's source shows elements twice, as `expand` and `unfold` make it."""
+        for source in self._arguments(clone):
+            steps = zip(source.sizes, source.strides, strict=False)
+            extent = 1 + sum((size - 1) * stride for size, stride in steps)
+            return bool(source.strides) and math.prod(source.sizes) >= 1.5 * extent
+        return False
+
+    def broadcasts(self, operator: Any) -> bool:
+        """Whether an elementwise operator's result has many times the elements of any argument."""
+        tensors = list(self._arguments(operator))
+        axes = itertools.zip_longest(*(reversed(tensor.sizes) for tensor in tensors), fillvalue=1)
+        # An argument that `expand` has stretched counts as what it was before.
+        own = (math.prod(itertools.compress(tensor.sizes, tensor.strides)) for tensor in tensors)
+        return math.prod(map(max, axes)) >= 4 * max(own, default=1)
+
+    def _arguments(self, event: Any) -> Iterator[Any]:
+        for argument in event.extra_fields.inputs:
+            if type(argument) is self._metadata:
+                yield argument
+            elif type(argument) is list:
+                yield from argument

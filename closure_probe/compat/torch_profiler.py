@@ -18,10 +18,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closure_probe.compat import torch_calls, torch_forms, torch_sessions, torch_tensors
+from closure_probe.compat import torch_calls, torch_events, torch_sessions, torch_tensors
 from closure_probe.compat.names import Feature
-from closure_probe.compat.torch_events import MemoryRecord, Operator
-from closure_probe.compat.torch_forms import Forms
+from closure_probe.compat.torch_events import Forms, MemoryRecord, Operator
 
 NAMES = (
     "torch:_C._autograd._ProfilerResult.experimental_event_tree",
@@ -36,7 +35,7 @@ NAMES = (
 TRACING = Feature(
     "trace memory",
     (
-        *(*NAMES, *torch_calls.NAMES, *torch_forms.NAMES),
+        *(*NAMES, *torch_calls.NAMES, *torch_events.NAMES),
         *(*torch_sessions.NAMES, *torch_tensors.MODULES.names),
     ),
 )

@@ -20,13 +20,12 @@ from closure_probe.capture.naming.memory_sizes import memory_sizes
 from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.naming.shared_memory import Sharing
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.handles import needs_own_pickler
 from closure_probe.capture.objects.importable import Workers
-from closure_probe.capture.objects.pickling import loads_its_own_way
+from closure_probe.capture.objects.pickling import loads_its_own_way, needs_own_pickler
 from closure_probe.capture.objects.wrappers import carrier, layers, name_of, stored_parameters
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.loading import unloadables
-from closure_probe.capture.sizing.reducer import Reducer, StandardReducer
+from closure_probe.capture.sizing.reducer import Reducer, SpawnReducer, StandardReducer
 from closure_probe.capture.sizing.reductions import Reductions
 from closure_probe.capture.sizing.skeleton import (
     FirstPass,
@@ -35,7 +34,6 @@ from closure_probe.capture.sizing.skeleton import (
     gaps_for_any_pickler,
     gaps_for_ray,
 )
-from closure_probe.capture.sizing.spawning import SpawnReducer
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class

@@ -17,7 +17,7 @@ from closure_probe.advice.stored_data import saved_storages
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.objects.wrappers import stored_parameters
-from closure_probe.capture.pickles import ray_objects
+from closure_probe.capture.pickles import reading
 from closure_probe.compat import ray_store
 from closure_probe.report import Report
 from closure_probe.tree import FOLDED, STORED, Finding, Node
@@ -117,10 +117,10 @@ def _read(ref: Any, path: str, size: int) -> StoredObject:
     except ValueError:  # Ray stores `bytes` as they are
         return _unopened(path, size)
     in_tensors = sum(len(s) for s in saved_storages(stream) if b"cuda:" not in bytes(s[:512]))
-    if (graph := ray_objects.graph_of(data, size)) is None:
+    if (graph := reading.graph_of_stored(data, size)) is None:
         return _unopened(path, size, sum(map(len, buffers)))._replace(share_saves_bytes=in_tensors)
     with contextlib.closing(Capture(graph, paths.variable(path))) as capture:
-        root, entries = freeze(capture, sharing=ray_objects.shared_by_ray)
+        root, entries = freeze(capture, sharing=reading.shared_by_ray)
         return StoredObject((root,), find_culprits([root], entries, is_live=False), (), in_tensors)
 
 

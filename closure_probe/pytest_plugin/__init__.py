@@ -13,8 +13,8 @@ from typing import Any
 import pytest
 
 from closure_probe.pytest_plugin import settings
+from closure_probe.pytest_plugin.budgets import MemoryBudget
 from closure_probe.pytest_plugin.checker import Checker
-from closure_probe.pytest_plugin.memory import MemoryBudget
 from closure_probe.pytest_plugin.results import RESULTS, Results
 from closure_probe.sizes import Size
 

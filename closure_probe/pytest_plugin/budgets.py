@@ -1,15 +1,21 @@
-"""Check a report against a budget for the whole and budgets for its parts."""
+"""Budgets for a report and its parts, and for the memory of a step."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import pytest
 
 from closure_probe.display import printable
 from closure_probe.report import Report
 from closure_probe.sizes import Size, format_apart, parse_size
+from closure_probe.step.trace import Trace
 from closure_probe.tree import Node
+
+# Check a report against a budget for the whole and budgets for its parts.
 
 _MOST_NAMED = 10
 
@@ -61,3 +67,24 @@ def _outermost_matches(report: Report, pattern: str) -> Iterator[tuple[str, Node
             yield path, node
         else:
             pending += node.children
+
+
+# The `memory_budget` fixture's context manager.
+
+
+class MemoryBudget(Trace):
+    def __init__(self, item: pytest.Item, budget: Size) -> None:
+        super().__init__()
+        self._item, self._allowed = item, parse_size(budget)
+
+    def __exit__(self, *exc_info: Any) -> None:
+        __tracebackhide__ = True
+        super().__exit__(*exc_info)
+        if exc_info[0] is not None:
+            return
+        self._item.user_properties.append(("peak_bytes", self.peak_bytes))
+        if self.peak_bytes > self._allowed:
+            peak, allowed = format_apart(self.peak_bytes, self._allowed)
+            pytest.fail(f"The peak of {peak} is over the budget of {allowed}.\n\n{self}")
+        if self.gaps:
+            pytest.fail(f"The budget could not be checked. {' '.join(self.gaps)}")

@@ -6,16 +6,15 @@ import collections
 import functools
 import types
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from closure_probe.capture.objects.members import CONTAINERS
-from closure_probe.capture.objects.references import Member
-from closure_probe.capture.sizing.changes import Reduce
+from closure_probe import paths
+from closure_probe.capture.objects.members import CONTAINERS, columns_of
+from closure_probe.capture.objects.variables import Member
+from closure_probe.capture.sizing.reducer import Reduce
 from closure_probe.paths import Path, Step
-from closure_probe.repair import swaps
 from closure_probe.repair.deferred import BY_REQUEST, placeholder
 from closure_probe.repair.matches import Match, PatternSearch
-from closure_probe.repair.swaps import Swap
 
 
 class Cuts:
@@ -56,7 +55,7 @@ class Cuts:
             if self._add(match) and type(match.holder) in CONTAINERS:
                 containers[id(match.holder)] = match.holder
         for key, container in containers.items():
-            self.twins[key] = swaps.in_container(container, self._swaps[key])
+            self.twins[key] = in_container(container, self._swaps[key])
         if self:  # a pattern may name only what goes with another's match
             self.matched.update(
                 [p for p in patterns if p not in self.matched and any(search.matches([p]))]
@@ -80,7 +79,7 @@ class Cuts:
             return None
         if searched := self._reductions.get(id(obj)):
             reduction = (*searched, *reduction[3:])
-        reduction, made = swaps.in_reduction(reduction, due)
+        reduction, made = in_reduction(reduction, due)
         self._tried.update(_placeholders(due))
         self._made.update(_placeholders(made))
         return reduction
@@ -115,3 +114,92 @@ def _step(holder: Any, member: Member) -> Step:
     if is_field and step.key in (fields := getattr(type(holder), "_fields", ())):
         return Step("item", 1 + fields.index(step.key))  # the class comes first
     return step
+
+
+# Replace one reference to an object in a pickle, and leave its other references alone.
+#
+# `self.best` may be the same object as `self.model`, or a short text that pickle also uses as a
+# name. So leaving `self.best` behind is a change to `self`: to its reduction, or for a built-in
+# container to a copy of it. Only the containers on the way to the reference are copied.
+
+_NESTING = (dict, collections.OrderedDict, list, tuple)
+"""What a reduction wraps an object's members in."""
+_DEEPEST, _LONG = 5, 10_000
+
+KeyPath = tuple[Any, ...]
+"""The keys that lead to a value through nested containers."""
+
+
+class Swap(NamedTuple):
+    step: Step
+    """How the holder refers to `old`."""
+    old: Any
+    new: Any
+
+
+def in_container(container: Any, swaps: Iterable[Swap]) -> Any:
+    """A copy of a built-in container with the swaps made."""
+    columns = list(map(list, columns_of(container)))
+    is_dict = type(container) is dict
+    positions = {k: n for n, k in enumerate(columns[0]) if paths.is_literal(k)} if is_dict else {}
+    for (kind, key), _, new in swaps:
+        position = positions[key] if is_dict and kind == "item" else key
+        columns[0 if kind == "nth" else -1][position] = new
+    return dict(zip(*columns, strict=True)) if is_dict else type(container)(columns[0])
+
+
+def in_reduction(
+    reduction: tuple[Any, ...], swaps: Sequence[Swap]
+) -> tuple[tuple[Any, ...], list[Swap]]:
+    """Return a copy of a reduction with the swaps made, and the swaps whose objects it had."""
+    function, args, state, items, pairs, setter = (*reduction, None, None, None, None)[:6]
+    parts = args, state, items and list(items), pairs and dict(pairs)
+    placed = _routes(parts, swaps)
+    args, state, items, pairs = _replaced(parts, {route: s.new for route, s in placed.items()})
+    items, pairs = None if items is None else iter(items), pairs and iter(pairs.items())
+    return (function, args, state, items, pairs or None, setter), list(placed.values())
+
+
+def _routes(parts: tuple[Any, ...], swaps: Sequence[Swap]) -> dict[KeyPath, Swap]:
+    """Find where each swap goes: the nearest reference under its key, or else under any key."""
+    # A module files its numbered layers under texts.
+    unplaced = {(id(swap.old), str(swap.step.key)): swap for swap in swaps}
+    others: dict[int, collections.deque[KeyPath]] = {id(s.old): collections.deque() for s in swaps}
+    unseen, placed = set(others), {}
+    pending: list[tuple[Any, KeyPath]] = [(parts, ())]
+    for container, route in pending:
+        if not unplaced:
+            break
+        if len(container) > _LONG and len(route) > 1 and not unseen:
+            continue
+        for key, value in _items(container):
+            if id(value) in others:
+                unseen.discard(id(value))
+                name = str(key) if paths.is_literal(key) else ""
+                if swap := unplaced.pop((id(value), name), None):
+                    placed[(*route, key)] = swap
+                else:
+                    others[id(value)].append((*route, key))
+            elif type(value) in _NESTING and len(route) < _DEEPEST:
+                pending.append((value, (*route, key)))
+    for swap in unplaced.values():
+        if nearest := others[id(swap.old)]:
+            placed[nearest.popleft()] = swap
+    return placed
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _replaced(container: Any, changes: dict[KeyPath, Any]) -> Any:
+    """A copy of `container` that has each of the new values at the end of its route."""
+    if () in changes:
+        return changes[()]
+    by_key: dict[Any, dict[KeyPath, Any]] = collections.defaultdict(dict)
+    for (key, *rest), new in changes.items():
+        by_key[key][tuple(rest)] = new
+    copy = list(container) if type(container) is tuple else container.copy()
+    for key, below in by_key.items():
+        copy[key] = _replaced(container[key], below)
+    return tuple(copy) if type(container) is tuple else copy

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any, NoReturn
 
-from closure_probe.capture.objects.handles import is_open_file, works_only_here
+from closure_probe.capture.objects.pickling import is_open_file, works_only_here
 from closure_probe.paths import Path
 from closure_probe.repair import worker
 

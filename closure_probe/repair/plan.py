@@ -17,7 +17,7 @@ from closure_probe.capture.objects.importable import Workers, goes_by_name
 from closure_probe.capture.objects.members import CONTAINERS
 from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.capture.sizing import loading
-from closure_probe.capture.sizing.changes import Changes, Reduce
+from closure_probe.capture.sizing.reducer import Changes, Reduce
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import is_a
 from closure_probe.compat.picklers import by_value

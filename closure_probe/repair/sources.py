@@ -27,8 +27,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
-from closure_probe.capture.objects.importable import Workers, package_of
-from closure_probe.capture.objects.module_state import changed_since_import
+from closure_probe.capture.objects.importable import Workers, changed_since_import, package_of
 from closure_probe.capture.objects.variables import nested_code
 
 K = TypeVar("K")

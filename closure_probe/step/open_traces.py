@@ -19,13 +19,13 @@ from types import FrameType
 
 from closure_probe.capture.sizing import collector
 from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
-from closure_probe.step.analysis import cycles, holders, liveness, unmade
+from closure_probe.step.analysis import holders, liveness, tensors, unmade
 from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.variable_scan import VariableScan
 from closure_probe.step.recording import tracers
-from closure_probe.step.recording.events import Event
 from closure_probe.step.recording.follower import Follower, identity, stack
+from closure_probe.step.recording.places import Event
 from closure_probe.step.recording.segments import Segments
 from closure_probe.step.recording.unreported_devices import Counters
 
@@ -231,7 +231,7 @@ class _Recording:
 
     def _look_for_cycles(self, log: AllocationLog) -> None:
         """If memory piles up that no variable holds, record what a collection frees."""
-        if cycles.are_suspected(log):
+        if tensors.suspects_cycles(log):
             self._begin_segment()
             gc.collect()
             self._end_segment()

@@ -168,7 +168,7 @@ def publish(
     if terms.settings:
         notices.log_repairs(report, examination.plan.notes)
         notices.log_unloadable(report)
-        notices.log_finding(report, submissions.OWNED_REFERENCE)
+        notices.log_finding(report, submissions.OWNED_REFERENCE_CODE)
         if examination.unmeasured and terms.settings.on_oversize != "offload":
             notices.log(f"closure_probe, on {report.name}: {examination.unmeasured}")
     return True
@@ -194,7 +194,7 @@ def _apply(settings: Settings, examination: Examination, route: Route) -> Decisi
         problems.append(f"The {route.subject} is too large. {route.obstacle}.")
     elif is_over and not wants_move:
         problems.append(f"The {route.subject} is too large.")
-    if heavy := report.paths_with(submissions.PARAM_SPACE):
+    if heavy := report.paths_with(submissions.PARAM_SPACE_CODE):
         where = notices.listed(heavy)
         problems.append(f"Ray copies {where} into every trial's config and results.")
     if problems:

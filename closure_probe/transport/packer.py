@@ -26,8 +26,7 @@ from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.compat.picklers import pickler_class
 from closure_probe.repair.deferred import Deferred
-from closure_probe.transport.pool import pooled
-from closure_probe.transport.views import StorageView, number_copies, without_repeats
+from closure_probe.transport.views import StorageView, number_copies, pooled, without_repeats
 from closure_probe.transport.worker.mapper import address_of
 from closure_probe.transport.worker.parcel import Parcel, Slot
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import closure_probe as cp
-from closure_probe.capture.sizing.dominators import immediate_dominators
+from closure_probe.capture.sizing.retained import immediate_dominators
 from closure_probe.capture.sizing.totals import weigh
 
 SCALARS = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=300))

@@ -14,12 +14,12 @@ from ray import tune
 from torch.utils.data import DataLoader
 
 import closure_probe as cp
-from closure_probe.capture.objects.describers import pandas_objects
+from closure_probe.capture.objects.describers import data_objects
 from closure_probe.cluster.hooks import ENTRY_POINTS
 from closure_probe.compat import (
     names,
     other_pools,
-    python_programs,
+    python_internals,
     ray_core,
     ray_remote,
     ray_serve,
@@ -36,7 +36,7 @@ OF_CORE_AND_TUNE = listed_in(
 OF_LIBRARIES = listed_in("ray_libraries", "ray_serve")
 OF_TRACING = torch_profiler.TRACING.names
 OF_MEASURING = listed_in("torch_tensors", "pandas_blocks")
-OF_REPAIR = listed_in("torch_code", "python_threads")
+OF_REPAIR = [*listed_in("torch_code"), *python_internals.SEMAPHORES.names]
 TO_SEE_TASKS = {ray_remote.SUBMIT_TASK, ray_remote.SUBMIT_ACTOR, *ray_remote.NEEDED_TO_MEASURE}
 
 
@@ -45,7 +45,7 @@ def lost(name):
     """Remove `name`, and expect a warning about it from the block."""
     if names.missing([name]):
         pytest.skip("this release lacks the library")
-    checks = torch_tensors._works, pandas_objects._can_read_blocks
+    checks = torch_tensors._works, data_objects._can_read_blocks
     try:
         with removed(name), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -61,7 +61,7 @@ def lost(name):
 def test_these_tests_remove_every_name():
     removals = {*OF_CORE_AND_TUNE, *OF_LIBRARIES, *OF_TRACING, *OF_MEASURING, *OF_REPAIR}
     only_read_from_files = listed_in("pickled_names")
-    removals.update(other_pools.NAMES, python_programs.NAMES)
+    removals.update(other_pools.NAMES, python_internals._RUNPY_NAMES)
     assert removals.union(only_read_from_files) == set(ALL_NAMES)
 
 
@@ -176,10 +176,10 @@ def test_a_guard_needs_no_name_of_other_pools(name, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("name", python_programs.NAMES)
+@pytest.mark.parametrize("name", python_internals._RUNPY_NAMES)
 def test_a_module_is_still_run(name, tmp_path, monkeypatch, capsys):
     (tmp_path / "greeter.py").write_text("print(__name__)")
     monkeypatch.syspath_prepend(tmp_path)
     with lost(name):
-        python_programs.run_as_main("greeter", sets_argv=True)
+        python_internals.run_as_main("greeter", sets_argv=True)
     assert capsys.readouterr().out == "__main__\n"

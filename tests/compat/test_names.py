@@ -40,11 +40,10 @@ def test_rays_names_are_in_place(script):
     [
         "pandas_blocks",
         "pickled_names",
-        "python_programs",
-        "python_threads",
+        "python_internals",
         "torch_calls",
         "torch_code",
-        "torch_forms",
+        "torch_events",
         "torch_profiler",
         "torch_sessions",
         "torch_storages",

@@ -19,10 +19,10 @@ from closure_probe.capture.objects import variables
 from closure_probe.capture.objects.describers import Describers, Description
 from closure_probe.capture.objects.importable import Workers, package_of
 from closure_probe.capture.objects.members import members
-from closure_probe.capture.objects.references import Binding, Member
+from closure_probe.capture.objects.variables import Binding, Member
 from closure_probe.capture.objects.wrappers import is_class, is_code, layers, name_of
-from closure_probe.capture.sizing.dominators import Dominators
 from closure_probe.capture.sizing.graph import Graph
+from closure_probe.capture.sizing.retained import Dominators
 from closure_probe.paths import Path
 
 MOST_ALIASES = 20

@@ -1,25 +1,31 @@
-"""Whether a worker would find a module.
-
-The driver's own `sys.path` does not say, since workers lack what the driver added at run time. A
-module that is installed is surely found. On one machine, so is a module in a folder that Ray gives
-its workers. For any other module, we ask a worker on each node, or a new process.
-"""
+"""Whether a worker would find a module, and would find it as it is here."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import importlib.machinery
+import inspect
 import json
 import os
 import pkgutil
 import subprocess
 import sys
+import types
 from dataclasses import dataclass, field
 from typing import Any
 
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
+from closure_probe.capture.objects.variables import of_module
 from closure_probe.compat import ray_core, ray_remote, ray_workers
+
+# Whether a worker would find a module.
+#
+# The driver's own `sys.path` does not say, since workers lack what the driver added at run time. A
+# module that is installed is surely found. On one machine, so is a module in a folder that Ray
+# gives its workers. For any other module, we ask a worker on each node, or a new process.
 
 _FIND = "import importlib.util as u, sys; del sys.path[0]; print(bool(u.find_spec(sys.argv[1])))"
 
@@ -106,3 +112,65 @@ def _new_process_finds(package: str) -> bool | None:
     """Ask a new interpreter, which sees `PYTHONPATH` and editable installs as local workers do."""
     done = subprocess.run([sys.executable, "-c", _FIND, package], capture_output=True, text=True)
     return None if done.returncode else done.stdout.endswith("True\n")
+
+
+# Find the globals of a module that a fresh import would not give, by reading its source.
+#
+# It is sure only of a global that the module sets to a literal, defines, or never binds.
+
+_UNKNOWN, _UNBOUND, _DEFINED = object(), object(), object()
+
+
+def changed_since_import(module: types.ModuleType) -> list[str]:
+    """The names of the globals that have surely been added, replaced or changed in place."""
+    if (at_import := _values_at_import(module)) is None:
+        return []
+    return [
+        name
+        for name, value in of_module(module).items()
+        if _has_changed(name, value, at_import.get(name, _UNBOUND))
+    ]
+
+
+def _values_at_import(module: types.ModuleType) -> dict[str, Any] | None:
+    """The names that importing binds, with the values of literals. None if that cannot be known."""
+    try:
+        statements = ast.parse(inspect.getsource(module)).body
+    except (OSError, TypeError, SyntaxError):
+        return None
+    values: dict[str, Any] = {}
+    for statement in statements:
+        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.AsyncFunctionDef)
+        if is_definition and not getattr(statement, "decorator_list", None):
+            values[vars(statement)["name"]] = _DEFINED
+            continue
+        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+            continue
+        for node in ast.walk(statement):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AsyncFunctionDef):
+                values[node.name] = _UNKNOWN
+            elif isinstance(node, ast.alias):
+                values[(node.asname or node.name).partition(".")[0]] = _UNKNOWN
+            elif isinstance(node, ast.Name):
+                own = vars(module).get(node.id)
+                if inspect.isfunction(own) and own.__globals__ is vars(module):
+                    return None  # importing runs its own code, which may bind or fill anything
+                values[node.id] = _UNKNOWN
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
+                with contextlib.suppress(ValueError, TypeError):
+                    values[name] = ast.literal_eval(value)
+    return None if "*" in values else values
+
+
+def _has_changed(name: str, value: object, at_import: object) -> bool:
+    if at_import is _UNKNOWN or issubclass(type(value), types.ModuleType):
+        return False  # importing a submodule binds it in its package
+    if at_import is _DEFINED:
+        return getattr(value, "__qualname__", None) != name
+    try:
+        return type(value) is not type(at_import) or bool(value != at_import)
+    except ValueError:  # an array among its items
+        return True

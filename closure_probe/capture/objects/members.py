@@ -16,7 +16,7 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.capture.objects import pickling, variables
 from closure_probe.capture.objects.describers.description import Cells, Description
-from closure_probe.capture.objects.references import Member
+from closure_probe.capture.objects.variables import Member
 from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.compat import torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class

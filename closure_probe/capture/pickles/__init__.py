@@ -2,5 +2,5 @@
 
 Read `reading.py` first. `containers` unpacks the file and `opcodes` reads it. `machine` plays the
 opcodes on *shadows*, which are inert stand-ins for the objects, and `shapes` recognises what each
-shadow would have been. `ray_objects` does the same for an object in Ray's store.
+shadow would have been. An object in Ray's store is read in the same way.
 """

@@ -1,15 +1,21 @@
-"""From an open file to the graph of the pickle in it."""
+"""From a file, or an object in Ray's store, to the graph of the pickle in it."""
 
 from __future__ import annotations
 
+import contextlib
+import io
+import itertools
 from typing import Any, BinaryIO
 
 from closure_probe.capture.objects.describers import register_describer
 from closure_probe.capture.pickles import containers, machine, opcodes, shapes
-from closure_probe.capture.pickles.machine import Shadow
+from closure_probe.capture.pickles.machine import Item, Shadow
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.totals import settle
+from closure_probe.compat import ray_store
 from closure_probe.errors import FormatError
+
+# From an open file to the graph of the pickle in it.
 
 _DEEPEST = 500  # anything below is charged to its holder at this depth
 
@@ -54,3 +60,86 @@ def _graph(root: Shadow) -> Graph:
             graph.sizes[-1] = shadow.folded
         pending += ((held, vertex, depth + 1) for held in reversed(shadow.held()))
     return graph
+
+
+# From an object in Ray's store to a graph, without unpickling it.
+#
+# Ray writes an object's outer lists and dicts with msgpack. All else in them goes into one pickled
+# list, and leaves its position in that list behind.
+
+# A submission waits for this, so each limit is about half a second's work.
+_MOST_OPCODES = 300_000
+_MOST_MSGPACK_BYTES = 20 * 10**6
+_MOST_ITEMS = 20_000
+_FEW = 32
+
+
+def graph_of_stored(stored: memoryview, total: int) -> Graph | None:
+    """The graph of an object's bytes. None if it is no pickle, or has too many parts to list."""
+    import msgpack
+
+    try:
+        outer, (stream, buffers) = ray_store.outer_part(stored), ray_store.pickled_parts(stored)
+        if len(outer) > _MOST_MSGPACK_BYTES:
+            return None
+        pickled = {}
+        if stream:
+            reader = opcodes.OpcodeReader(io.BufferedReader(_MemoryFile(stream)))
+            played = machine.play(reader, {}, map(len, buffers), most_opcodes=_MOST_OPCODES)
+            pickled = dict(played.items)
+        value = msgpack.unpackb(
+            outer,
+            ext_hook=lambda _, position: pickled.get(msgpack.unpackb(position)),
+            strict_map_key=False,
+        )
+        return graph_below(_item(value)[0], total)
+    except (opcodes.Malformed, ValueError, RecursionError):
+        return None
+
+
+def shared_by_ray(shadow: Any) -> int:
+    """The `Sharing` of such a graph."""
+    return shadow.size if type(shadow) is Shadow and shadow.type == machine.BUFFER else 0
+
+
+def _item(value: Any) -> Item:
+    """The shadow of what msgpack loaded. A long container of plain values is not opened."""
+    import msgpack
+
+    cls = type(value)
+    if cls is Shadow:
+        value.owner = None
+        return value, 0
+    if cls not in (dict, list) or len(value) > _FEW:
+        with contextlib.suppress(TypeError):  # there are shadows in it
+            size = len(msgpack.packb(value))
+            return (Shadow(cls.__name__, size), 0) if size > _FEW * 8 else (value, size)
+    if cls not in (dict, list):
+        return None, 0
+    if len(value) > _MOST_ITEMS:
+        raise opcodes.Malformed("has too many objects to list")
+    parts = itertools.chain.from_iterable(value.items()) if cls is dict else value
+    machine.fill(made := Shadow(cls.__name__, 1), [*map(_item, parts)], in_pairs=cls is dict)
+    return made, 0
+
+
+class _MemoryFile(io.RawIOBase):
+    """A file over memory. `BytesIO` would copy all of it first."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, len(self._data))[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        taken = self._data[self._position : self._position + len(buffer)]
+        buffer[: len(taken)] = taken
+        self._position += len(taken)
+        return len(taken)

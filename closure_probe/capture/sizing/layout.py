@@ -6,10 +6,9 @@ import itertools
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from closure_probe.capture.sizing.counter import Omit
-from closure_probe.capture.sizing.races import retried
 from closure_probe.capture.sizing.reducer import NOTHING, Reducer, Reduction
 from closure_probe.errors import describe_error
 
@@ -181,3 +180,25 @@ LEAF_SIZES: dict[type, Callable[[Any], int]] = {
     pickle.PickleBuffer: _buffer_size,
 }
 """Leaves have an identity, and hold nothing."""
+
+
+# Try again where another thread has changed a container under us.
+
+T = TypeVar("T")
+
+_RETRIES = 5
+
+
+def retried(work: Callable[[], T]) -> T:
+    """The result of `work`, which is repeated while it fails with a change during iteration.
+
+    That is possible wherever Python runs between making an iterator and draining it, as it does for
+    an `OrderedDict`. `dumps` then fails too, but we make more passes, and would fail more often.
+    """
+    for _ in range(_RETRIES):
+        try:
+            return work()
+        except RuntimeError as error:
+            if "during iteration" not in str(error):
+                raise
+    return work()

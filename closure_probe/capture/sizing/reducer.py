@@ -1,4 +1,4 @@
-"""How Ray's pickler would reduce an object, found without copying its data."""
+"""How a pickler would reduce an object, found without copying its data."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ import io
 import itertools
 import mmap
 import pickle
+import socket
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over
+from closure_probe.capture.objects.importable import package_of
+from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over, needs_own_pickler
 from closure_probe.capture.sizing import reductions
-from closure_probe.capture.sizing.changes import Changes, plain_reduction
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.compat.picklers import pickler_class
+
+# How Ray's pickler would reduce an object, found without copying its data.
 
 Reduction = tuple[Any, ...]
 """`(function, args, state, items, pairs, state_setter)`. The pairs are one flat list."""
@@ -155,3 +159,84 @@ def is_copied_array(obj: Any, protocol: int = PROTOCOL) -> bool:
         return True
     by_stride = sorted(range(obj.ndim), key=lambda axis: -obj.strides[axis])
     return obj.dtype.kind in "mM" or not obj.transpose(by_stride).flags.c_contiguous
+
+
+# How `multiprocessing` would reduce an object, found without running its reducers.
+#
+# Those have effects: they move each tensor into shared memory, and duplicate each socket. So what
+# travels as a handle gets a blank of about the handle's size here.
+
+_HANDLE_BYTES = 160
+
+
+class SpawnReducer(StandardReducer):
+    def __init__(self) -> None:
+        super().__init__()
+        for cls, reduce in ForkingPickler(io.BytesIO()).dispatch_table.items():
+            is_torchs = package_of(getattr(reduce, "__module__", "")) == "torch"
+            if not (is_torchs or _is_handle(cls)):
+                self.dispatch_table[cls] = reduce
+
+    def override(self, obj: Any) -> Any:
+        if is_a(obj, "torch.Tensor") and obj.requires_grad and not obj.is_leaf:
+            raise RuntimeError("torch sends no tensor that is part of an autograd graph")
+        if torch_tensors.is_storage(obj) or _is_handle(type(obj)):
+            return bytes, (self._zeros(_HANDLE_BYTES),)
+        return super().override(obj)
+
+
+def _is_handle(cls: type) -> bool:
+    return cls is socket.socket or needs_own_pickler(cls)
+
+
+# The hook through which `repair` and `leave` alter a pickle, in measuring and in packing.
+
+Reduce = Callable[[Any], Any]
+
+
+class Changes:
+    """How a pickle differs from the plain one. This base class changes nothing.
+
+    No subclass may modify the objects that it is asked about.
+    """
+
+    def __init__(self) -> None:
+        self.twins: dict[int, Any] = {}
+        """By `id`, what to write in place of a built-in container. Reducers never see those."""
+
+    def concerns(self, cls: type) -> bool:
+        """Whether `reduce` may change how an instance of `cls` is pickled."""
+        return False
+
+    def may_change(self, cls: type) -> bool:
+        """The same for a pickle that is to be sent, which need not see all that measuring must."""
+        return self.concerns(cls)
+
+    def reduce(self, obj: Any, plainly: Reduce) -> tuple[Any, ...] | None:
+        """The reduction to use for `obj`, or None to keep its own, which is `plainly(obj)`."""
+        return None
+
+    def swapping(self, pickler_class: Any) -> Any:
+        """`pickler_class`, or a subclass that writes each of `twins` in place of its original.
+
+        The subclass gives the twin as the original's persistent id. That runs Python for every
+        object, so it is used only where there are twins.
+        """
+        if not (twins := self.twins):
+            return pickler_class
+        members = {"persistent_id": staticmethod(lambda obj: twins.get(id(obj)))}
+        return type("SwappingPickler", (pickler_class,), members)
+
+
+def plain_reduction(
+    obj: Any, override: Reduce, dispatch_table: Any, protocol: int = PROTOCOL
+) -> Any:
+    """Reduce `obj` as a pickler with that `reducer_override` and table would: a tuple or a name."""
+    cls = type(obj)
+    if (reduced := override(obj)) is not NotImplemented:
+        return reduced
+    if cls in dispatch_table:
+        return dispatch_table[cls](obj)
+    if cls is types.FunctionType or issubclass(cls, type):
+        return obj.__qualname__
+    return obj.__reduce_ex__(protocol)

@@ -21,12 +21,10 @@ from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import polars_frames
-from closure_probe.capture.objects.handles import needs_own_pickler
 from closure_probe.capture.objects.importable import package_of
-from closure_probe.capture.objects.pickling import PROTOCOL
-from closure_probe.capture.sizing.changes import Changes, plain_reduction
+from closure_probe.capture.objects.pickling import PROTOCOL, needs_own_pickler
 from closure_probe.capture.sizing.counter import length_of
-from closure_probe.capture.sizing.reducer import is_ordinary
+from closure_probe.capture.sizing.reducer import Changes, is_ordinary, plain_reduction
 from closure_probe.capture.sizing.reductions import Guess, Loan, Reductions, as_nothing
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class

@@ -14,7 +14,7 @@ from closure_probe.capture.objects.importable import goes_by_name
 from closure_probe.capture.objects.pickling import PROTOCOL, pickles_its_own_way
 from closure_probe.capture.sizing import loading, reductions
 from closure_probe.capture.sizing.graph import Graph
-from closure_probe.compat import python_threads
+from closure_probe.compat import python_internals
 from closure_probe.display import counted
 from closure_probe.repair.rebuilders import torch_objects
 from closure_probe.repair.rebuilders.rule import Rule
@@ -33,7 +33,7 @@ def _if_awaited(condition: Any) -> str | None:
 
 
 def _if_at_zero(semaphore: Any, graph: Graph) -> str | None:
-    is_at_zero = python_threads.is_at_zero(semaphore)
+    is_at_zero = python_internals.is_at_zero(semaphore)
     return "is at zero, and your threads cannot release it" if is_at_zero else None
 
 
@@ -100,7 +100,7 @@ RULES: dict[str, Rule] = {
     "threading.Barrier": _OF_THREADS,
     "threading.BoundedSemaphore": Rule(
         applies=_pickles_plainly,
-        obstacle=lambda semaphore: HELD if python_threads.may_be_held(semaphore) else None,
+        obstacle=lambda semaphore: HELD if python_internals.may_be_held(semaphore) else None,
     ),
     "threading.Condition": Rule(applies=_pickles_plainly, obstacle=_if_awaited),
     "threading.Event": Rule("reduce_event", applies=_pickles_plainly),

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from closure_probe.compat.torch_events import Form
 from closure_probe.paths import Path
-from closure_probe.step.recording.events import Event
-from closure_probe.step.recording.places import Place
+from closure_probe.step.recording.places import Event, Place
 
 _FORWARD_ONLY = frozenset(
     f"aten::{name}"

@@ -17,9 +17,9 @@ from closure_probe import paths
 from closure_probe.capture.objects import variables
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.members import Columns, Item, View, members, rows_of
-from closure_probe.capture.objects.references import Member
+from closure_probe.capture.objects.variables import Member
 from closure_probe.capture.objects.wrappers import is_class
-from closure_probe.compat import python_frames, torch_calls
+from closure_probe.compat import python_internals, torch_calls
 from closure_probe.compat.classes import is_a
 from closure_probe.paths import Path
 
@@ -31,7 +31,7 @@ _WITHOUT_TENSORS = frozenset({str, bytes, int, float, bool, type(None), types.Bu
 def variables_of(frames: Iterable[types.FrameType]) -> list[tuple[str, Any]]:
     """The frames' own variables, and then their globals."""
     frames = list(frames)
-    scopes = [*map(python_frames.variables, frames)]
+    scopes = [*map(python_internals.variables, frames)]
     scopes += map(dict, {id(frame.f_globals): frame.f_globals for frame in frames}.values())
     return [pair for scope in scopes for pair in scope.items() if variables.is_plain_name(pair[0])]
 

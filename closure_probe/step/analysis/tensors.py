@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from closure_probe.paths import Path
 from closure_probe.step.analysis import holders
+from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, any_layer, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
 from closure_probe.step.analysis.snapshot import PeakSnapshot
@@ -116,3 +117,19 @@ def line_of(
     line: tuple[str, int], size: int, backward: int = 0, inner: tuple[Line, ...] = ()
 ) -> Line:
     return Line(shown_name(line[0]), line[1], size, backward, source_at(*line), inner)
+
+
+# Notice memory that piles up where no variable holds it.
+
+
+def suspects_cycles(log: AllocationLog) -> bool:
+    """Whether to collect garbage. That is slow, so it is done again only once the peak doubles."""
+    if log.kept_graphs:
+        return False
+    for device_log in log.devices.values():
+        enough = device_log.peak / 4
+        is_large = device_log.level >= enough and device_log.peak > 2 * log.searched_at
+        if is_large and total(unheld(device_log.live.values())) >= enough:
+            log.searched_at = device_log.peak
+            return True
+    return False

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from closure_probe.compat import torch_calls, torch_forms, torch_tensors
+from closure_probe.compat import torch_calls, torch_events, torch_tensors
 from closure_probe.compat.torch_events import Form
 from closure_probe.paths import Path
 from closure_probe.step.analysis import graphs, holders
@@ -128,8 +128,8 @@ def _start(allocation: Allocation) -> int:
 def _note_form(allocation: Allocation, tensor: Any) -> None:
     """Record an allocation's shape and dtype. A tensor that covers only a part tells the dtype."""
     if not tensor.is_nested:
-        form = torch_forms.form_of(tensor.shape, tensor.dtype, allocation.event.record)
-        flat = Form((allocation.size // tensor.element_size(),), torch_forms.name_of(tensor.dtype))
+        form = torch_events.form_of(tensor.shape, tensor.dtype, allocation.event.record)
+        flat = Form((allocation.size // tensor.element_size(),), torch_events.name_of(tensor.dtype))
         allocation.known_form = form or allocation.form or flat
 
 

@@ -18,7 +18,6 @@ from closure_probe.step.findings import (
     piles,
     retained,
     statements,
-    unused_graphs,
 )
 from closure_probe.tree import Finding
 
@@ -35,13 +34,13 @@ _MISTAKES: tuple[Finder, ...] = (
     piles.in_containers,
     idle.unread_variables,
     checkpointing.inactive,
-    unused_graphs.find,
+    retained.unused_graphs,
 )
 _DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
 _EXPLAINED_BY = {
-    retained.CODE: {idle.CYCLE_CODE},
-    unused_graphs.CODE: {idle.CYCLE_CODE, retained.CODE},
-    unused_graphs.CHOICE_CODE: {idle.CYCLE_CODE, retained.CODE},
+    retained.RETAINED_CODE: {idle.CYCLE_CODE},
+    retained.UNUSED_CODE: {idle.CYCLE_CODE, retained.RETAINED_CODE},
+    retained.UNUSED_CHOICE_CODE: {idle.CYCLE_CODE, retained.RETAINED_CODE},
 }
 """A finding is left out beside one that has the deeper cause of the same memory."""
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)

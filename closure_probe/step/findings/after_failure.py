@@ -17,7 +17,7 @@ from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, most_of
 from closure_probe.step.analysis.unmade import Unmade
-from closure_probe.step.findings import checkpointing, choices, precision
+from closure_probe.step.findings import checkpointing, choices
 from closure_probe.tree import Finding
 
 _USABLE = 0.85
@@ -150,7 +150,7 @@ def _remedies(
     if is_training and len(layers) / progress >= 4 and not checkpointing.is_in_use(snapshot):
         kept = checkpointing.share_kept(layers, len(layers) / progress)
         yield _Remedy(choices.CHECKPOINTING_CODE, checkpointing.how_to(layers), _scaling(kept))
-    if changes := precision.under_autocast(batch):
+    if changes := choices.under_autocast(batch):
         kept = most_of(changes.get(allocation) or allocation for allocation in batch) / most_of(
             batch
         )

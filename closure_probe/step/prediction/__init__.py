@@ -1,8 +1,8 @@
 """`predict_memory`: a function that builds a step, and a size, go in. A `Prediction` comes out.
 
 Read `predict_memory`, below, first. That size is never run. `exploration` picks smaller ones,
-`sample_runs` traces the step at each, `growth` extrapolates every allocation, and `reliability`
-checks the result.
+`sample_runs` traces the step at each, and `growth` extrapolates every allocation. `exploration`
+then checks the result.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from typing import Any
 from closure_probe.capture.objects.authors import is_users_file
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense
 from closure_probe.capture.objects.wrappers import file_of
-from closure_probe.compat import torch_calls, torch_forms
+from closure_probe.compat import torch_calls, torch_events
 from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.step import out_of_memory
@@ -20,8 +20,7 @@ from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.variable_scan import VariableScan, allocation_finder
 from closure_probe.step.open_traces import recorded
 from closure_probe.step.prediction.growth import Run
-from closure_probe.step.recording.events import Event
-from closure_probe.step.recording.places import Place
+from closure_probe.step.recording.places import Event, Place
 from closure_probe.step.summary import main_device
 
 _BEFOREHAND = Place("(already in memory)", 0)
@@ -105,7 +104,7 @@ def _standing_allocation(tensor: Any, size: int, role: str) -> Allocation:
     """An allocation for a tensor that was not seen being made. It is live throughout the run."""
     record = MemoryRecord(0, str(tensor.device), tensor.data_ptr(), size, 0, None, ())
     if is_dense(tensor):
-        record.form = torch_forms.form_of(tensor.shape, tensor.dtype, record)
+        record.form = torch_events.form_of(tensor.shape, tensor.dtype, record)
     return Allocation(Event(0, record, _BEFOREHAND, False, _BEFOREHAND), size, 0, known_role=role)
 
 

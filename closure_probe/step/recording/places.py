@@ -17,10 +17,11 @@ import sys
 import time
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_calls
+from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.paths import Path
 
 _MOST_OUTPUTS = 8
@@ -196,3 +197,16 @@ def _statement_starts(source: str) -> dict[int, int]:
         for node in simple
         for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
     }
+
+
+# What recording gives to analysis: each allocation or free, with the place that caused it.
+
+
+class Event(NamedTuple):
+    time_ns: int
+    record: MemoryRecord
+    place: Place
+    """The place to charge. In a backward pass, that is where forward made the autograd node."""
+    is_backward: bool
+    running: Place
+    """Where the thread was, which in a backward pass is not `place`."""

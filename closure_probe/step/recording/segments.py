@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import gc
 import itertools
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from closure_probe.compat import torch_profiler, torch_sessions
-from closure_probe.compat.torch_events import Operator
-from closure_probe.compat.torch_forms import Forms
+from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
+from closure_probe.compat.torch_events import Forms, Operator
 from closure_probe.compat.torch_profiler import Segment
-from closure_probe.step.recording.clock import Clock
-from closure_probe.step.recording.events import Event
-from closure_probe.step.recording.garbage import Collections
 from closure_probe.step.recording.origins import Origins
-from closure_probe.step.recording.places import Place, statement_at
+from closure_probe.step.recording.places import Event, Place, statement_at
 
 _visits = itertools.count()
 
@@ -130,3 +129,59 @@ def _number_visits(trail: Sequence[Place]) -> None:
         first.visit = next(_visits) if first.visit < 0 else first.visit
         for place in others:
             place.visit = first.visit
+
+
+# Convert the profiler's timestamps to those of `time.perf_counter_ns`.
+
+
+class Clock:
+    """Converts a profiler time, using the offset between the two clocks that was read near it.
+
+    Both clocks are read `READINGS` times in a row, ours first. An interruption can only make the
+    profiler's reading late, so the smallest offset of each group is the true one.
+    """
+
+    READINGS = 4
+
+    def __init__(self, ours: Sequence[int], theirs: Sequence[int]) -> None:
+        offsets = [their - our for their, our in zip(theirs, ours, strict=True)]
+        starts = range(0, len(offsets), self.READINGS)
+        best = [min(offsets[start : start + self.READINGS]) for start in starts]
+        self._offsets = [
+            statistics.median_low(best[max(n - 2, 0) : n + 3]) for n in range(len(best))
+        ]
+        self._times = theirs[:: self.READINGS]
+
+    def __call__(self, time_ns: int) -> int:
+        return time_ns - self._offsets[max(bisect.bisect(self._times, time_ns) - 1, 0)]
+
+
+# Tell which frees were the work of Python's garbage collector.
+
+
+class Collections:
+    def __init__(self) -> None:
+        self._times: list[int] = []
+        """The start and the end of each collection, in turn."""
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        def note(phase: str, _: Any) -> None:
+            if (phase == "start") == (len(self._times) % 2 == 0):
+                self._times.append(time.perf_counter_ns())
+
+        torch_calls.never_compile(note.__code__)
+        gc.callbacks.append(note)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(note)
+
+    def mark(self, events: Iterable[Event]) -> None:
+        """Mark the frees that came during a collection, and forget those collections."""
+        times, self._times = self._times, []
+        if not times:
+            return
+        for event in events:
+            if event.record.size < 0 and bisect.bisect(times, event.time_ns) % 2:
+                event.record.is_collected = event.record.operator is None

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Container, Iterator
 
 from closure_probe.compat import torch_profiler
-from closure_probe.compat.torch_forms import Forms
+from closure_probe.compat.torch_events import Forms
 from closure_probe.compat.torch_sessions import Rivals
 
 _BACKENDS = ("cuda", "xpu")

@@ -1,6 +1,6 @@
-"""Describers say what an object is and what it holds. There is one module for each library.
+"""Describers say what an object is and what it holds. Each library has a table of them.
 
-Each module's `DESCRIBERS` is keyed by a class's importable name, so that no library is imported.
+A table is keyed by a class's importable name, so that no library is imported.
 """
 
 from __future__ import annotations
@@ -8,14 +8,9 @@ from __future__ import annotations
 import logging
 
 from closure_probe.capture.objects.describers import (
-    arrow_objects,
-    huggingface_objects,
+    data_objects,
     model_objects,
-    numpy_objects,
-    pandas_objects,
-    polars_objects,
     python_objects,
-    scipy_objects,
     torch_objects,
 )
 from closure_probe.capture.objects.describers.description import Describer, Description, Share
@@ -28,14 +23,14 @@ __all__ = ["Describers", "Description", "Share", "register_describer"]
 
 _BUILT_IN: dict[str, Describer] = {
     **python_objects.DESCRIBERS,
-    **numpy_objects.DESCRIBERS,
-    **pandas_objects.DESCRIBERS,
-    **scipy_objects.DESCRIBERS,
-    **arrow_objects.DESCRIBERS,
+    **data_objects.NUMPY,
+    **data_objects.PANDAS,
+    **data_objects.SCIPY,
+    **data_objects.ARROW,
     **torch_objects.DESCRIBERS,
-    **polars_objects.DESCRIBERS,
-    **huggingface_objects.DESCRIBERS,
-    **model_objects.DESCRIBERS,
+    **data_objects.POLARS,
+    **model_objects.HUGGING_FACE,
+    **model_objects.MODELS,
 }
 _registered: dict[type, Describer] = {}
 

@@ -1,4 +1,4 @@
-"""The models, data and trainers of scikit-learn, XGBoost, LightGBM and Lightning."""
+"""Describers for the datasets, tokenizers and models of libraries other than torch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,46 @@ from typing import Any
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.describers.description import Describer, Description
 from closure_probe.display import counted
+
+# Hugging Face's datasets, tokenizers and encodings.
+
+
+def describe_dataset(dataset: Any) -> Description:
+    rows = counted(len(dataset), "row")
+    if len(dataset) != dataset.data.num_rows:
+        rows = f"{len(dataset):,} of {counted(dataset.data.num_rows, 'row')}"
+    where = "on disk" if dataset.cache_files else "in memory"
+    return Description("dataset", f"{rows}, {counted(dataset.num_columns, 'column')}, {where}")
+
+
+def describe_tokenizer(tokenizer: Any) -> Description:
+    return Description("tokenizer", counted(tokenizer.vocab_size, "token"))
+
+
+def describe_native_tokenizer(tokenizer: Any) -> Description:
+    return Description("tokenizer", counted(tokenizer.get_vocab_size(), "token"))
+
+
+def describe_batch(batch: Any) -> Description:
+    """Count the full encodings too: their offsets and tokens outweigh the ids of a batch."""
+    details = counted(len(batch.encodings or ()), "full encoding")
+    return Description("tokenizer", f"{counted(len(batch.data), 'field')}, {details}")
+
+
+def describe_encoding(encoding: Any) -> Description:
+    return Description("tokenizer", counted(len(encoding), "token"))
+
+
+HUGGING_FACE: dict[str, Describer] = {
+    "datasets.arrow_dataset.Dataset": describe_dataset,
+    "tokenizers.Encoding": describe_encoding,
+    "tokenizers.Tokenizer": describe_native_tokenizer,
+    "transformers.tokenization_utils_base.BatchEncoding": describe_batch,
+    "transformers.tokenization_utils_base.PreTrainedTokenizerBase": describe_tokenizer,
+}
+
+
+# The models, data and trainers of scikit-learn, XGBoost, LightGBM and Lightning.
 
 
 def describe_estimator(estimator: Any) -> Description:
@@ -50,7 +90,7 @@ def describe_data_module(module: Any) -> Description:
 
 _PARTS = {"steps": "step", "estimators_": "estimator", "vocabulary_": "term"}
 
-DESCRIBERS: dict[str, Describer] = {
+MODELS: dict[str, Describer] = {
     "lightgbm.basic.Booster": describe_lightgbm_booster,
     "lightgbm.basic.Dataset": describe_lightgbm_data,
     "lightning.pytorch.LightningDataModule": describe_data_module,

@@ -13,9 +13,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.recording.follower import Follower, identity, stack
+from closure_probe.step.recording.follower import Follower, identity, is_comprehension, stack
 from closure_probe.step.recording.places import Kind
-from closure_probe.step.recording.plain_code import is_comprehension
 
 Callback = Callable[[FrameType, str, Any], Any]
 

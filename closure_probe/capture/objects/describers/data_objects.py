@@ -1,11 +1,9 @@
-"""Pandas frames, by column.
-
-A frame pickles blocks that may each hold many columns, so its bytes are divided by weight.
-"""
+"""Describers for arrays and tables. A table's members are its columns."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,8 +16,125 @@ from closure_probe.capture.objects.describers.description import (
 )
 from closure_probe.compat import pandas_blocks
 from closure_probe.compat.classes import is_a
-from closure_probe.display import counted
+from closure_probe.display import counted, dimensions
 from closure_probe.paths import Path
+
+# NumPy arrays.
+
+
+def describe_ndarray(array: Any) -> Description:
+    numpy, shape = sys.modules["numpy"], array.shape
+
+    def cell_path(position: int) -> Path:
+        index = numpy.unravel_index(position, shape)
+        return paths.item(position) if len(shape) == 1 else paths.expression(dimensions(index))
+
+    has_cells = array.dtype == object and array.ndim
+    cells = [Cells(numpy.asarray(array).ravel(), cell_path)] if has_cells else []
+    return Description("array", f"{array.dtype.name} {dimensions(shape)}", cells=cells)
+
+
+NUMPY: dict[str, Describer] = {"numpy.ndarray": describe_ndarray}
+
+
+# SciPy's sparse matrices and arrays.
+
+
+def describe_sparse(matrix: Any) -> Description:
+    layout = f"{matrix.format} {matrix.dtype.name} {dimensions(matrix.shape)}"
+    return Description("sparse", f"{layout}, {counted(matrix.nnz, 'stored value')}")
+
+
+SCIPY: dict[str, Describer] = {
+    "scipy.sparse.spmatrix": describe_sparse,
+    "scipy.sparse.sparray": describe_sparse,
+}
+
+
+# Arrow tables, by column, and arrays.
+
+
+def describe_arrow_table(table: Any) -> Description:
+    names = table.schema.names
+    unique = len(set(names)) == len(names)
+    shares = [
+        Share(
+            paths.item(name if unique and paths.is_literal(name) else position),
+            type(column).__name__,
+            "column",
+            _arrow_summary(column),
+            column.get_total_buffer_size(),
+        )
+        for position, (name, column) in enumerate(zip(names, table.columns, strict=True))
+    ]
+    shares.sort(key=lambda share: -share.weight)
+    summary = f"{counted(table.num_rows, 'row')}, {counted(table.num_columns, 'column')}"
+    return Description("table", summary, {}, shares)
+
+
+def describe_arrow_array(array: Any) -> Description:
+    return Description("array", _arrow_summary(array), {})
+
+
+def _arrow_summary(array: Any) -> str:
+    return f"{array.type}, {counted(len(array), 'row')}"
+
+
+ARROW: dict[str, Describer] = {
+    "pyarrow.Table": describe_arrow_table,
+    "pyarrow.RecordBatch": describe_arrow_table,
+    "pyarrow.Array": describe_arrow_array,
+    "pyarrow.ChunkedArray": describe_arrow_array,
+}
+
+
+# Polars frames, by column, and series.
+
+
+def describe_polars_frame(frame: Any) -> Description:
+    shares = [
+        Share(
+            _polars_column(series, position),
+            "Series",
+            "column",
+            _polars_summary(series),
+            _polars_weight(series),
+        )
+        for position, series in enumerate(frame.get_columns())
+    ]
+    shares.sort(key=lambda share: -share.weight)
+    summary = f"{counted(frame.height, 'row')}, {counted(frame.width, 'column')}"
+    return Description("frame", summary, {}, shares)
+
+
+def describe_polars_series(series: Any) -> Description:
+    return Description("column", _polars_summary(series), {})
+
+
+def _polars_column(series: Any, position: int) -> Path:
+    by_name = paths.is_literal(series.name)
+    return paths.item(series.name) if by_name else paths.expression(f"[:, {position}]")
+
+
+def _polars_weight(series: Any) -> int:
+    """A column's bytes: polars' estimate, plus the 16 for each string that it leaves out."""
+    views = 16 * len(series) if str(series.dtype) == "String" else 0
+    return int(series.estimated_size() + views)
+
+
+def _polars_summary(series: Any) -> str:
+    return f"{series.dtype.base_type()}, {counted(len(series), 'row')}"
+
+
+POLARS: dict[str, Describer] = {
+    "polars.DataFrame": describe_polars_frame,
+    "polars.Series": describe_polars_series,
+}
+
+
+# Pandas frames, by column.
+#
+# A frame pickles blocks that may each hold many columns, so its bytes are divided by weight.
 
 _SAMPLED_CELLS = 2000
 
@@ -121,7 +236,7 @@ def _index_weight(index: Any, borrow: Borrow) -> int:
     return _weight(pandas_blocks.values_of(index), borrow)
 
 
-DESCRIBERS: dict[str, Describer] = {
+PANDAS: dict[str, Describer] = {
     "pandas.DataFrame": describe_frame,
     "pandas.Series": describe_series,
 }

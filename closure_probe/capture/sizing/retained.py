@@ -1,9 +1,4 @@
-"""Estimate what remainders share with the rest of the graph, as a list does with its slices.
-
-A remainder is a container's unsampled items. Its references to opened objects are known exactly.
-Whether something else holds its own items is not, since nobody has looked at them. So the remainder
-is taken to be shared in the same proportion as the container's sampled items are.
-"""
+"""What dropping a reference would save, given all else that refers to the same objects."""
 
 from __future__ import annotations
 
@@ -12,8 +7,65 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from closure_probe.capture.sizing.dominators import immediate_dominators
 from closure_probe.capture.sizing.graph import Graph, subtree_sums
+
+# Retained sizes: the bytes that would leave the pickle if one reference were dropped.
+#
+# A vertex *dominates* the objects that can be reached only through it. They go when it goes.
+
+
+class Dominators:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._immediate = immediate_dominators(graph)
+        self._bytes = subtree_sums(graph.sizes, self._immediate)
+
+    def retained_bytes(self, vertex: int, references: int = 1) -> int:
+        """What the pickle loses when that many references to `vertex` go."""
+        for holder in self._graph.holders(vertex):
+            while holder > vertex:
+                holder = self._immediate[holder]
+            references -= holder != vertex  # a reference from within goes when `vertex` does
+            if references < 0:
+                return 0
+        return self._bytes[vertex]
+
+
+def immediate_dominators(graph: Graph) -> list[int]:
+    """The Semi-NCA algorithm, which needs the depth-first numbering that the graph has already."""
+    parents = graph.parents
+    semi = parents.copy()
+    lowest = parents.copy()  # the least semidominator between a vertex and its `ancestors` entry
+    ancestors = parents.copy()
+
+    for vertex in sorted(graph.other_holders, reverse=True):
+        for holder in graph.other_holders[vertex]:
+            if holder <= vertex:
+                semi[vertex] = min(semi[vertex], holder)
+                continue
+            chain = []
+            while ancestors[holder] > vertex:
+                chain.append(holder)
+                holder = ancestors[holder]
+            for below in reversed(chain):
+                lowest[below] = min(lowest[below], lowest[holder])
+                ancestors[below] = ancestors[holder]
+                holder = below
+            semi[vertex] = min(semi[vertex], lowest[holder])
+        lowest[vertex] = semi[vertex]
+
+    immediate = parents.copy()
+    for vertex in sorted(graph.other_holders):
+        while immediate[vertex] > semi[vertex]:
+            immediate[vertex] = immediate[immediate[vertex]]
+    return immediate
+
+
+# Estimate what remainders share with the rest of the graph, as a list does with its slices.
+#
+# A remainder is a container's unsampled items. Its references to opened objects are known exactly.
+# Whether something else holds its own items is not, since nobody has looked at them. So the
+# remainder is taken to be shared in the same proportion as the container's sampled items are.
 
 _SMALLEST_SHARE = 0.001
 _ENOUGH_ITEMS = 8
