@@ -5,8 +5,8 @@ import sys
 import threading
 
 import pytest
-import torch
 import ray.tune  # noqa: F401  (with it, the advice is for Ray's users)
+import torch
 from helpers import arrived, cloudpickle, found
 
 import closure_probe as cp
