@@ -98,7 +98,7 @@ def test_a_stored_experiment_finds_its_tracer():
     assert pickle.loads(b"cclosure_probe.step.trials\ntracer\n.") is trials.Tracer
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_every_public_name_loads_from_its_former_module(release):
     """A trainable that mentions one of our functions is pickled with that function's module."""
     names = load("public-names", release)
@@ -137,3 +137,19 @@ def test_traces_and_a_prediction_of_0_2_0():
 
 def test_a_description_of_0_2_0():
     assert load("description", "0.2.0") == cp.Description("dataset", "3 shards", {".rows": [1]})
+
+
+def test_a_plan_and_a_prediction_of_0_3_0():
+    plan, prediction = load("plan", "0.3.0"), load("prediction", "0.3.0")
+    assert plan.share_that_fits("100MiB") == 0.75
+    assert "batch: any with the others at their smallest, up to 5,580" in plan.to_text("100MiB")
+    assert "142.1 MiB" in plan.to_html()
+    assert "needs about 9.4 MiB on cpu" in str(prediction)
+
+
+def test_a_traced_trial_and_a_report_of_0_3_0():
+    [trial], report = load("trials", "0.3.0"), load("report", "0.3.0")
+    assert (trial.peak_bytes, trial.config) == (790_548, {"width": 256, "batch": 64})
+    assert "train.py:12  optimizer.step()" in str(trial.trace)
+    assert report.stored_culprits[0].path == "rows"
+    assert cp.Report.from_dict(report.to_dict()) == report
