@@ -61,6 +61,7 @@ def test_a_searcher_chooses_among_heavy_options(cluster):
     assert best.metrics["score"] == len(best.config["table"])
 
 
+@pytest.mark.slow
 def test_a_restored_tuner_needs_its_param_space_again(cluster, tmp_path):
     def train(config):
         assert os.path.exists(tmp_path / "mended")

@@ -143,6 +143,7 @@ def latest_job():
 
 @pytest.mark.ray_from("2.60")  # 2.44 loses the node if such an actor's driver ends first
 @pytest.mark.parametrize(("mib", "waits", "expected"), [(11, "", [1, 7]), (110, "yes", [1, 2])])
+@pytest.mark.slow
 def test_a_detached_actor_serves_the_next_driver(script, mib, waits, expected):
     script(FIRST_DRIVER, ray.get_runtime_context().gcs_address, f"server {mib}", mib, waits)
     assert eventually(lambda: latest_job()["IsDead"])

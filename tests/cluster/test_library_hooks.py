@@ -67,6 +67,7 @@ def test_warn(cluster, submit):
 
 
 @pytest.mark.parametrize("submit", [fit, pytest.param(map_batches, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_what_ray_stores_itself_is_not_moved_twice(cluster, submit, caplog):
     with cp.guard("1MB") as guard, caplog.at_level(logging.WARNING, "closure_probe"):
         submit(numbers(2))

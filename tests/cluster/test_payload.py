@@ -218,6 +218,7 @@ def test_a_payload_larger_than_the_store_goes_to_disk_as_rays_own_objects_do(scr
     """)
 
 
+@pytest.mark.slow
 def test_where_the_disk_is_full_too_ray_gets_what_it_accepts_and_the_rest_is_refused(script):
     script("""
         import numpy as np, pytest, ray, closure_probe as cp

@@ -91,6 +91,7 @@ def test_a_config_that_the_plan_cannot_read(plan):
         plan.total_bytes(config_of(64, 1, 32, "Lion"))
 
 
+@pytest.mark.slow
 def test_a_class_with_parameters_is_offloaded_and_repaired_and_ours_stays_as_it_is(cluster, caplog):
     table, lock, net = numbers(2), threading.Lock(), nn.Linear(8, 8)
 

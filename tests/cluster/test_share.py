@@ -59,6 +59,7 @@ def test_a_parameter_is_shared_until_it_grows(cluster):
         assert scores(tune.with_parameters(train, x=torch.ones(MIB))) == [f"[True, {MIB}.0, False]"]
 
 
+@pytest.mark.slow
 def test_a_parameter_is_taken_when_ray_starts_as_on_plain_ray(script, running_ray):
     source = """
         import sys, threading, ray, torch, closure_probe as cp
@@ -133,6 +134,7 @@ def test_map_functions_and_their_arguments(cluster):
     assert rows.take_all() == [{"task": True, "actor": True}]
 
 
+@pytest.mark.slow
 def test_a_trial_offloads_and_repairs_its_own_tasks_and_imports_us_only_then(cluster):
     def train(config):
         before = "closure_probe" in sys.modules
@@ -143,6 +145,7 @@ def test_a_trial_offloads_and_repairs_its_own_tasks_and_imports_us_only_then(clu
     assert scores(cp.probe(train, repair=True)) == ["[False, 110]"]
 
 
+@pytest.mark.slow
 def test_raise_does_not_follow_and_a_trials_own_guard_wins(cluster):
     def train(config):
         table = bytes(2**21)

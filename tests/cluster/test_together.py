@@ -17,6 +17,7 @@ import closure_probe as cp
 from closure_probe.repair import rebuilders
 
 
+@pytest.mark.slow
 def test_references_in_a_config_survive_and_a_trial_loads_only_its_own_option(cluster):
     class Head:
         def __init__(self, name, backbone, shared):

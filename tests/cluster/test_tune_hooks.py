@@ -93,6 +93,7 @@ def test_loader_workers_by_fork_and_by_spawn():
     assert scores(train, config={"start": tune.grid_search(["fork", "spawn"])}) == [256_000] * 2
 
 
+@pytest.mark.slow
 def test_each_run_sees_its_own_submission_and_holds_one_payload():
     data, in_store = numbers(50), []
 
@@ -183,6 +184,7 @@ def test_a_class_keeps_its_resources_and_resumes_after_its_worker_is_killed(tmp_
     assert trial.get_trainable_cls() is counting
 
 
+@pytest.mark.slow
 def test_population_based_training():
     scheduler = PopulationBasedTraining(
         "training_iteration",
@@ -201,6 +203,7 @@ def test_population_based_training():
 @pytest.mark.parametrize(
     "searcher", [HyperOptSearch, pytest.param(OptunaSearch, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_searchers_with_asha_a_generator_and_resources_by_config(searcher):
     data = numbers(1)
 
@@ -223,6 +226,7 @@ def test_searchers_with_asha_a_generator_and_resources_by_config(searcher):
 
 
 @pytest.mark.ray_from("2.43")
+@pytest.mark.slow
 def test_a_function_restores_its_checkpoint_after_a_failure():
     data = numbers(1)
 
@@ -301,6 +305,7 @@ def test_a_registration_too_large_for_grpc_lives_in_the_store():
     assert is_freed()
 
 
+@pytest.mark.slow
 def test_the_name_of_a_finished_run_can_be_run_again_as_on_plain_ray():
     for value in (1, 2):
         data = numbers(2) + value
@@ -360,6 +365,7 @@ def test_a_stand_in_has_its_class_attributes_and_methods():
 
 @pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.slow), "after"])
 @pytest.mark.parametrize("kind", ["trainable", "task"])
+@pytest.mark.slow
 def test_ctrl_c_around_the_put_frees_the_payload_and_leaves_all_usable(monkeypatch, kind, moment):
     data = numbers(20)
     task = ray.remote(lambda: len(data))

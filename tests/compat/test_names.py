@@ -89,6 +89,7 @@ def test_the_manual_says_how_many_there_are():
     assert f"uses {len(ALL_NAMES)} private names" in " ".join(page.read_text().split())
 
 
+@pytest.mark.slow
 def test_a_moved_name_is_announced_at_once_and_the_rest_is_still_guarded(script):
     script("""
         import pytest, ray, ray.tune.registry, closure_probe as cp
@@ -104,6 +105,7 @@ def test_a_moved_name_is_announced_at_once_and_the_rest_is_still_guarded(script)
 
 
 @pytest.mark.parametrize("first", ["ray.tune", "ray.train", "ray.data", "ray.serve"])
+@pytest.mark.slow
 def test_hooks_wait_for_the_import_in_whatever_order_it_comes(script, first):
     pytest.importorskip(first, exc_type=ImportError)
     script(f"""

@@ -235,6 +235,7 @@ def double(x):
 
 
 @pytest.mark.parametrize("again", PICKLERS.values(), ids=PICKLERS)
+@pytest.mark.slow
 def test_a_rebuilt_object_pickles_again_as_it_is_then(again):
     net = torch.jit.trace(nn.Sequential(nn.Linear(2, 1)), torch.ones(2))
     parts, _ = sent(

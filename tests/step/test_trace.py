@@ -369,6 +369,7 @@ def test_a_real_failure_keeps_its_type_and_carries_the_report(script):
         pytest.param("class", "10MB", id="class-within budget"),
     ],
 )
+@pytest.mark.slow
 def test_the_report_reaches_the_driver_from_a_trial(cluster, kind, budget):
     from ray import tune
 
