@@ -182,7 +182,7 @@ def _settings(module: Any) -> dict[str, object]:
 
 # Compare objects' data in full. Samples suggest what may be a copy, and this decides.
 
-_COMPARED_BYTES = 2**16
+_COMPARED_BYTES = 2**18
 
 
 class Contents(NamedTuple):
