@@ -11,7 +11,7 @@ from shapes import SHAPES
 
 import closure_probe as cp
 
-SCALES, ROUNDS = (1, 8), 5
+SCALES, ROUNDS = (1, 8), 3
 FIXED_SECONDS = 0.02
 
 
