@@ -248,7 +248,8 @@ def language_model(size):
 def test_the_total_and_its_parts_are_those_of_a_real_run(make_step, size, device):
     prediction, real = cp.predict_memory(make_step, size), real_total(make_step, size)
     assert prediction.reliable or device == "cuda", prediction.doubt
-    about = {"abs": real.peak_bytes * (0.05 if device == "cuda" else 0.01)}
+    # CUDA's allocator hands out a cached block whole if it is up to 1 MiB too large.
+    about = {"abs": real.peak_bytes * 0.05 + MIB if device == "cuda" else real.peak_bytes * 0.01}
     assert prediction.total_bytes == pytest.approx(real.peak_bytes, **about)
     assert prediction.parts == pytest.approx(
         dict.fromkeys(prediction.parts, 0) | real.parts, **about
