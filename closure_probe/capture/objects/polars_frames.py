@@ -6,6 +6,7 @@ in which floats are summed. So the Arrow form is taken from the frame that its p
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import re
 import sys
@@ -29,16 +30,21 @@ def is_shareable(obj: Any) -> bool:
 def through_arrow(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
     """A reduction that loads as the same frame as `reduction` does, over Arrow arrays.
 
-    It is tried here. If it gives another frame, `reduction` itself is returned.
+    It is tried here. If it fails or gives another frame, `reduction` itself is returned.
     """
-    make, arguments, state, *_ = reduction
-    (frame := make(*arguments)).__setstate__(state)
-    newest, rebuild = sys.modules["polars"].CompatLevel.newest(), _rebuilder()
-    columns = [
-        (column.name, [c.to_arrow(compat_level=newest) for c in column.get_chunks()], column.flags)
-        for column in frame.get_columns()
-    ]
-    return (rebuild, (columns,)) if _form(rebuild(columns)) == _form(frame) else reduction
+    with contextlib.suppress(Exception):  # an older pyarrow lacks some of polars' types
+        make, arguments, state, *_ = reduction
+        (frame := make(*arguments)).__setstate__(state)
+        rebuild, columns = _rebuilder(), [*map(_as_arrow, frame.get_columns())]
+        if _form(rebuild(columns)) == _form(frame):
+            return rebuild, (columns,)
+    return reduction
+
+
+def _as_arrow(column: Any) -> tuple[str, list[Any], dict[str, bool]]:
+    newest = sys.modules["polars"].CompatLevel.newest()
+    chunks = [chunk.to_arrow(compat_level=newest) for chunk in column.get_chunks()]
+    return column.name, chunks, column.flags
 
 
 def _form(frame: Any) -> list[tuple[Any, ...]]:
