@@ -30,7 +30,9 @@ class Payload:
 
     def __init__(self, decision: Offload, label: str | None = None) -> None:
         """In the archive, a payload replaces any earlier one with the same `label`."""
-        self._decision, self._serial = decision, uuid.uuid4().hex
+        # Not the decision itself: it holds the user's objects, and we may be kept for good.
+        self._report, self._route = decision.report, decision.route
+        self._if_no_gpu, self._serial = if_no_gpu(decision), uuid.uuid4().hex
         self._address = ray_archive.address_for(label or self._serial)
         self._ref: Any = None
         self._stored_bytes, self._gpu_bytes = 0, (0, 0)
@@ -51,26 +53,26 @@ class Payload:
         try:
             self._ref = ray.put(parcel.to_plain())
         except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-            raise _does_not_fit(parcel.nbytes, self._decision.report) from error
+            raise _does_not_fit(parcel.nbytes, self._report) from error
         self._stored_bytes, self._gpu_bytes = parcel.nbytes, parcel.gpu_bytes()
 
     def announce(self, *others: Payload) -> None:
         """Log what moved, once nothing more can go wrong. `others` have the rest of its report."""
         sizes = ((payload._stored_bytes, *payload._gpu_bytes) for payload in (self, *others))
-        notices.log_moved(self._decision.report, *map(sum, zip(*sizes, strict=True)))
+        notices.log_moved(self._report, *map(sum, zip(*sizes, strict=True)))
 
     def ticket(self, *, copy_on_write: bool) -> bytes:
         """A pickle that loads as the object. It does not keep the object stored."""
         import ray
 
-        report = self._decision.report
+        subject = self._report.subject
         if_gone = (
-            f"closure_probe offloaded this {report.subject}, and its data is no longer in the "
-            f"object store. Submit the {report.subject} itself again."
+            f"closure_probe offloaded this {subject}, and its data is no longer in the "
+            f"object store. Submit the {subject} itself again."
         )
         with ray_core.unpinned_refs():
             ref = ray.cloudpickle.dumps(self._ref)
-        fields = ref, self._address, self._serial, copy_on_write, if_gone, if_no_gpu(self._decision)
+        fields = ref, self._address, self._serial, copy_on_write, if_gone, self._if_no_gpu
         return with_worker_code(Ticket(*fields))
 
     def archive(self) -> bool:
@@ -80,9 +82,8 @@ class Payload:
         """
         import ray
 
-        route, report = self._decision.route, self._decision.report
         with self._lock:
-            if not self.is_archived and self._ref and route.accepts(report.total_bytes):
+            if not self.is_archived and self._ref and self._route.accepts(self._report.total_bytes):
                 plain = Parcel.from_plain(ray.get(self._ref)).to_plain()
                 data = io.BytesIO()
                 data.write(self._serial.encode())

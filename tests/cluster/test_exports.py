@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+import weakref
 
 import pytest
 import ray
@@ -11,6 +12,7 @@ import torch
 from helpers import eventually, is_mapped, numbers, stored_mib
 
 import closure_probe as cp
+from closure_probe.submission.session import SESSION
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -233,3 +235,17 @@ def test_an_actors_tensor_is_shared_until_it_grows():
     with cp.guard():
         buffer = Buffer.remote()
     assert ray.get(buffer.grow.remote()) == (True, 2**22, False)
+
+
+def test_a_payload_does_not_keep_the_drivers_objects_alive():
+    def task_on(model):
+        return ray.remote(lambda: model.in_features)
+
+    net = torch.nn.Linear(4, 4)
+    with cp.guard(0):
+        task = task_on(net)
+        assert ray.get(task.remote()) == 4
+    payload, alive = SESSION.leases[-1].payload, weakref.ref(net)
+    del net, task
+    gc.collect()
+    assert alive() is None, f"{payload} keeps it"
