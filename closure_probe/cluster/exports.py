@@ -93,10 +93,8 @@ class _Nested:
         Without a payload, the export has the whole pickle inside.
         """
         self._states[id(remote)] = state
-        code, substitute = (
-            ray_remote.body(remote),
-            self._reduce if _may_need_copies(decision) else None,
-        )
+        code = ray_remote.body(remote)
+        substitute = self._reduce if _may_need_copies(decision) else None
         parcel = packed(skeleton_of(code, decision, substitute), decision)
         # A worker keeps a task's function for good, and a mapping would keep it stored.
         shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write

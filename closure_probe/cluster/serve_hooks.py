@@ -71,7 +71,7 @@ def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **option
         size = ray_serve.pickled_size(replica_config)
         # Serve has pickled the parts apart, and copied them since `.bind()`. That changes some
         # bytes.
-        sizes = (known for name, known in SESSION.bound.copy() if name == _name(code))
+        sizes = (known for bound, known in SESSION.bound.copy() if bound == _name(code))
         if not any(abs(known - size) <= max(size // 100, 2000) for known in sizes):
             decide(code, DEPLOYMENT, is_pickled_next=False)
         _add_to_the_others(name, size)

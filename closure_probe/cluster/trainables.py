@@ -84,9 +84,8 @@ def prepared(
 
 def _parcel(trainable: Any, real: type, decision: Pack, *, is_original: bool) -> Parcel:
     """A parcel that loads as `real`, which is `trainable` or Tune's class around it."""
-    skeleton = skeleton_of(
-        real if ray_tune.has_resources_function(trainable) else trainable, decision
-    )
+    root = real if ray_tune.has_resources_function(trainable) else trainable
+    skeleton = skeleton_of(root, decision)
     if is_original and _works_on_plain_ray(decision) and decision.first_pass.record.has_users_code:
         skeleton = _of_a_copy(skeleton, decision)
     return packed(skeleton, decision, wrapper=real)

@@ -123,10 +123,8 @@ def decide_on(
 ) -> Decision:
     if not is_trainable(trainable):
         return Submit()  # Tune has its own errors for that
-    route, space = (
-        as_things_stand(TRAINABLE, ray_tune.PACKING),
-        config if isinstance(config, dict) else None,
-    )
+    route = as_things_stand(TRAINABLE, ray_tune.PACKING)
+    space = config if isinstance(config, dict) else None
     return decide(trainable, route, space, is_pickled_next=is_pickled_next, first_pass=first_pass)
 
 
