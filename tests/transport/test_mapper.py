@@ -15,7 +15,6 @@ import pytest
 import torch
 from helpers import MIB, eventually, is_mapped, parcel_of
 
-from closure_probe.compat import torch_storages
 from closure_probe.transport.worker import mapper
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")
@@ -145,7 +144,8 @@ def test_growing_lets_go_of_the_stored_data(in_store):
 def test_tensors_are_copied_where_the_fields_are_not_found(
     in_store, monkeypatch, capsys, pools_small
 ):
-    monkeypatch.setattr(torch_storages, "_MOST_WORDS", 8)  # as if they had moved further on
+    # As if the flag had moved: no byte that is tried changes the answer.
+    monkeypatch.setattr(torch.UntypedStorage, "resizable", lambda storage: True)
     data = [torch.ones(MIB), torch.ones(1000)]
     ours = in_store(parcel_of(data, pools_small=pools_small)).open([os.getpid()])
     assert not any(map(is_mapped, ours))
