@@ -100,7 +100,7 @@ def storing_seconds():
 
 
 def packed(tensors):
-    return pack(tensors, ray.cloudpickle.Pickler).to_plain()
+    return pack(tensors, ray.cloudpickle.Pickler)
 
 
 def on_new_cluster(function, way, *args):

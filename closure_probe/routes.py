@@ -54,7 +54,10 @@ class Route:
     is_stored: bool = False
     """Whether Ray puts it in the object store itself, which leaves nothing to move."""
     maps: bool = False
-    """Whether workers map what is offloaded, and do not take a copy."""
+    """Whether workers map what is offloaded, and do not take a copy.
+
+    A worker keeps a task's function for good, so a mapping would keep that stored.
+    """
     obstacle: str | None = None
     """Why nothing can be offloaded here, as a sentence without its full stop."""
     can_enclose: bool = True

@@ -8,7 +8,7 @@ import numpy as np
 import closure_probe as cp
 from closure_probe import routes
 from closure_probe.capture.sizing.skeleton import FirstPass
-from closure_probe.cluster.envelope import skeleton_of
+from closure_probe.cluster.payloads import skeleton_of
 from closure_probe.measuring.examination import examine
 from closure_probe.settings import Settings
 from closure_probe.submission.decision import Enclose
@@ -128,10 +128,10 @@ def let_unneeded_payloads_go():
     """
     import ray
 
-    if SESSION.leases:
+    if SESSION.pending_calls:
         task = ray.remote(num_cpus=0)(lambda: 0)
         with cp.guard(0):
             ray.get(task.remote())
-        last = SESSION.leases[-1]
+        last = SESSION.pending_calls[-1]
         del task
-        assert eventually(lambda: gc.collect() is None or last not in SESSION.leases)
+        assert eventually(lambda: gc.collect() is None or last not in SESSION.pending_calls)

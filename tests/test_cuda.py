@@ -10,7 +10,7 @@ from ray import tune
 from ray.tune.trainable import wrap_function
 
 import closure_probe as cp
-from closure_probe.cluster import gpus
+from closure_probe.cluster import trainables
 from closure_probe.compat import ray_core
 
 
@@ -32,7 +32,7 @@ def with_resources(resources):
     ],
 )
 def test_the_gpus_of_a_trial_where_they_are_known(cls, per_trial, expected):
-    assert gpus.per_trial(cls, per_trial) == expected
+    assert trainables.gpus_per_trial(cls, per_trial) == expected
 
 
 @pytest.mark.cuda

@@ -16,7 +16,7 @@ from closure_probe.capture.objects import arrays
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.counter import replay
-from closure_probe.compat import torch_tensors
+from closure_probe.compat import torch_storages, torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
 
 # `equal-copies`: the same data twice, as `deepcopy` and `save_hyperparameters` leave it.
@@ -74,8 +74,8 @@ def _memory(obj: Any) -> tuple[int, memoryview] | None:
     if type(obj) is loaded_class("numpy.ndarray"):
         is_plain = obj.size and obj.flags.forc and not obj.dtype.hasobject
         return (arrays.extent(obj)[0], arrays.memory_behind(obj)[0]) if is_plain else None
-    if torch_tensors.is_storage(obj) and (raw := torch_tensors.untyped(obj)).device.type == "cpu":
-        return raw.data_ptr(), torch_tensors.host_memory(raw)
+    if torch_tensors.is_storage(obj) and (raw := torch_storages.untyped(obj)).device.type == "cpu":
+        return raw.data_ptr(), torch_storages.host_memory(raw)
     return None
 
 
@@ -207,7 +207,7 @@ def contents_of(obj: object) -> Contents | None:
         if not torch_tensors.is_storage(part):
             return None
         # Not over the memoryview itself: see `buffer_over`. We keep only its `raw()`.
-        memory = pickle.PickleBuffer(torch_tensors.host_memory(part).obj)
+        memory = pickle.PickleBuffer(torch_storages.host_memory(part).obj)
         return tuple, (getattr(part, "dtype", None), memory)
 
     buffers: list[pickle.PickleBuffer] = []

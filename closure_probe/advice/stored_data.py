@@ -23,7 +23,7 @@ from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.graph import subtree_sums
 from closure_probe.capture.sizing.reducer import Reducer
 from closure_probe.capture.sizing.unsampled import BatchWeigher
-from closure_probe.compat import ray_core, ray_store, torch_tensors
+from closure_probe.compat import ray_core, ray_store, torch_storages, torch_tensors
 
 # `already-passed`: data that went to the object store, yet is captured as well.
 
@@ -233,8 +233,8 @@ class _Data(View):
 def _memory_of(obj: Any) -> memoryview | None:
     if type(obj) is pickle.PickleBuffer:
         return obj.raw()
-    if torch_tensors.is_storage(obj) and torch_tensors.untyped(obj).device.type == "cpu":
-        return torch_tensors.host_memory(obj)
+    if torch_tensors.is_storage(obj) and torch_storages.untyped(obj).device.type == "cpu":
+        return torch_storages.host_memory(obj)
     return None
 
 

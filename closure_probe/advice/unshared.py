@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from closure_probe.capture.naming import shared_memory
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.shared_memory import Sharing
-from closure_probe.compat import torch_tensors
+from closure_probe.compat import torch_storages, torch_tensors
 from closure_probe.display import shorten
 
 _PYTHON = "is made of Python objects, and only arrays and tensors can be shared"
@@ -48,7 +48,7 @@ def why_unshared(capture: Capture, culprits: Sequence[Entry], sharing: Sharing) 
 
 def _reason(obj: object, sharing: Sharing, capture: Capture, vertex: int) -> tuple[str, int]:
     """Why the memory of an array or a storage is not shared, and its size."""
-    if torch_tensors.is_storage(obj) and (raw := torch_tensors.untyped(obj)).device.type != "cpu":
+    if torch_tensors.is_storage(obj) and (raw := torch_storages.untyped(obj)).device.type != "cpu":
         return "is on a GPU, where each worker needs its own copy", raw.nbytes()
     if not (size := shared_memory.mappable_bytes(obj)):
         return "", 0

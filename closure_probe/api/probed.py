@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-from closure_probe.cluster.worker.forwarder import forwarder
+from closure_probe.cluster.forwarders import forwarder
 
 _FUNCTION_PARTS = ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__")
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from closure_probe.api.probed import Probed, is_found_by_name
 from closure_probe.cluster import hooks
-from closure_probe.cluster.worker.forwarder import forwarder
+from closure_probe.cluster.forwarders import forwarder
 from closure_probe.compat import ray_remote, ray_tune
 from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size

@@ -21,11 +21,9 @@ from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.capture.sizing.reductions import as_its_attributes
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import shared_parts
-from closure_probe.cluster.envelope import envelope, packed, skeleton_of
-from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.payloads import Payload, packed, skeleton_of
 from closure_probe.cluster.search_spaces import Rewriter, is_plain
 from closure_probe.cluster.shared_parts import Objects, Owners, Parts
-from closure_probe.cluster.worker import labels
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.paths import Path
 from closure_probe.routes import CONFIG_VALUE
@@ -34,6 +32,7 @@ from closure_probe.submission import failures
 from closure_probe.submission.decision import Offload, Pack
 from closure_probe.submission.session import SESSION
 from closure_probe.submission.values import decide_on_values
+from closure_probe.worker.labels import MovedByClosureProbe, labels_in, labels_replaced
 
 
 def may_move_values(trainable: Any) -> bool:
@@ -50,12 +49,10 @@ class MovedValues:
     def __init__(self, until_done: contextlib.ExitStack) -> None:
         self._until_done = until_done
         self._values: dict[str, Any] = {}
-        self._tickets: dict[str, bytes] = {}
+        self.tickets: dict[str, bytes] = {}
         self._labels: dict[int, Any] = {}  # by the `id` of each value
         self._groups: list[tuple[list[str], Objects]] = []
         """The paths of values that moved together, and what they hold. Only samplers need this."""
-        self._make_label = labels.label_class()
-        self._swap = labels.swapper()
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -82,11 +79,6 @@ class MovedValues:
         light: dict[Any, Any] = rewriter.section(config)
         return light
 
-    def configured(self, real: type) -> type:
-        """The subclass of a trainable class that gets the values back."""
-        is_fixed, _ = ray_tune.fixed_resources(real)
-        return labels.configured_class(real, self._tickets, asks_for_resources=not is_fixed)
-
     def put_back(self, trials: Iterable[Any]) -> None:
         """Replace the labels in finished trials with their values, for the user to read."""
         for trial in trials:
@@ -95,11 +87,10 @@ class MovedValues:
                 result["config"] = self._with_values(result["config"])
 
     def _with_values(self, config: Any) -> Any:
-        def value_of(value: Any) -> Any:
-            path = labels.path_of(value)
-            return getattr(value, "carried", self._values).get(path, value) if path else value
+        def value_of(label: Any) -> Any:
+            return getattr(label, "carried", self._values).get(label.closure_probe_path, label)
 
-        return self._swap(config, value_of)
+        return labels_replaced(config, value_of)
 
     def _sampler(self, path: Path, sample: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the function of a `sample_from`, so that it sees values and not labels."""
@@ -118,17 +109,12 @@ class MovedValues:
         Ray then pickles all of those with the config, so an optimizer that was made for a moved
         model still has that model's weights.
         """
-        present, objects = set[str](), shared_parts.objects_in(result)
-
-        def note(value: Any) -> Any:
-            present.add(labels.path_of(value))
-            return value
-
-        self._swap(spec, note)
+        present = {label.closure_probe_path for label in labels_in(spec)}
+        objects = shared_parts.objects_in(result)
         tied = (group for group, held in self._groups if shared_parts.share_anything(objects, held))
         if not (paths := present.intersection(tie for group in tied for tie in group)):
             return result
-        label = self._make_label(path, type(result).__name__)
+        label: Any = MovedByClosureProbe(path, type(result).__name__)
         label.carried = {path: result, **{tie: self._values[tie] for tie in paths}}
         return label
 
@@ -153,23 +139,20 @@ class MovedValues:
             return False
         finally:
             first_pass.forget()
-        if payloads:
-            Payload.announce(*payloads)
-        self._tickets.update(tickets)
+        Payload.announce(*payloads)
+        self.tickets.update(tickets)
         self._values.update(values)
         for path, value in values.items():
             size = report[path].bytes if len(values) > 1 and path in report else report.total_bytes
             what = f"{type(value).__name__}, {format_size(size)}"
-            self._labels[id(value)] = self._make_label(path, what)
+            self._labels[id(value)] = MovedByClosureProbe(path, what)
         return True
 
     def _ticket(self, obj: Any, decision: Pack, payloads: list[Payload]) -> bytes:
-        if not isinstance(decision, Offload):
-            return envelope(packed(skeleton_of(obj, decision), decision), decision)
-        ray_tune.auto_init()
-        payloads.append(self._until_done.enter_context(contextlib.closing(Payload(decision))))
-        payloads[-1].put(packed(skeleton_of(obj, decision), decision))
-        return payloads[-1].ticket(copy_on_write=decision.settings.copy_on_write)
+        if isinstance(decision, Offload):
+            ray_tune.auto_init()
+        payloads.append(self._until_done.enter_context(Payload(decision)))
+        return payloads[-1].put(packed(skeleton_of(obj, decision), decision))
 
 
 def _first_pass_for(values: dict[str, Any], trainable: Any) -> FirstPass:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from closure_probe.cluster.detours import Handler
-from closure_probe.compat import ray_archive, ray_core
+from closure_probe.compat import ray_core
 from closure_probe.compat.names import Feature
 from closure_probe.routes import Route
+from closure_probe.worker.detours import Handler
 
 _UNDER_CLIENT = "Ray Client cannot offload it: run the script on the cluster, as a Ray job"
 
@@ -42,4 +42,4 @@ def as_things_stand(route: Route, packing: Feature) -> Route:
     """
     if reason := _UNDER_CLIENT if ray_core.is_client() else packing.why_lost():
         return replace(route, obstacle=reason, can_enclose=False, runtime_env=None)
-    return replace(route, obstacle=route.obstacle or ray_archive.OFFLOADING.why_lost())
+    return replace(route, obstacle=route.obstacle or ray_core.OFFLOADING.why_lost())

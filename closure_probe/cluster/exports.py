@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import pickle
 from typing import Any
 
 from closure_probe import routes
@@ -15,16 +16,15 @@ from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.entry_point import as_things_stand
-from closure_probe.cluster.envelope import envelope, packed, skeleton_of, with_worker_code
-from closure_probe.cluster.keeper import Lease
-from closure_probe.cluster.payload import Payload
-from closure_probe.cluster.worker.ticket import load_task
+from closure_probe.cluster.payloads import Payload, PendingCalls, packed, skeleton_of
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
-from closure_probe.repair.deferred import Deferred
+from closure_probe.report import Report
 from closure_probe.routes import Route
-from closure_probe.submission.decision import Enclose, Offload, Pack, decide
+from closure_probe.shipping import Deferred
+from closure_probe.submission.decision import Pack, decide
 from closure_probe.submission.session import SESSION
+from closure_probe.worker.tickets import load_task
 
 _DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"
 
@@ -43,30 +43,21 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
     return as_things_stand(route, ray_remote.PACKING)
 
 
-def enclose(remote: Any, decision: Enclose) -> None:
-    """Export `remote` as our pickle of it. Its later calls need nothing more from us."""
-    state, nested = ray_remote.exported_state(remote), _Nested()
-    nested.export(remote, state, decision, None)
-    SESSION.held_for_good += nested.payloads
-    ray_remote.adopt(remote, state)
-    for inner in nested.payloads:
-        inner.announce()
-
-
-def offload(remote: Any, decision: Offload) -> None:
-    """Store and export `remote`, and have its calls go through an `Export` from now on."""
+def export(remote: Any, decision: Pack) -> None:
+    """Export a ticket for `remote`. If it is offloaded, its calls go through an `Export`."""
     state, payload, nested = ray_remote.exported_state(remote), Payload(decision), _Nested()
     try:
         nested.export(remote, state, decision, payload)
-        export = Export(remote, payload, decision)
-        export.lease.is_shared = id(remote) in nested.met
-        export.lease.start()
+        if payload.is_offloaded:
+            submit = Export(remote, payload, decision.report)
+            submit.calls.is_shared = id(remote) in nested.met
+            submit.calls.start()
+            ray_remote.route_submissions(remote, submit)
     except BaseException:
         for stored in (payload, *nested.payloads):
             stored.close()
         raise
-    SESSION.held_for_good += nested.payloads
-    ray_remote.route_submissions(remote, export)
+    SESSION.held_for_good += (stored for stored in nested.payloads if stored.is_offloaded)
     ray_remote.adopt(remote, state)
     for stored in (*nested.payloads, payload):
         stored.announce()
@@ -87,24 +78,13 @@ class _Nested:
         self.met: set[int] = set()
         self._states: dict[int, State | None] = {}
 
-    def export(self, remote: Any, state: State, decision: Pack, payload: Payload | None) -> None:
-        """Export the code in `payload`.
-
-        Without a payload, the export has the whole pickle inside.
-        """
+    def export(self, remote: Any, state: State, decision: Pack, payload: Payload) -> None:
         self._states[id(remote)] = state
-        code = ray_remote.body(remote)
         substitute = self._reduce if _may_need_copies(decision) else None
-        parcel = packed(skeleton_of(code, decision, substitute), decision)
-        # A worker keeps a task's function for good, and a mapping would keep it stored.
-        shares = ray_remote.is_actor_class(remote) and decision.settings.copy_on_write
-        if payload is None:
-            ticket = envelope(parcel, decision)
-        else:
-            payload.put(parcel)
-            ticket = payload.ticket(copy_on_write=shares)
-            if not ray_remote.is_actor_class(remote):
-                ticket = with_worker_code(Deferred(load_task, ticket))
+        skeleton = skeleton_of(ray_remote.body(remote), decision, substitute)
+        ticket = payload.put(packed(skeleton, decision))
+        if payload.is_offloaded and not ray_remote.is_actor_class(remote):
+            ticket = pickle.dumps(Deferred(load_task, ticket))
         ray_remote.export(remote, state, ticket)
 
     def _reduce(self, held: Any) -> tuple[Any, ...] | None:
@@ -123,8 +103,7 @@ class _Nested:
             return
         first_pass = FirstPass(reductions.current_or_closed())  # that of the code that holds it
         if isinstance(decision := decide(code, route, owner=held, first_pass=first_pass), Pack):
-            payload = Payload(decision) if isinstance(decision, Offload) else None
-            self.payloads += filter(None, [payload])
+            self.payloads.append(payload := Payload(decision))
             self.export(held, ray_remote.exported_state(held, new_identity=True), decision, payload)
 
 
@@ -139,20 +118,20 @@ def _may_need_copies(decision: Pack) -> bool:
 class Export:
     """Submits one offloaded function or class, with or without a guard, and holds its payload."""
 
-    def __init__(self, remote: Any, payload: Payload, decision: Offload) -> None:
-        self.lease, self._payload = Lease(payload, self), payload
-        self._remote, self._report = remote, decision.report
+    def __init__(self, remote: Any, payload: Payload, report: Report) -> None:
+        self.calls, self._payload = PendingCalls(payload, self), payload
+        self._remote, self._report = remote, report
         self._submit = ray_remote.plain_submit(remote)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if self.lease.job != ray_remote.current_job():
+        if self.calls.job != ray_remote.current_job():
             ray_remote.forget_export(self._remote)
             return self._submit(self._remote, *args, **options)
         is_at_risk = is_detached(options) and not self._payload.archive()
         if is_at_risk and _restarts_detached(options):
             raise ClosureTooLargeError(f"This class is offloaded. {_DETACHED}.", self._report)
         submitted = self._submit(self._remote, *args, **options)
-        self.lease.extend_for(submitted)
+        self.calls.add(submitted)
         return submitted
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -160,8 +139,8 @@ class Export:
 
         The process that loads it may submit at any time, so the payload is archived or kept.
         """
-        if not ray_core.is_dry_run() and self.lease.job == ray_remote.current_job():
-            self.lease.is_shared = True
+        if not ray_core.is_dry_run() and self.calls.job == ray_remote.current_job():
+            self.calls.is_shared = True
             self._payload.archive()
         return functools.partial, (self._submit, self._remote)
 

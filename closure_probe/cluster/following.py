@@ -9,21 +9,16 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import pickle
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.cluster import detours, imports
-from closure_probe.cluster.envelope import with_worker_code
-from closure_probe.cluster.worker import follower
-from closure_probe.compat import names
-from closure_probe.compat.picklers import by_value
-from closure_probe.repair.deferred import Deferred, after
 from closure_probe.settings import Settings
+from closure_probe.shipping import Deferred, after
 from closure_probe.submission.session import SESSION
+from closure_probe.worker.follower import follow
 
-_start: contextvars.ContextVar[bytes] = contextvars.ContextVar("start", default=b"")
+_start: contextvars.ContextVar[Deferred | None] = contextvars.ContextVar("start", default=None)
 
 
 @contextlib.contextmanager
@@ -31,10 +26,7 @@ def into_trials(settings: Settings | None) -> Iterator[None]:
     """Have the trials that this thread starts during the block follow `settings`."""
     start = _start.get()
     if settings and (settings.on_oversize == "offload" or settings.repair or settings.share):
-        with by_value(follower, detours, imports, names):
-            start = with_worker_code(
-                Deferred(follower.follow, _for_trial(settings), SESSION.hooked)
-            )
+        start = Deferred(follow, _for_trial(settings), SESSION.hooked)
     token = _start.set(start)
     try:
         yield
@@ -48,7 +40,7 @@ def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     name = next((name for name, value in arguments.items() if type(value) is not dict), None)
     if name is None or not _start.get():
         return arguments
-    return {**arguments, name: after(Deferred(pickle.loads, _start.get()), arguments[name])}
+    return {**arguments, name: after(_start.get(), arguments[name])}
 
 
 def _for_trial(settings: Settings) -> dict[str, Any]:

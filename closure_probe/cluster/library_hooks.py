@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import inspect
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from closure_probe.capture.objects.wrappers import layers, name_of
 from closure_probe.capture.sizing.counter import has_users_pickling_code
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.cluster.envelope import enclosed
-from closure_probe.cluster.late_code import LateCode
-from closure_probe.cluster.worker import proxies, results
-from closure_probe.cluster.worker.proxies import Fetch
+from closure_probe.cluster.forwarders import forwarder, forwarding_class
+from closure_probe.cluster.payloads import enclosed
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.report import Report
 from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
+from closure_probe.settings import Settings
 from closure_probe.submission import failures
-from closure_probe.submission.decision import Decision, Enclose, Submit, decide
-from closure_probe.submission.session import SESSION
+from closure_probe.submission.decision import Decision, Enclose, Submit, decide, decide_again
+from closure_probe.submission.session import SESSION, Terms
+from closure_probe.worker import functions, results
+from closure_probe.worker.functions import LazyCode
 
 TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
 TRAIN_V1 = EntryPoint(
@@ -30,6 +36,8 @@ DATA = EntryPoint("Data", "ray.data")
 RLLIB = EntryPoint("RLlib", "ray.rllib.algorithms.algorithm")
 LIBRARIES = TRAIN_V1, TRAIN, DATA, RLLIB
 
+Fetch = Callable[[], Any]
+"""Returns the code, as by unpickling it."""
 
 _MAP_ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
 
@@ -48,7 +56,7 @@ def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
     if fetch:
         # Train's own records and callbacks keep the settings, and the loop brings all of it.
         shown = {k: v for k, v in (config or {}).items() if type(v) in (int, float, bool, str)}
-        proxy = proxies.training_loop(loop, fetch, [*beside])
+        proxy = _lazy_loop(loop, LazyCode(fetch, [*beside]))
         trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
         decision.first_pass.forget()
     with decision.first_pass.lent():
@@ -65,10 +73,10 @@ def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any
     terms = SESSION.terms_for(fn) if callable(fn) and not ray_core.is_rays_own(fn) else None
     is_watched = bool(terms and terms.settings)
     if fetch := _taken_later(fn, beside, route):
-        fn = proxies.map_function(fn, fetch, [*beside])
+        fn = _lazy_mapper(fn, LazyCode(fetch, [*beside]))
         options = {name: value for name, value in options.items() if name not in beside}
     if is_watched and apply.__name__ != "filter":
-        fn = results.checked(fn)
+        fn = _checked(fn)
     return apply(dataset, fn, *args, **options)
 
 
@@ -76,7 +84,7 @@ def _map(apply: Any, dataset: Any, /, fn: Any = None, *args: Any, **options: Any
 def _add_column(add: Any, dataset: Any, /, col: str, fn: Any, *args: Any, **options: Any) -> Any:
     route = dataclasses.replace(MAP_FUNCTION, runtime_env=options.get("runtime_env"))
     if fetch := _taken_later(fn, {}, route):
-        fn = proxies.function(fn, fetch)
+        fn = lazy_function(fn, fetch)
     return add(dataset, col, fn, *args, **options)
 
 
@@ -91,7 +99,7 @@ def _look_up_environment(look_up: Any, /, env_specifier: Any, config: Any) -> An
 
 
 def _with(code: Any, beside: dict[str, Any]) -> Any:
-    return functools.partial(code, **beside) if beside else code
+    return partial(code, **beside) if beside else code
 
 
 def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> tuple[Decision, Fetch | None]:
@@ -130,3 +138,98 @@ def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | 
     if settings and (settings.changes_pickle or settings.share):
         return LateCode(both, route, settings, None)
     return None
+
+
+class LateCode:
+    """Code that is packed only when Ray pickles it, as Ray Data does each time that a dataset runs.
+
+    Calling it returns the code. It loads as a function that does so in the worker.
+    """
+
+    closure_probe_pickles_others = True  # see `reductions.PICKLES_OTHERS`
+
+    def __init__(
+        self,
+        code: Any,
+        route: Route,
+        settings: Settings,
+        report: Report | None,
+        undecided: Terms | None = None,
+    ) -> None:
+        """`report` is what the user has been told of the code so far.
+
+        If the code has yet to be judged at all, `undecided` has the terms under which it was given.
+        """
+        self._code, self._route, self._settings, self._report = code, route, settings, report
+        self._undecided = undecided
+
+    def __call__(self) -> Any:
+        return self._code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._undecided:
+            decision = decide(self._code, self._route, terms=self._undecided)
+            self._undecided = None
+        else:
+            decision = decide_again(self._code, self._route, self._settings, self._report)
+        if isinstance(decision, Enclose):
+            self._report = decision.report
+            return partial, (enclosed(self._code, decision),)
+        code = self._code
+        if skeleton := decision.first_pass.skeleton:
+            code = skeleton.deferred()
+        return partial, (operator.getitem, (code,), 0)
+
+
+# What Ray gets in place of the user's code. `worker/` has what these functions and classes do.
+
+
+def lazy_function(code: Any, fetch: Fetch) -> Any:
+    """A function that does what `code` does, and fetches it at the first call."""
+    return _named_like(code, forwarder(LazyCode(fetch), code))
+
+
+def _lazy_loop(loop: Any, lazy: LazyCode) -> Any:
+    """A loop that brings its own config, where the pickle has one."""
+    parameters = inspect.signature(loop).parameters.values()
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    takes_config = any(p.default is p.empty and p.kind not in variadic for p in parameters)
+    proxy = forwarder(partial(functions.train, lazy, takes_config))
+    proxy.__signature__ = inspect.signature(lambda config: None)  # Train counts the parameters
+    return _named_like(loop, proxy)
+
+
+def _lazy_mapper(fn: Any, lazy: LazyCode) -> Any:
+    """A function or class for Ray Data that brings its own arguments."""
+    if not isinstance(fn, type):
+        return _named_like(fn, forwarder(partial(functions.map_item, lazy), fn))
+    methods = {
+        "__init__": partial(functions.construct_mapper, lazy),
+        "__call__": partial(functions.call_mapper, lazy),
+    }
+    return forwarding_class(fn, object, methods)
+
+
+def _checked(fn: Any) -> Any:
+    """A function or class that does what `fn` does, and names a result that cannot be pickled."""
+    called = fn.__call__ if isinstance(fn, type) else fn
+    if inspect.iscoroutinefunction(called) or inspect.isasyncgenfunction(called):
+        return fn
+    checker = results.Checker(_name(fn))
+    if not isinstance(fn, type):
+        return _named_like(fn, forwarder(partial(checker, fn)))
+    methods: dict[str, Any] = {
+        "__init__": partial(results.construct, fn),
+        "__call__": partial(results.call, checker),
+        "__getattr__": results.get_attribute,
+    }
+    return forwarding_class(fn, object, methods)
+
+
+def _name(code: Any) -> str:
+    return getattr(code, "__name__", None) or name_of(layers(code)[-1])
+
+
+def _named_like(code: Any, proxy: Any) -> Any:
+    proxy.__name__ = _name(code)
+    return proxy

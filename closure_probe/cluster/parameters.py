@@ -15,12 +15,12 @@ from typing import Any
 
 from closure_probe.capture.objects.wrappers import layers
 from closure_probe.capture.sizing.skeleton import FirstPass
-from closure_probe.cluster.envelope import enclosed
+from closure_probe.cluster.payloads import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
 from closure_probe.measuring.stored import MEASURED, StoredObject
-from closure_probe.repair.deferred import Deferred
 from closure_probe.routes import PARAMETER, Route
 from closure_probe.settings import Settings
+from closure_probe.shipping import Deferred
 from closure_probe.submission import failures
 from closure_probe.submission.decision import Decision, Pack
 from closure_probe.submission.session import SESSION

@@ -21,11 +21,10 @@ from typing import Any
 from closure_probe.capture.objects.wrappers import carrier, layers
 from closure_probe.cluster import trainables
 from closure_probe.cluster.entry_point import as_things_stand
-from closure_probe.cluster.envelope import envelope, packed, skeleton_of
-from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.payloads import Payload, packed, skeleton_of
 from closure_probe.cluster.search_keys import Space
+from closure_probe.cluster.trainables import original_of
 from closure_probe.cluster.tune_runs import is_trainable, looked_up
-from closure_probe.cluster.worker.stand_in import original_of
 from closure_probe.compat import ray_tune
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError, describe_error
@@ -36,7 +35,7 @@ from closure_probe.step.prediction.search.plan import Plan
 from closure_probe.step.prediction.search.planner import fit_search
 from closure_probe.step.prediction.search.trial_runs import TrialRun
 from closure_probe.step.trace import require_torch
-from closure_probe.submission.decision import Offload, Pack, decide
+from closure_probe.submission.decision import Pack, decide
 
 _QUIET_SECONDS, _START_SECONDS = 5, 60
 
@@ -52,7 +51,7 @@ def plan(given: Any, param_space: dict[str, Any], resources: Any, time_limit: fl
         kind = type(given).__name__
         raise TypeError(f"plan_search takes a function, a Trainable class or a name, not a {kind}.")
     space, cls = Space(param_space), trainables.as_class(trainable)
-    options = _actor_options(cls.default_resource_request(space.config({})) or resources)  # type: ignore[attr-defined]
+    options = _actor_options(cls.default_resource_request(space.config({})) or resources)
     ray_tune.auto_init()
     with contextlib.ExitStack() as stored:
         code = _ticket(trainable, cls, stored, owner=trainable)
@@ -71,9 +70,7 @@ class _Planner:
 
 
 def _actor_options(resources: Any) -> dict[str, Any]:
-    if not isinstance(resources, dict | None):
-        resources = {} if resources.head_bundle_is_empty else resources.bundles[0]
-    asked = {"cpu": 1, **(resources or {})}
+    asked = {"cpu": 1, **trainables.own_resources(resources)}
     asked.update(asked.pop("custom_resources", {}))
     names = {"cpu": "num_cpus", "gpu": "num_gpus", "memory": "memory"}
     own = {names[name.lower()]: amount for name, amount in asked.items() if name.lower() in names}
@@ -88,14 +85,11 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
     if not isinstance(decision, Pack):
         with decision.first_pass.lent():
             return bytes(cloudpickle.dumps(sent))
-    parcel = packed(skeleton_of(sent, decision), decision)
+    payload = stored.enter_context(Payload(decision))
+    ticket = payload.put(packed(skeleton_of(sent, decision), decision))
     decision.first_pass.forget()
-    if not isinstance(decision, Offload):
-        return envelope(parcel, decision)
-    payload = stored.enter_context(contextlib.closing(Payload(decision)))
-    payload.put(parcel)
     payload.announce()
-    return payload.ticket(copy_on_write=decision.settings.copy_on_write)
+    return ticket
 
 
 def _outcome(stream: Any, time_limit: float, options: dict[str, Any]) -> Fitted:

@@ -9,13 +9,13 @@ from typing import Any
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of, parameter_names
 from closure_probe.capture.sizing.reductions import Loan
 from closure_probe.capture.sizing.skeleton import FirstPass
-from closure_probe.cluster import exports, following, gpus, repeats
+from closure_probe.cluster import exports, following, payloads, repeats
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.compat import ray_archive, ray_core, ray_remote, ray_store, ray_workers
+from closure_probe.compat import ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
 from closure_probe.submission import arguments, failures, notices
 from closure_probe.submission.arguments import Callee
-from closure_probe.submission.decision import Enclose, Offload, Pack, Submit, decide, in_place
+from closure_probe.submission.decision import Offload, Pack, Submit, decide, in_place
 from closure_probe.submission.session import SESSION
 
 CORE = EntryPoint(
@@ -25,7 +25,7 @@ CORE = EntryPoint(
     features=(
         ray_remote.PACKING,
         ray_remote.METHODS,
-        ray_archive.OFFLOADING,
+        ray_core.OFFLOADING,
         ray_core.UNPINNED_REFS,
         ray_core.SIZE_LIMIT,
         ray_store.READING,
@@ -54,7 +54,7 @@ def _submit(
     submitted = _checked(call, lambda: _callee(remote), args, kwargs, is_method=False)
     # This call may have begun before there was an `Export` to go through.
     if isinstance(export := ray_remote.submission_route(remote), exports.Export):
-        export.lease.extend_for(submitted)
+        export.calls.add(submitted)
     return submitted
 
 
@@ -105,16 +105,13 @@ def _prepare(remote: Any, options: dict[str, Any]) -> FirstPass:
     decision = decide(code, exports.route_of(remote, options), owner=remote)
     if isinstance(decision, Submit):
         return decision.first_pass
-    gpus.check_gpus(options.get("num_gpus") or 0, decision.examination, options.get("runtime_env"))
+    payloads.check_gpus(options.get("num_gpus") or 0, decision, options.get("runtime_env"))
     report, route, must_stay = decision.report, decision.route, False
     try:
         if isinstance(decision, Offload) and (must_stay := _is_safer_with_ray(decision, options)):
             decision = in_place(decision.settings, decision.examination, route)
-        if isinstance(decision, Offload):
-            exports.offload(remote, decision)
-        elif isinstance(decision, Enclose):
-            exports.enclose(remote, decision)
         if isinstance(decision, Pack):
+            exports.export(remote, decision)
             decision.first_pass.forget()
     except Exception as error:
         failures.pass_unmoved(error, report, route)

@@ -12,22 +12,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from closure_probe.cluster import shared_parts
-from closure_probe.cluster.keeper import Lease
+from closure_probe.cluster.payloads import PendingCalls
 from closure_probe.compat import ray_core, ray_remote
-from closure_probe.repair.deferred import Deferred
+from closure_probe.shipping import Deferred
 from closure_probe.submission.arguments import ArgumentPath, Repeat
 
 _GET = Deferred(pkgutil.resolve_name, "ray:get")
 
 
 class _Stored:
-    """One stored argument, as the payload of a lease."""
+    """One stored argument, which is kept as a payload is."""
 
-    is_archived = True  # each call holds it too, so the lease may end at any time
+    lasts_for_job = True  # each call holds it too, so we may let go at any time
 
     def __init__(self, ref: Any) -> None:
-        self.ref, self.lease = ref, Lease(self, self)
-        self.lease.start()
+        self.ref, self.calls = ref, PendingCalls(self, self)
+        self.calls.start()
 
     def archive(self) -> bool:
         return True
@@ -62,7 +62,7 @@ def submitted_once(
     submitted = submit([given.pop(n) for n in range(len(args))], given)
     if not ray_remote.is_actor_handle(submitted):
         for stored in used:
-            stored.lease.extend_for(submitted)
+            stored.calls.add(submitted)
     return submitted
 
 
@@ -70,7 +70,7 @@ def _stored(value: object, digest: bytes) -> tuple[_Stored, Any]:
     import ray
 
     stored = _by_digest.get(digest)
-    ref = stored.ref if stored and stored.lease.job == ray_remote.current_job() else None
+    ref = stored.ref if stored and stored.calls.job == ray_remote.current_job() else None
     if stored is None or ref is None:
         ref = ray.put(value)
         stored = _by_digest[digest] = _Stored(ref)

@@ -21,8 +21,8 @@ from closure_probe.capture.sizing.counter import DryPickler
 from closure_probe.capture.sizing.reducer import NOTHING, Changes, Reduce, Reducer
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import is_a
-from closure_probe.repair.deferred import Deferred
 from closure_probe.repair.rebuilders import Rebuilders
+from closure_probe.shipping import Deferred
 
 Objects = dict[int, Any]
 """By `id`."""

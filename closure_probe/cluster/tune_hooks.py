@@ -12,10 +12,10 @@ from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import configs, parameters, search_spaces, trainables, trial_traces
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.cluster.envelope import enclosed
+from closure_probe.cluster.library_hooks import lazy_function
+from closure_probe.cluster.payloads import enclosed
+from closure_probe.cluster.trainables import original_of
 from closure_probe.cluster.tune_runs import TuneRun, decide_on, is_trainable, looked_up
-from closure_probe.cluster.worker import proxies
-from closure_probe.cluster.worker.stand_in import original_of
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.measuring.examination import examine
 from closure_probe.routes import ENVIRONMENT_CREATOR, ONE_MESSAGE, TRAINABLE
@@ -159,7 +159,7 @@ def _register_env(register: Any, /, name: str, env_creator: Any) -> Any:
         return register(name, env_creator)
     route = dataclasses.replace(ENVIRONMENT_CREATOR, can_enclose=not ray_core.is_client())
     if isinstance(decision := decide(env_creator, route), Enclose):
-        return register(name, proxies.function(env_creator, enclosed(env_creator, decision)))
+        return register(name, lazy_function(env_creator, enclosed(env_creator, decision)))
     with decision.first_pass.lent(whole=True):
         return register(name, env_creator)
 

@@ -10,8 +10,8 @@ from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import following, parameters, trainables
 from closure_probe.cluster.configs import MovedValues, may_move_values
 from closure_probe.cluster.entry_point import as_things_stand
-from closure_probe.cluster.worker.stand_in import is_stand_in, original_of
-from closure_probe.compat import ray_archive, ray_core, ray_tune
+from closure_probe.cluster.trainables import is_stand_in, original_of
+from closure_probe.compat import ray_core, ray_tune
 from closure_probe.routes import TRAINABLE
 from closure_probe.submission.decision import Decision, Submit, decide
 from closure_probe.submission.session import SESSION
@@ -48,19 +48,19 @@ class TuneRun:
         """Return the trainable itself, a subclass of it, or a stand-in."""
         original = original_of(trainable) or trainable
         terms = SESSION.terms_for(original)
-        configured = self._move_values(original, options) if is_trainable(original) else None
+        tickets = self._move_values(original, options) if is_trainable(original) else None
         # A stand-in was packed when it was registered. It is packed anew only to get moved values.
-        is_done = is_stand_in(trainable) and (original is trainable or not configured)
+        is_done = is_stand_in(trainable) and (original is trainable or tickets is None)
         decision = decide_on(
             original, options.get("config"), is_pickled_next=is_pickled_next and not is_done
         )
         if is_done or not self._can_pack:
             original, decision = trainable, Submit(decision.first_pass)
-        self.is_traced |= decision.settings.trace_memory and not ray_archive.OFFLOADING.why_lost()
+        self.is_traced |= decision.settings.trace_memory and not ray_core.OFFLOADING.why_lost()
         resources = options.get("resources_per_trial")
         submitted = self._until_done.enter_context(
             trainables.prepared(
-                original, decision, resources, keeps_name=keeps_name, configured=configured
+                original, decision, resources, keeps_name=keeps_name, tickets=tickets
             )
         )
         self._until_done.enter_context(SESSION.run_of(submitted))
@@ -88,11 +88,11 @@ class TuneRun:
             experiment.spec = spec
         return experiment
 
-    def _move_values(self, trainable: Any, options: Options) -> trainables.Refinement | None:
+    def _move_values(self, trainable: Any, options: Options) -> dict[str, bytes] | None:
         """Prepare the data that comes with `trainable`, and move heavy values out of its config.
 
         Returns:
-            What makes the subclass that fetches those values again, or None if none is needed.
+            The tickets for those values, or None if no config will have a label.
         """
         parameters.check_unflushed(trainable)
         if not (self._is_alone and may_move_values(trainable)):
@@ -101,7 +101,7 @@ class TuneRun:
             options["config"] = self.moved.out_of(options["config"], trainable)
         # The saved trials of a resumed run may have labels in their configs.
         is_resumed = self._options.get("resume") or self._options.get("resume_config")
-        return self.moved.configured if self.moved or is_resumed else None
+        return self.moved.tickets if self.moved or is_resumed else None
 
 
 def _will_be_packed(name: str, registered: Any) -> bool:

@@ -4,7 +4,7 @@ Any process that gets a handle loads the actor's class, only to read the signatu
 its methods. For an offloaded class that would fetch and pin the payload, which may also be gone by
 then. So what we export loads as an empty class, the shell, and fills Ray's cache of signatures and
 options itself. Only the actor's own process makes an instance, and the shell then loads the real
-class.
+class. This module travels to workers.
 """
 
 from __future__ import annotations
@@ -12,10 +12,9 @@ from __future__ import annotations
 import copy
 import inspect
 import pickle
-from collections.abc import Callable
 from typing import Any
 
-from closure_probe.compat import ray_core
+from closure_probe.shipping import Deferred, shipped
 
 NAMES = (
     "ray.actor:_ActorClassMethodMetadata._cache",
@@ -23,31 +22,34 @@ NAMES = (
     "ray._private.function_manager:FunctionActorManager.load_actor_class@_loaded_actor_classes",
 )
 
+_own_classes: set[Any] = set()
+"""The ids of the classes of which this process is an actor."""
 
-def exportable(meta: Any, ticket: bytes) -> Any:
+
+def exportable(meta: Any, job: Any, ticket: bytes) -> Any:
     """What to export for an actor class, given its metadata and a pickle that loads as it."""
     descriptor, name = meta.actor_creation_function_descriptor, meta.modified_class.__name__
-    methods, job = _without_code(meta.method_meta), ray_core.worker().current_job_id
+    export = Deferred(_load, descriptor, name, _without_code(meta.method_meta), job, ticket)
+    vars(export).update(__name__=name, __code__=exportable.__code__)  # Ray reads these
+    return export
 
-    def load() -> Any:
-        """This travels by value, and so uses nothing of this package."""
-        import ray
 
-        worker = ray._private.worker.global_worker
-        if vars(worker).get("closure_probe_actor") == descriptor.function_id:
-            return pickle.loads(ticket)
+@shipped
+def _load(descriptor: Any, name: str, methods: Any, job: Any, ticket: bytes) -> Any:
+    import ray
 
-        def become_real(shell: type) -> Any:
-            manager = worker.function_actor_manager
-            del manager._loaded_actor_classes[descriptor.function_id]
-            vars(worker)["closure_probe_actor"] = descriptor.function_id
-            real = manager.load_actor_class(job, descriptor)
-            return real.__new__(real)
+    if descriptor.function_id in _own_classes:
+        return pickle.loads(ticket)
 
-        ray.actor._ActorClassMethodMetadata._cache.setdefault(descriptor, methods)
-        return type(name, (), {"__new__": become_real})
+    def become_real(shell: type) -> Any:
+        manager = ray._private.worker.global_worker.function_actor_manager
+        del manager._loaded_actor_classes[descriptor.function_id]
+        _own_classes.add(descriptor.function_id)
+        real = manager.load_actor_class(job, descriptor)
+        return real.__new__(real)
 
-    return _LoadsAs(load, name)
+    ray.actor._ActorClassMethodMetadata._cache.setdefault(descriptor, methods)
+    return type(name, (), {"__new__": become_real})
 
 
 def _without_code(methods: Any) -> Any:
@@ -63,13 +65,3 @@ def _without_code(methods: Any) -> Any:
         name: [*map(bare, parameters)] for name, parameters in methods.signatures.items()
     }
     return light
-
-
-class _LoadsAs:
-    """Unpickles as the result of `load`. Ray reads a name and code from what it exports."""
-
-    def __init__(self, load: Callable[[], Any], name: str) -> None:
-        self._load, self.__name__, self.__code__ = load, name, load.__code__
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._load, ()

@@ -31,7 +31,16 @@ SIZE_LIMIT = Feature(
     "read Ray's size limit, and takes it to be 95 MiB",
     ("ray._private.ray_constants:FUNCTION_SIZE_ERROR_THRESHOLD",),
 )
-NAMES = (CONNECTION, *UNPINNED_REFS.names, *SIZE_LIMIT.names)
+OFFLOADING = Feature(
+    "offload anything",
+    (
+        "ray._private.function_manager:make_function_table_key",
+        "ray._private.ray_constants:KV_NAMESPACE_FUNCTION_TABLE",
+        "ray.experimental.internal_kv:_internal_kv_get",
+        "ray.experimental.internal_kv:_internal_kv_put",
+    ),
+)
+NAMES = (CONNECTION, *UNPINNED_REFS.names, *SIZE_LIMIT.names, *OFFLOADING.names)
 
 _OUR_TASKS = ("closure_probe.compat.", "closure_probe.cluster.planning")
 _DEFAULT_SIZE_LIMIT = 10**8
@@ -90,17 +99,6 @@ def dry_run() -> Iterator[list[Any]]:
 
 def is_dry_run() -> bool:
     return _is_dry.get()
-
-
-def is_worker() -> bool:
-    """Whether this process is one of Ray's workers."""
-    return is_connected() and "RAY_RAYLET_PID" in os.environ
-
-
-def store_holders() -> list[int]:
-    """In a worker, the processes that may have the object store's file open."""
-    raylet = os.environ.get("RAY_RAYLET_PID", "")
-    return [os.getpid(), int(raylet) if raylet.isdigit() else os.getppid()]
 
 
 def is_handle_class(cls: type) -> bool:

@@ -166,7 +166,7 @@ def export(remote: Any, state: dict[str, Any], ticket: bytes) -> None:
     if is_actor_class(remote):
         meta = state["__ray_metadata__"]
         descriptor, methods = meta.actor_creation_function_descriptor, meta.method_meta.methods
-        exportable = ray_actors.exportable(meta, ticket)
+        exportable = ray_actors.exportable(meta, ray_core.worker().current_job_id, ticket)
         manager.export_actor_class(exportable, descriptor, methods.keys())
     else:
         attributes = {**vars(remote), **state, "_pickled_function": ticket}

@@ -1,12 +1,6 @@
-"""Let a storage over borrowed memory grow, as one that torch has allocated can.
+"""Reach a storage's memory, and make a storage over borrowed memory. This travels to workers.
 
-`torch.frombuffer` gives a storage that refuses `resize_`, and no Python call changes that. It lacks
-only two fields of its C++ `StorageImpl`: the flag `resizable_` and the pointer `allocator_`. With
-both copied from an ordinary storage, resizing allocates new memory, copies the data there, and
-releases the borrowed memory.
-
-Where those fields lie differs between releases of torch. So they are found by comparing storages,
-and tried on a tiny one before any user's. This module travels to workers by value.
+`torch_tensors.STORAGES` lists its private names.
 """
 
 from __future__ import annotations
@@ -18,15 +12,41 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-NAMES = ("torch:UntypedStorage._cdata",)
-
 _SAMPLE_BYTES = 1234  # a size that no other field is likely to equal
 _WORD = struct.calcsize("P")
 _MOST_WORDS = 12  # no more than the smallest `StorageImpl`, so that nothing beyond it is read
 
 
+def untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def typed(storage: Any, dtype: Any) -> Any:
+    """The wrapper that torch's functions for rebuilding a tensor take."""
+    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def host_memory(storage: Any) -> memoryview:
+    """A storage's bytes: in place on the CPU, and one copy from any other device."""
+    on_host = untyped(storage).cpu()
+    if not on_host.nbytes():
+        return memoryview(bytearray())
+    array: Any = (ctypes.c_ubyte * on_host.nbytes()).from_address(on_host.data_ptr())
+    array.owner = on_host
+    return memoryview(array).cast("B")
+
+
 def growth_enabler() -> Callable[[Any], None] | None:
-    """A function that makes a CPU storage resizable, or None if this torch is not as we expect."""
+    """A function that makes a CPU storage resizable, or None if this torch is not as we expect.
+
+    `torch.frombuffer` gives a storage that refuses `resize_`, and no Python call changes that. It
+    lacks only two fields of its C++ `StorageImpl`: the flag `resizable_` and the pointer
+    `allocator_`. With both copied from an ordinary storage, resizing allocates new memory, copies
+    the data there, and releases the borrowed memory.
+
+    Where those fields lie differs between releases of torch. So they are found by comparing
+    storages, and tried on a tiny one before any user's.
+    """
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         enable = _enabler()
         if _is_proved(enable):

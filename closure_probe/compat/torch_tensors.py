@@ -6,13 +6,13 @@ deprecated. The private ones used here are those that torch's own pickling calls
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import io
 import sys
 from typing import Any, Literal
 
 from closure_probe.compat.names import Feature
+from closure_probe.compat.torch_storages import untyped
 
 STORAGES = Feature(
     "measure or offload tensors without copying them",
@@ -52,28 +52,9 @@ def is_storage_class(cls: type) -> bool:
     return bool(torch) and cls in (torch.TypedStorage, torch.UntypedStorage) and _works(STORAGES)
 
 
-def untyped(storage: Any) -> Any:
-    return getattr(storage, "_untyped_storage", storage)
-
-
-def typed(storage: Any, dtype: Any) -> Any:
-    """The wrapper that torch's functions for rebuilding a tensor take."""
-    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
 def identity(storage: Any) -> int:
     """A number that all wrappers of one storage share. `data_ptr` is 0 for all empty storages."""
     return id(untyped(storage))  # torch keeps that one object for as long as the storage lasts
-
-
-def host_memory(storage: Any) -> memoryview:
-    """A storage's bytes: in place on the CPU, and one copy from any other device."""
-    on_host = untyped(storage).cpu()
-    if not on_host.nbytes():
-        return memoryview(bytearray())
-    array: Any = (ctypes.c_ubyte * on_host.nbytes()).from_address(on_host.data_ptr())
-    array.owner = on_host
-    return memoryview(array).cast("B")
 
 
 @functools.cache
@@ -94,11 +75,6 @@ def dense_parts(tensor: Any) -> list[Any]:
     if tensor.is_nested:
         return [tensor.values()]
     return [tensor] if layout == "strided" else []
-
-
-def is_initialised(module: Any) -> bool:
-    """Whether `Module.__init__` has run. Early in a subclass's `__init__`, it has not."""
-    return "_modules" in vars(module)
 
 
 def has_forward_hook(module: Any) -> bool:

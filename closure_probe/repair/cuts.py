@@ -13,8 +13,8 @@ from closure_probe.capture.objects.members import CONTAINERS, columns_of
 from closure_probe.capture.objects.variables import Member
 from closure_probe.capture.sizing.reducer import Reduce
 from closure_probe.paths import Path, Step
-from closure_probe.repair.deferred import BY_REQUEST, placeholder
 from closure_probe.repair.matches import Match, PatternSearch
+from closure_probe.repair.placeholders import BY_REQUEST, placeholder
 
 
 class Cuts:

@@ -25,10 +25,12 @@ from closure_probe.display import printable
 from closure_probe.errors import UnpicklableCaptureError, describe_error
 from closure_probe.paths import Path
 from closure_probe.repair.cuts import Cuts
-from closure_probe.repair.deferred import UNPICKLABLE, Deferred, after, main_of, placeholder
 from closure_probe.repair.matches import PatternSearch
+from closure_probe.repair.placeholders import UNPICKLABLE, placeholder
 from closure_probe.repair.rebuilders import Rebuilders
 from closure_probe.repair.sources import Sources, imported_by
+from closure_probe.shipping import Deferred, after
+from closure_probe.worker.importer import add_modules
 
 _MOST_ROUNDS = 20
 _MOST_NOTES_OF_A_KIND = 8
@@ -121,7 +123,7 @@ class RepairPlan(Changes):
         """Wrap `obj` so that loading it first makes the modules that we send along importable."""
         if not self.sends_modules:
             return obj
-        return after(Deferred(main_of("importer"), *self._sources.as_plain_data()), obj)
+        return after(Deferred(add_modules, *self._sources.as_plain_data()), obj)
 
     def settle(self, look: Callable[[], Capture]) -> Capture:
         """Complete the plan, and return the last capture. `look` measures under the plan so far."""

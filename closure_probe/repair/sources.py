@@ -75,7 +75,7 @@ class Sources:
         return module in self.by_module
 
     def as_plain_data(self) -> tuple[Any, ...]:
-        """The arguments of the worker's `importer.main`."""
+        """The arguments of the worker's `importer.add_modules`."""
         sources = {name: tuple(source) for name, source in self.by_module.items()}
         data = {name: file.read_bytes() for name, file in self._data_files[0].items()}
         return dict.fromkeys(sources, time.time_ns()), sources, data

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
+import pickle
 import threading
 from typing import Any, NamedTuple
 
-from closure_probe.capture.sizing.skeleton import FirstPass, SkeletonMaker
+from closure_probe.capture.sizing.skeleton import FirstPass, Skeleton, SkeletonMaker
 from closure_probe.compat import picklers
 from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
 from closure_probe.measuring.examination import Examination, examine, skeleton_maker
@@ -14,8 +15,8 @@ from closure_probe.repair.plan import RepairPlan
 from closure_probe.report import Report
 from closure_probe.routes import PORTABLE
 from closure_probe.settings import Settings
+from closure_probe.shipping import Deferred, after
 from closure_probe.submission import notices
-from closure_probe.transport.nesting import modules_of, nested
 
 _repairs = operator.attrgetter("rebuilt", "left_behind", "notes")
 
@@ -26,7 +27,13 @@ class _Known(NamedTuple):
     plan: RepairPlan
     rebuilt_classes: set[type]
     maker: SkeletonMaker
-    modules: bytes
+    modules: bytes | None
+    """A pickle whose loading makes the modules that we send along importable."""
+
+    def reduction(self, skeleton: Skeleton) -> tuple[Any, ...]:
+        """The outer pickler gets the gaps, so it can still map them or send them out of band."""
+        load, args = skeleton.reduction()
+        return after(Deferred(pickle.loads, self.modules), load) if self.modules else load, args
 
 
 class Sender:
@@ -57,16 +64,15 @@ class Sender:
                 is_judged = False  # it has gained something that the plan does not cover
             else:
                 if known.plan.rebuilt_classes <= known.rebuilt_classes:
-                    return nested(skeleton, known.modules)
+                    return known.reduction(skeleton)
         self._known = None
         examination = examine(self._obj, PORTABLE, self.settings, first_pass=first_pass)
         self._judge(examination, checks_size=not is_judged)
         plan = examination.plan
         maker = skeleton_maker(PORTABLE, self.settings, plan)
-        self._known = known = _Known(plan, plan.rebuilt_classes, maker, modules_of(plan))
-        return nested(
-            first_pass.skeleton or maker.make(self._obj, first_pass.record), known.modules
-        )
+        modules = pickle.dumps(plan.with_sources(None)) if plan.sends_modules else None
+        self._known = known = _Known(plan, plan.rebuilt_classes, maker, modules)
+        return known.reduction(first_pass.skeleton or maker.make(self._obj, first_pass.record))
 
     def _judge(self, examination: Examination, *, checks_size: bool) -> None:
         """Raise if it is not to be sent, and tell the user what they have not been told."""

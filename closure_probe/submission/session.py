@@ -71,8 +71,8 @@ class Session:
         """The driver's own class behind each stand-in, by the stand-in's token."""
         self.registered: dict[str, contextlib.ExitStack] = {}
         """The payload behind each name that was too large for Tune's registry."""
-        self.leases: list[Any] = []
-        """The payloads of tasks and actors. A thread looks after them while there are any."""
+        self.pending_calls: list[Any] = []
+        """Each holds a task's or an actor's payload. A thread reviews them while there are any."""
         self._first_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.arguments: dict[tuple[Any, ...], Any] = {}
         """What is known of the objects that tasks were called with. It keeps none of them alive."""

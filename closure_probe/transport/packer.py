@@ -16,19 +16,18 @@ from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.reducer import is_copied_array
 from closure_probe.capture.sizing.reductions import Reductions
 from closure_probe.capture.sizing.skeleton import (
-    SMALL_BYTES,
     TINY_BYTES,
     Skeleton,
     SkeletonMaker,
     gaps_for_ray,
 )
-from closure_probe.compat import torch_tensors
+from closure_probe.compat import torch_storages, torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
 from closure_probe.compat.picklers import pickler_class
-from closure_probe.repair.deferred import Deferred
+from closure_probe.shipping import Deferred
 from closure_probe.transport.views import StorageView, number_copies, pooled, without_repeats
-from closure_probe.transport.worker.mapper import address_of
-from closure_probe.transport.worker.parcel import Parcel, Slot
+from closure_probe.worker.mapper import address_of
+from closure_probe.worker.parcel import SMALL_BYTES, Parcel, Slot
 
 _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 _FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
@@ -192,10 +191,10 @@ class _Holes:
         return count > _FEW_VIEWS and count * self.blobs[blob].raw().nbytes > _MOST_COPIED_BYTES
 
     def _storage_slot(self, storage: Any) -> Slot:
-        raw = torch_tensors.untyped(storage)
+        raw = torch_storages.untyped(storage)
         self._alive.append(raw)
         key = (raw.device, torch_tensors.identity(raw))
-        blob = self._blob(key, lambda: torch_tensors.host_memory(raw))
+        blob = self._blob(key, lambda: torch_storages.host_memory(raw))
         dtype = getattr(storage, "dtype", sys.modules["torch"].uint8)
         return Slot(blob, dtype=dtype, gpu=raw.device.index)
 

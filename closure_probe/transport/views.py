@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from closure_probe.capture.sizing.skeleton import SMALL_BYTES, TINY_BYTES
-from closure_probe.transport.worker.mapper import address_of
-from closure_probe.transport.worker.parcel import BUFFER_ALIGNMENT, Slot
+from closure_probe.capture.sizing.skeleton import TINY_BYTES
+from closure_probe.worker.mapper import address_of
+from closure_probe.worker.parcel import BUFFER_ALIGNMENT, SMALL_BYTES, Slot
 
 # Decide which views of one storage may share a copy of it, and store overlapping arrays once.
 #

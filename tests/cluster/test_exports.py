@@ -245,7 +245,7 @@ def test_a_payload_does_not_keep_the_drivers_objects_alive():
     with cp.guard(0):
         task = task_on(net)
         assert ray.get(task.remote()) == 4
-    payload, alive = SESSION.leases[-1].payload, weakref.ref(net)
+    payload, alive = SESSION.pending_calls[-1].payload, weakref.ref(net)
     del net, task
     gc.collect()
     assert alive() is None, f"{payload} keeps it"

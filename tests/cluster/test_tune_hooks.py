@@ -20,7 +20,7 @@ from ray.tune.search.hyperopt import HyperOptSearch
 from ray.tune.search.optuna import OptunaSearch
 
 import closure_probe as cp
-from closure_probe.cluster.payload import Payload
+from closure_probe.cluster.payloads import Payload
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")
 

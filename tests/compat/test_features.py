@@ -31,7 +31,7 @@ from closure_probe.compat import (
 from .listed import ALL_NAMES, listed_in, removed
 
 OF_CORE_AND_TUNE = listed_in(
-    "ray_actors", "ray_archive", "ray_core", "ray_remote", "ray_store", "ray_tune", "ray_workers"
+    "ray_actors", "ray_core", "ray_remote", "ray_store", "ray_tune", "ray_workers"
 )
 OF_LIBRARIES = listed_in("ray_libraries", "ray_serve")
 OF_TRACING = torch_profiler.TRACING.names

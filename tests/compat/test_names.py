@@ -46,7 +46,6 @@ def test_rays_names_are_in_place(script):
         "torch_events",
         "torch_profiler",
         "torch_sessions",
-        "torch_storages",
         "torch_tensors",
     ],
 )

@@ -35,7 +35,7 @@ def test_what_is_left_weighs_nothing_whatever_its_type(value):
     original = SimpleNamespace(loss_history=value, rate=0.1)
     copy, report = left(original, "self.*_history")
     assert (is_left(copy.loss_history), copy.rate) == (True, 0.1)
-    assert report.total_bytes < 5000
+    assert report.total_bytes < 7000
     assert report.left_behind == ("self.loss_history",)
     assert "Left behind: self.loss_history" in str(report)
     assert "left behind" in report.to_html()

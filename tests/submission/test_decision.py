@@ -10,7 +10,7 @@ from ray import tune
 
 import closure_probe as cp
 from closure_probe.capture.sizing import reducer
-from closure_probe.cluster import envelope, payload
+from closure_probe.cluster import payloads
 from closure_probe.measuring import examination
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -41,8 +41,8 @@ def fail(*args, **kwargs):
 FAULTS = {
     "measuring": (examination, "freeze"),
     "reducing": (reducer.Reducer, "override"),
-    "packing": (envelope, "pack_skeleton"),
-    "exporting": (payload.Payload, "ticket"),
+    "packing": (payloads, "pack_skeleton"),
+    "exporting": (payloads.Payload, "_ticket"),
 }
 
 

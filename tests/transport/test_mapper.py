@@ -15,7 +15,7 @@ import pytest
 import torch
 from helpers import MIB, eventually, is_mapped, parcel_of
 
-from closure_probe.transport.worker import mapper
+from closure_probe.worker import mapper
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps
 @pytest.fixture
 def in_store(tmp_path):
     """Moves a parcel's blobs into shared mappings of open files, as Ray's store has them."""
-    vars(sys).pop("closure_probe_copied", None)
+    mapper.PrivateMapper.has_told = False
     files = []
 
     def stored(blob):

@@ -26,8 +26,8 @@ from closure_probe.capture.sizing.reductions import Reductions
 from closure_probe.capture.sizing.skeleton import SkeletonMaker, gaps_for_ray
 from closure_probe.transport.packer import pack_skeleton
 from closure_probe.transport.views import StorageView, number_copies
-from closure_probe.transport.worker.mapper import address_of
-from closure_probe.transport.worker.parcel import place
+from closure_probe.worker.mapper import address_of
+from closure_probe.worker.parcel import place
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps copy-on-write")

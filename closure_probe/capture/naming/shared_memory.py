@@ -12,9 +12,10 @@ from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects import arrays, polars_frames
 from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.sizing.graph import Graph
-from closure_probe.capture.sizing.skeleton import SMALL_BYTES, TINY_BYTES
-from closure_probe.compat import torch_tensors
+from closure_probe.capture.sizing.skeleton import TINY_BYTES
+from closure_probe.compat import torch_storages, torch_tensors
 from closure_probe.compat.classes import loaded_class
+from closure_probe.worker.parcel import SMALL_BYTES
 
 Sharing = Callable[[Any], int]
 """From one object to the bytes of its own memory that workers share."""
@@ -81,7 +82,7 @@ def mappable_bytes(obj: Any) -> int:
         return int(obj.nbytes) if is_mapped and (obj.flags.forc or obj.dtype.isnative) else 0
     if cls is loaded_class("pyarrow.Buffer"):
         return int(obj.size)
-    if torch_tensors.is_storage(obj) and (raw := torch_tensors.untyped(obj)).device.type == "cpu":
+    if torch_tensors.is_storage(obj) and (raw := torch_storages.untyped(obj)).device.type == "cpu":
         return int(raw.nbytes())
     return 0
 

@@ -17,8 +17,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from closure_probe import shipping
+
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
-_GENERATED = ("<frozen ", "<eval_with_key>")
+_GENERATED = ("<frozen ", "<eval_with_key>", f"<{shipping.PREFIX}")
 _SITE_FOLDER_NAMES = ("site-packages", "dist-packages")
 
 
@@ -56,7 +58,8 @@ def of_module(name: object) -> Author:
         return of_module(package)
     if folder := next(iter(names.get("__path__") or ()), None):
         return of_file(folder)
-    return Author.RUNTIME if name in sys.stdlib_module_names else Author.USER
+    is_runtime = name in sys.stdlib_module_names or "__shipped__" in names
+    return Author.RUNTIME if is_runtime else Author.USER
 
 
 @functools.cache

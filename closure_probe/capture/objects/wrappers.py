@@ -51,7 +51,7 @@ def _wrapped(obj: Any) -> Any:
 
 def is_forwarder(obj: object) -> bool:
     """Whether `obj` is the function that `probe` returns, which only passes its arguments on."""
-    return type(obj) is types.FunctionType and obj.__code__.co_name == "probed_trainable"
+    return type(obj) is types.FunctionType and obj.__code__.co_name == "closure_probe_forward"
 
 
 def carrier(values: Mapping[str, object]) -> functools.partial[dict[str, Any]]:

@@ -26,8 +26,11 @@ from closure_probe.capture.objects.pickling import PROTOCOL, needs_own_pickler
 from closure_probe.capture.sizing.counter import length_of
 from closure_probe.capture.sizing.reducer import Changes, is_ordinary, plain_reduction
 from closure_probe.capture.sizing.reductions import Guess, Loan, Reductions, as_nothing
-from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
+from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_storages, torch_tensors
 from closure_probe.compat.classes import loaded_class
+from closure_probe.shipping import Deferred
+from closure_probe.worker import loader
+from closure_probe.worker.parcel import SMALL_BYTES
 
 GapTest = Callable[[Any], bool]
 Gaps = Callable[[type], GapTest | None]
@@ -36,8 +39,6 @@ Gaps = Callable[[type], GapTest | None]
 Substitute = Callable[[Any], tuple[Any, ...] | None]
 """From an object to the reduction that is to take its place, or to None."""
 
-SMALL_BYTES = 2**16
-"""Smaller data is copied unless it is pooled. That costs little, and a process has few mappings."""
 TINY_BYTES = 1024
 """Smaller data is never pooled: its Python objects would be about as large."""
 
@@ -53,6 +54,8 @@ class Skeleton(NamedTuple):
     """The objects in it other than built-in data, up to some thousands of each class."""
     references: bytes
     """A pickle of all those objects that continues the first, and so has only their memo slots."""
+    has_twins: bool = False
+    """Whether it has persistent ids, which `pickle.loads` refuses."""
 
     @property
     def length(self) -> int:
@@ -65,8 +68,15 @@ class Skeleton(NamedTuple):
 
     def reduction(self) -> tuple[Any, ...]:
         """A reduction that loads as the root. The pickler that gets it writes the gaps."""
+        if self.has_twins:
+            return loader.load, (self.to_bytes(), self.gaps, {})
         load = functools.partial(pickle.loads, buffers=self.gaps) if self.gaps else pickle.loads
         return load, (self.to_bytes(),)
+
+    def deferred(self) -> Deferred:
+        """An object that loads as the root."""
+        load, args = self.reduction()
+        return Deferred(load, *args)
 
     def objects(self) -> Iterator[Any]:
         return (obj for some in self.noted.values() for obj in some)
@@ -184,7 +194,7 @@ class SkeletonMaker:
         try:
             with record.reopened():
                 pickler.dump(root)
-            skeleton = Skeleton(root, pieces.copy(), gaps, noted, b"")
+            skeleton = Skeleton(root, pieces.copy(), gaps, noted, b"", bool(self._changes.twins))
             if has_landmarks:  # copying the pickler's memo could take gigabytes
                 pieces.clear()
                 pickler.dump(list(skeleton.objects()))
@@ -241,5 +251,5 @@ def gaps_for_ray(*, shares_small: bool = False) -> Gaps:
 def gaps_for_any_pickler(cls: type) -> GapTest | None:
     """What the pickler of a pool may send in a way of its own."""
     if torch_tensors.is_storage_class(cls):  # that of `multiprocessing` refuses one on a GPU
-        return lambda storage: torch_tensors.untyped(storage).device.type == "cpu"
+        return lambda storage: torch_storages.untyped(storage).device.type == "cpu"
     return (lambda _: True) if needs_own_pickler(cls) else _data_gaps(cls)

@@ -23,9 +23,9 @@ from closure_probe.compat import ray_core
 from closure_probe.compat.classes import by_loaded_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import describe_error
-from closure_probe.repair.deferred import loaded_here, source_of
 from closure_probe.repair.rebuilders import python_objects, torch_objects, tqdm_objects
-from closure_probe.repair.rebuilders.rule import PYTHON_REDUCERS, Rule
+from closure_probe.repair.rebuilders.rule import Rule
+from closure_probe.worker import rebuilding
 
 Repair = Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]] | None]
 Reduction = tuple[Any, ...]
@@ -72,7 +72,7 @@ class Rebuilders:
         self._resolved: dict[type, Rule | Repair | None] = {}
         self._answers: dict[int, tuple[object, Reduction | None]] = {}
         self._makers: dict[object, Any] = {}
-        self._plain = Reducer()
+        self._plain, self._rebuilder = Reducer(), rebuilding.Rebuilder(os.getpid())
 
     @property
     def has_users_repairs(self) -> bool:
@@ -104,8 +104,8 @@ class Rebuilders:
 
     def reduce_weak(self, ref: weakref.ref[Any]) -> Reduction:
         """What rebuilds a weak reference. Only the plan knows whether its target travels."""
-        reduction = "new_weak", (ref(), False)
-        return tuple(self._rebuilder(PYTHON_REDUCERS).loading("reduce_weak", reduction))
+        reduction = rebuilding.new_weak, (ref(), False)
+        return tuple(self._rebuilder.loading(rebuilding.reduce_weak, reduction))
 
     def reconsider(self) -> bool:
         """Revise the answers that depend on other objects, now that all were met. Say if any did.
@@ -172,19 +172,11 @@ class Rebuilders:
             self.refusals[id(obj)] = obj, f"it cannot be rebuilt ({cause})"
 
     def _rebuild(self, rule: Rule, obj: Any) -> None:
-        reduction = None
-        if rule.first:
-            reduction = self._rebuilder(rule.module).loading(rule.reducer, rule.first(obj))
-        elif rule.reducer:
-            reduction = self._rebuilder(rule.module).reduce(rule.reducer, obj)
-        self._answers[id(obj)] = obj, reduction
-
-    def _rebuilder(self, module: str) -> Any:
-        if module not in self._makers:
-            self._makers[module] = loaded_here("rebuilder")(
-                "Rebuilder", source_of(module), os.getpid()
-            )
-        return self._makers[module]
+        reducer = rule.reducer
+        if isinstance(reducer, type):
+            reducer = self._makers.setdefault(reducer, reducer())
+        reduce = rule.first or reducer
+        self._answers[id(obj)] = obj, reduce and self._rebuilder.loading(reducer, reduce(obj))
 
     def _apply_users(self, repair: Repair, obj: object) -> Reduction | None:
         """What a user's repair returns. A fault in it is noted, since measuring would hide it."""
@@ -209,4 +201,4 @@ def _sent_along(repair: Any, cls: type) -> Any:
         repair = f"{repair.__module__}:{repair.__qualname__}"
     elif (pickled_size(repair) or _LARGEST_REPAIR) >= _LARGEST_REPAIR:
         return None
-    return loaded_here("rebuilder")("Registered", repair, cls.__name__)
+    return rebuilding.Registered(repair, cls.__name__)

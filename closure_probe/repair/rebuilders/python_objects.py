@@ -18,7 +18,7 @@ from closure_probe.compat import python_internals
 from closure_probe.display import counted
 from closure_probe.repair.rebuilders import torch_objects
 from closure_probe.repair.rebuilders.rule import Rule
-from closure_probe.repair.worker import reducers
+from closure_probe.worker import rebuilding
 
 HELD = "it is held, and nothing in the worker would release it"
 
@@ -56,11 +56,11 @@ def _own_reduction(obj: Any) -> Any:
     return obj.__reduce_ex__(PROTOCOL) if recorded is NotImplemented else recorded
 
 
-LOCK = Rule("reduce_lock", obstacle=lambda lock: HELD if is_held(lock) else None)
+LOCK = Rule(rebuilding.reduce_lock, obstacle=lambda lock: HELD if is_held(lock) else None)
 WRAPPER = Rule(
-    "reduce_wrapper",
+    rebuilding.reduce_wrapper,
     applies=_is_wrapper,
-    first=lambda wrapper: reducers.reduce_wrapper(wrapper, _own_reduction(wrapper)),
+    first=lambda wrapper: rebuilding.reduce_wrapper(wrapper, _own_reduction(wrapper)),
     is_always_needed=True,
 )
 """For an object whose `__getattr__` fails while it is being loaded."""
@@ -72,14 +72,14 @@ _OF_THREADS = Rule(applies=_pickles_plainly, obstacle=lambda _: "it belongs to y
 def for_unnamed_classes() -> dict[type, Rule]:
     """The rules for classes that have no public name, or that are known only at run time."""
     cached = Rule(
-        "reduce_cached",
+        rebuilding.reduce_cached,
         applies=lambda cached: not goes_by_name(cached),
         difference=_if_filled,
         is_always_needed=True,
     )
-    stream = Rule("reduce_stream", applies=reducers.reduce_stream)
+    stream = Rule(rebuilding.reduce_stream, applies=rebuilding.reduce_stream)
     return {
-        **dict.fromkeys(map(type, reducers.streams().values()), stream),
+        **dict.fromkeys(map(type, rebuilding.streams().values()), stream),
         # A copy of what stands in for standard input would read nothing.
         type(sys.stdin): stream._replace(is_always_needed=type(sys.stdin) is not io.TextIOWrapper),
         type(threading.Lock()): LOCK,
@@ -90,7 +90,7 @@ def for_unnamed_classes() -> dict[type, Rule]:
 
 RULES: dict[str, Rule] = {
     "builtins.BaseException": Rule(
-        "reduce_exception", applies=loading.refuses_own_args, is_always_needed=True
+        rebuilding.reduce_exception, applies=loading.refuses_own_args, is_always_needed=True
     ),
     "concurrent.futures.Executor": _OF_THREADS,
     "concurrent.futures.Future": _OF_THREADS._replace(
@@ -103,12 +103,12 @@ RULES: dict[str, Rule] = {
         obstacle=lambda semaphore: HELD if python_internals.may_be_held(semaphore) else None,
     ),
     "threading.Condition": Rule(applies=_pickles_plainly, obstacle=_if_awaited),
-    "threading.Event": Rule("reduce_event", applies=_pickles_plainly),
+    "threading.Event": Rule(rebuilding.reduce_event, applies=_pickles_plainly),
     "threading.Semaphore": Rule(difference=_if_at_zero),
     "threading.Thread": _OF_THREADS,
     # Cloudpickle knows only plain modules, and fails on the likes of `torch.backends.cudnn`.
     "types.ModuleType": Rule(
-        "reduce_module",
+        rebuilding.reduce_module,
         applies=lambda module: type(module) is not types.ModuleType and _pickles_plainly(module),
         difference=torch_objects.if_flags_changed,
     ),

@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 
 from closure_probe.capture.sizing.graph import Graph
 
-PYTHON_REDUCERS = "closure_probe.repair.worker.reducers"
-TORCH_REDUCERS = "closure_probe.compat.torch_reducers"
-
 
 class Rule(NamedTuple):
     """A rule either carries all of an object's state, or names the difference, or refuses."""
 
-    reducer: str = ""
-    """The function that pickles it, here and again in a worker. Without one, pickle does."""
-    module: str = PYTHON_REDUCERS
-    """Where that function is. The module travels as text."""
+    reducer: Callable[..., Any] | None = None
+    """What pickles it, here and again in a worker. Without one, pickle does.
+
+    A class stands for a reducer with a memory, of which each submission gets its own instance.
+    """
     applies: Callable[[Any], object] = lambda obj: True
     """Whether the rule is for this instance."""
     obstacle: Callable[[Any], str | None] = lambda obj: None

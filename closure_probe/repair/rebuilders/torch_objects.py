@@ -15,7 +15,8 @@ from closure_probe.capture.objects.pickling import pickles_its_own_way
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import torch_code, torch_reducers
 from closure_probe.compat.classes import is_a
-from closure_probe.repair.rebuilders.rule import TORCH_REDUCERS, Rule
+from closure_probe.repair.rebuilders.rule import Rule
+from closure_probe.worker import rebuilding
 
 _DEFAULT_FLAGS = {
     "cuda.matmul.allow_tf32": False,
@@ -28,14 +29,14 @@ _DEFAULT_FLAGS = {
 }
 
 
-def if_flags_changed(module: Any, graph: Graph) -> str:
+def if_flags_changed(module: Any, graph: Graph) -> str | None:
     changed = []
     for flag, default in _DEFAULT_FLAGS.items():
         if f"torch.backends.{flag}".startswith(f"{module.__name__}."):
             with contextlib.suppress(AttributeError, RuntimeError):  # torch may refuse to tell
                 if operator.attrgetter(flag)(sys.modules["torch.backends"]) != default:
                     changed.append(f"{flag} = {not default}")
-    return f"has the worker's own flags, without your {', '.join(changed)}" if changed else ""
+    return f"has the worker's own flags, without your {', '.join(changed)}" if changed else None
 
 
 def _has_workers(loader: Any) -> bool:
@@ -55,16 +56,16 @@ def _without_workers(loader: Any) -> tuple[Any, ...]:
     New workers draw a seed, and live ones do not. From torch's default generator, that draw would
     change all that follows, such as dropout. So the loader gets a generator of its own.
     """
-    name, args, state = torch_reducers.reduce_loader(loader)
+    make, args, state = torch_reducers.reduce_loader(loader)
     if loader.generator is None and not _is_shuffled(loader):
         torch = sys.modules["torch"]
         state["generator"] = torch.Generator().manual_seed(torch.initial_seed())
-    return name, args, state
+    return make, args, state
 
 
-def _if_shuffled(loader: Any, graph: Graph) -> str:
+def _if_shuffled(loader: Any, graph: Graph) -> str | None:
     said = "starts new workers, so its next shuffle differs from the one that yours would make"
-    return said if _is_shuffled(loader) else ""
+    return said if _is_shuffled(loader) else None
 
 
 def _compiled(compiled: Any) -> tuple[Any, ...]:
@@ -73,7 +74,11 @@ def _compiled(compiled: Any) -> tuple[Any, ...]:
     assert parts is not None
     make_compiler, original = parts
     torchs = vars(make_compiler()(original)).keys() - getattr(original, "__dict__", {}).keys()
-    return "compile_again", parts, {k: v for k, v in vars(compiled).items() if k not in torchs}
+    return (
+        torch_reducers.compile_again,
+        parts,
+        {k: v for k, v in vars(compiled).items() if k not in torchs},
+    )
 
 
 def _scripted(function: Any) -> tuple[Any, ...]:
@@ -85,7 +90,7 @@ def _scripted(function: Any) -> tuple[Any, ...]:
     }
     attributes = {k: v for k, v in vars(function).items() if not k.startswith("__")}
     attributes = {k: v for k, v in attributes.items() if "torchdynamo" not in k}
-    return "load_function", (file.getvalue(), function.name, defaults), attributes
+    return torch_reducers.load_function, (file.getvalue(), function.name, defaults), attributes
 
 
 def _if_constant_is_shared(script: Any, graph: Graph) -> str | None:
@@ -112,24 +117,22 @@ def for_unnamed_classes() -> dict[type, Rule]:
     if (torch := sys.modules.get("torch")) is None:
         return {}
     examples = torch.ops.aten.add, torch.ops.aten.add.Tensor
-    return dict.fromkeys(map(type, examples), Rule("reduce_operator"))
+    return dict.fromkeys(map(type, examples), Rule(rebuilding.reduce_operator))
 
 
 SCRIPT_MODULE = Rule(
-    "reduce_script_module",
-    TORCH_REDUCERS,
+    torch_reducers.ScriptReducer,
     applies=lambda module: torch_code.SCRIPTED.works(),
     difference=_if_constant_is_shared,
 )
 
 RULES: dict[str, Rule] = {
     "torch.jit.ScriptFunction": Rule(
-        "reduce_function", TORCH_REDUCERS, first=_scripted, difference=_if_constant_is_shared
+        torch_reducers.reduce_function, first=_scripted, difference=_if_constant_is_shared
     ),
     "torch.jit.ScriptModule": SCRIPT_MODULE,
     "torch.utils.data.DataLoader": Rule(
-        "reduce_loader",
-        TORCH_REDUCERS,
+        torch_reducers.reduce_loader,
         _has_workers,
         first=_without_workers,
         difference=_if_shuffled,
@@ -143,8 +146,7 @@ RULES: dict[str, Rule] = {
         is_always_needed=True,
     ),
     "types.FunctionType": Rule(
-        "reduce_function",
-        TORCH_REDUCERS,
+        torch_reducers.reduce_function,
         applies=lambda code: torch_code.compiled_parts(code) and not goes_by_name(code),
         first=_compiled,
     ),

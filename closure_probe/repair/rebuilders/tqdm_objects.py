@@ -6,11 +6,11 @@ from typing import Any
 
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.repair.rebuilders.rule import Rule
-from closure_probe.repair.worker import reducers
+from closure_probe.worker import rebuilding
 
 
 def _if_drawn_elsewhere(bar: Any, graph: Graph) -> str | None:
-    is_on_stream = any(bar.fp == stream for stream in reducers.streams().values())
+    is_on_stream = any(bar.fp == stream for stream in rebuilding.streams().values())
     if is_on_stream and "container" not in vars(bar):
         return None
     return "is a plain bar on the worker's standard error, and not where yours is drawn"
@@ -18,7 +18,7 @@ def _if_drawn_elsewhere(bar: Any, graph: Graph) -> str | None:
 
 RULES: dict[str, Rule] = {
     "tqdm.std.tqdm": Rule(
-        "reduce_bar",
+        rebuilding.reduce_bar,
         applies=lambda bar: "fp" in vars(bar),  # a disabled bar has none
         difference=_if_drawn_elsewhere,
     )

@@ -1,8 +1,10 @@
-# Lets a worker import the modules that were sent along, where it has none of its own.
-#
-# They are also unpacked into a folder on `sys.path`, with their data files. A spawned child finds
-# them there. This process does not import from that folder, because a module's `__file__` should
-# be the original wherever that exists: programs read and write beside it.
+"""Let a worker import the user's modules that were sent along, where it has none of its own.
+
+They are also unpacked into a folder on `sys.path`, with their data files. A spawned child finds
+them there. This process does not import from that folder, because a module's `__file__` should be
+the original wherever that exists: programs read and write beside it.
+"""
+
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -13,6 +15,8 @@ import tempfile
 import types
 from pathlib import Path
 from typing import Any
+
+from closure_probe.shipping import shipped
 
 
 class Loader(importlib.machinery.SourceFileLoader):
@@ -93,10 +97,13 @@ class Importer:
         if self not in sys.meta_path:
             sys.meta_path.append(self)
 
-    def __reduce__(self) -> Any:
-        source, loading = globals()["__source__"], globals()["__loading__"]
-        args = self.sent_at, self.sources, self.data
-        return eval, (f"{loading}(*args)", {"source": source, "loading": loading, "args": args})
+
+IMPORTER = Importer()
+
+
+@shipped
+def add_modules(sent_at: Any, sources: Any, data: Any) -> None:
+    IMPORTER.add(sent_at, sources, data)
 
 
 def _has_own(package: str) -> bool:
@@ -116,7 +123,3 @@ def _private_folder() -> Path:
     folder = Path(tempfile.gettempdir(), f"closure_probe_modules_{user}")
     folder.mkdir(0o700, exist_ok=True)
     return folder if folder.lstat().st_uid == user else Path(tempfile.mkdtemp(prefix=folder.name))
-
-
-def main(sent_at: Any, sources: Any, data: Any) -> None:
-    vars(sys).setdefault("closure_probe_importer", Importer()).add(sent_at, sources, data)

@@ -1,6 +1,9 @@
-# Stands where something was left behind. This file goes into pickles, so it is kept short.
+"""Stands where something was left behind, and raises an error that names it at any use."""
+
 import sys
 from typing import Any, NoReturn
+
+from closure_probe.shipping import shipped
 
 # These ask about all that passes through them, and so get the answers of an ordinary object.
 _CARRIERS = ("pickle", "copy", "copyreg", "cloudpickle", "dill", "joblib", "ray", "closure_probe")
@@ -8,9 +11,11 @@ _CARRIERS_IN_FULL = ("torch.serialization", "multiprocessing.reduction", "traceb
 _GO_BETWEENS = ("abc", "inspect", "typing", __name__)
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_USES = """call bool len iter next reversed contains getitem setitem delitem setattr delattr dir
-enter exit aenter aexit aiter anext await str format bytes fspath int float complex index round
-trunc floor ceil neg pos abs invert eq ne lt le gt ge instancecheck subclasscheck"""
+_USES = (
+    "call bool len iter next reversed contains getitem setitem delitem setattr delattr dir "
+    "enter exit aenter aexit aiter anext await str format bytes fspath int float complex index "
+    "round trunc floor ceil neg pos abs invert eq ne lt le gt ge instancecheck subclasscheck"
+)
 
 _own = object.__getattribute__
 
@@ -35,20 +40,7 @@ class LeftBehind:
         return f"<left behind: {_own(self, 'label')}>"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _CLASS, (_own(self, "label"), _own(self, "message"))
-
-
-class _Class:
-    # Is called and loaded as `LeftBehind`, which no pickle could name.
-    def __call__(self, label: str, message: str) -> LeftBehind:
-        return LeftBehind(label, message)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        source, loading = globals()["__source__"], globals()["__loading__"]
-        return eval, (loading, {"source": source, "loading": loading})
-
-
-_CLASS = _Class()
+        return shipped(LeftBehind), (_own(self, "label"), _own(self, "message"))
 
 
 def _refuse(self: LeftBehind, /, *args: object, **kwargs: object) -> NoReturn:
@@ -69,5 +61,3 @@ def _is_carried() -> bool:
 
 for _name in _USES.split() + [side + op for op in _OPERATORS.split() for side in ("", "r", "i")]:
     setattr(LeftBehind, f"__{_name}__", _refuse)
-
-main = LeftBehind

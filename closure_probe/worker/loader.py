@@ -8,12 +8,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from closure_probe.shipping import shipped
+
 Landmarks = dict[int, str]
 """The path of each named object, by its slot in pickle's memo."""
 
 _LINE = re.compile(b"[^\n]*\n?")
 
 
+@shipped
 def load(skeleton: Any, buffers: Iterable[Any], landmarks: Landmarks) -> Any:
     """Unpickle as `pickle.loads` would, except that a persistent id loads as itself."""
     unpickler = _Unpickler(_MemoryFile(skeleton), buffers=buffers)

@@ -8,16 +8,18 @@ memory fill the holes, and each hole has a `Slot` that says which blob.
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from closure_probe.capture.sizing.skeleton import SMALL_BYTES
-from closure_probe.compat.torch_storages import growth_enabler, storage_over
-from closure_probe.compat.torch_tensors import host_memory, typed
-from closure_probe.transport.worker.loader import Landmarks, load
-from closure_probe.transport.worker.mapper import PrivateMapper
+from closure_probe.compat.torch_storages import growth_enabler, host_memory, storage_over, typed
+from closure_probe.shipping import shipped
+from closure_probe.worker.loader import Landmarks, load
+from closure_probe.worker.mapper import PrivateMapper
 
+SMALL_BYTES = 2**16
+"""Smaller data is copied unless it is pooled. That costs little, and a process has few mappings."""
 BUFFER_ALIGNMENT = 8
 _STORAGE_ALIGNMENT = 64  # as from torch's own allocator; some kernels round differently with less
 
@@ -38,6 +40,12 @@ class Slot(NamedTuple):
 
 
 class Parcel(NamedTuple):
+    """Calling it rebuilds the object.
+
+    Its blobs are pickled out of band, so Ray puts them in the store where a worker can map them.
+    Ray's libraries may load it and pickle it again on its way, and it stays packed.
+    """
+
     skeleton: Any
     landmarks: Landmarks
     gaps: Any
@@ -46,16 +54,24 @@ class Parcel(NamedTuple):
     blobs: list[Any]
     wrapper: bytes | None
     """The pickle of an object around the root, whose only gap is that root."""
+    is_mapped: bool = False
+    """Whether a worker is to share the blobs with the store, and not copy them."""
+    if_no_gpu: str = "No GPU is here for its CUDA tensors."
+    refs: Sequence[Any] = ()
+    """The `ObjectRef`s inside, which Ray has to see in order to keep them."""
 
-    def to_plain(self) -> tuple[Any, ...]:
-        """The parcel as values that can be unpickled without this code. The buffers come first."""
-        buffers = [*map(pickle.PickleBuffer, (self.skeleton, self.gaps, *self.blobs))]
-        return buffers, self.landmarks, [*map(tuple, self.slots)], self.wrapper
+    def __call__(self) -> Any:
+        if self.gpus and not _torch().cuda.device_count():
+            raise RuntimeError(self.if_no_gpu)
+        return self.open(_store_holders() if self.is_mapped else ())
 
-    @classmethod
-    def from_plain(cls, plain: tuple[Any, ...]) -> Parcel:
-        (skeleton, gaps, *blobs), landmarks, slots, wrapper = plain
-        return cls(skeleton, landmarks, gaps, [Slot(*slot) for slot in slots], blobs, wrapper)
+    def __deepcopy__(self, memo: object) -> Parcel:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        skeleton, landmarks, gaps, slots, blobs, *rest = self
+        buffers = [*map(pickle.PickleBuffer, (skeleton, gaps, *blobs))]
+        return _unpickled, (buffers, landmarks, [*map(tuple, slots)], *rest)
 
     @property
     def nbytes(self) -> int:
@@ -108,6 +124,18 @@ class Parcel(NamedTuple):
                     storage = _torch().UntypedStorage(blob.nbytes, device=device).copy_(storage)
                 storages[slot.blob, slot.copy] = storage
             yield typed(storages[slot.blob, slot.copy], slot.dtype)
+
+
+@shipped
+def _unpickled(buffers: list[Any], landmarks: Landmarks, slots: list[Any], *rest: Any) -> Parcel:
+    skeleton, gaps, *blobs = buffers
+    return Parcel(skeleton, landmarks, gaps, [Slot(*slot) for slot in slots], blobs, *rest)
+
+
+def _store_holders() -> list[int]:
+    """The processes that may have the object store's file open."""
+    raylet = os.environ.get("RAY_RAYLET_PID", "")
+    return [os.getpid(), int(raylet) if raylet.isdigit() else os.getppid()]
 
 
 def place(gpus: Collection[int], available: int) -> dict[int, int]:

@@ -14,13 +14,15 @@ import sys
 import threading
 from typing import Any
 
-from closure_probe.cluster.detours import intercepted, is_interceptable
-from closure_probe.cluster.imports import on_import
 from closure_probe.compat.names import resolve
+from closure_probe.shipping import shipped
+from closure_probe.worker.detours import intercepted, is_interceptable, on_import
 
 _PACKAGE = "closure_probe"
+_kept: list[contextlib.ExitStack] = []  # collecting the tripwires would remove them
 
 
+@shipped
 def follow(settings: dict[str, Any], entry_points: dict[str, list[str]]) -> None:
     """`entry_points` has the names of the functions that submit work, by the module to wait for."""
     tripwires, lock = contextlib.ExitStack(), threading.RLock()
@@ -49,4 +51,4 @@ def follow(settings: dict[str, Any], entry_points: dict[str, list[str]]) -> None
         open_guard()
     else:
         tripwires.enter_context(on_import([*entry_points, _PACKAGE], set_tripwires))
-        vars(sys)["closure_probe_tripwires"] = tripwires  # collecting them would remove them
+        _kept.append(tripwires)

@@ -48,6 +48,8 @@ class PrivateMapper:
     when it is closed, once in each process.
     """
 
+    has_told = False
+
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
         self._libc = _libc() if pids and sys.platform == "linux" else None
@@ -64,8 +66,8 @@ class PrivateMapper:
         for descriptor in self._descriptors.values():
             if descriptor is not None:
                 os.close(descriptor)
-        if (size := self._unmapped.total()) >= 2**20 and "closure_probe_copied" not in vars(sys):
-            vars(sys)["closure_probe_copied"] = True
+        if (size := self._unmapped.total()) >= 2**20 and not PrivateMapper.has_told:
+            PrivateMapper.has_told = True
             print(
                 f"closure_probe: this worker has its own copy of {size / 2**20:,.1f} MiB that it "
                 f"was meant to share, because {self._unmapped.most_common()[0][0]}.",
