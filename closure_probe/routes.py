@@ -48,6 +48,8 @@ class Route:
     """What gives it a value as an argument."""
     gpu_request: str = "give the worker a GPU"
 
+    is_data: bool = False
+    """Whether it is a value that goes apart from any code. No budget applies to that."""
     copies: int = 0
     """How many times Ray counts it against its limit on functions."""
     is_one_message: bool = False
@@ -109,6 +111,7 @@ PARAMETER = Route(
     "This is a value that it was given through tune.with_parameters.",
     runs_in="trainable",
     gpu_request=TRAINABLE.gpu_request,
+    is_data=True,
     is_stored=True,
 )
 CONFIG_VALUE = Route(
@@ -116,6 +119,7 @@ CONFIG_VALUE = Route(
     "This is one value in its param_space.",
     runs_in="trainable",
     gpu_request=TRAINABLE.gpu_request,
+    is_data=True,
     maps=True,
 )
 TASK = Route(

@@ -28,10 +28,8 @@ from closure_probe.compat import ray_core, ray_tune
 from closure_probe.paths import Path
 from closure_probe.routes import CONFIG_VALUE
 from closure_probe.sizes import format_size
-from closure_probe.submission import failures
-from closure_probe.submission.decision import Offload, Pack
+from closure_probe.submission.decision import Offload, Pack, decide, pass_unmoved
 from closure_probe.submission.session import SESSION
-from closure_probe.submission.values import decide_on_values
 from closure_probe.worker.labels import MovedByClosureProbe, labels_in, labels_replaced
 
 
@@ -121,9 +119,7 @@ class MovedValues:
     def _move(self, values: dict[str, Any], parts: Parts, trainable: Any) -> bool:
         """Pack a group of values and give each a label, or return False if they are to stay."""
         first_pass = _first_pass_for(values, trainable)
-        decision, _ = decide_on_values(
-            values, CONFIG_VALUE, trainable, first_pass, moves_from=HEAVY_CONFIG_BYTES
-        )
+        decision = decide(carrier(values), CONFIG_VALUE, owner=trainable, first_pass=first_pass)
         if not isinstance(decision, Pack):
             return False
         report, payloads, tickets = decision.report, list[Payload](), {}
@@ -135,7 +131,7 @@ class MovedValues:
                 its_own = _referring(decision, parts, owners)
                 tickets[shared_parts.name_of_part(owners)] = self._ticket(part, its_own, payloads)
         except Exception as error:
-            failures.pass_unmoved(error, report, CONFIG_VALUE)
+            pass_unmoved(error, decision)
             return False
         finally:
             first_pass.forget()
@@ -158,11 +154,8 @@ class MovedValues:
 def _first_pass_for(values: dict[str, Any], trainable: Any) -> FirstPass:
     """An open one only for values that are going to move, as far as their attributes show."""
     terms, size = SESSION.terms_for(trainable), pickled_size(carrier(values))
-    may_move = (
-        size is None
-        or size >= HEAVY_CONFIG_BYTES
-        or (terms and terms.settings and terms.settings.leave)
-    )
+    may_leave = terms and terms.settings and terms.settings.leave
+    may_move = size is None or size >= HEAVY_CONFIG_BYTES or may_leave
     return FirstPass() if may_move else FirstPass.closed(as_its_attributes)
 
 

@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from closure_probe.capture.objects.wrappers import layers, name_of
 from closure_probe.capture.sizing.counter import has_users_pickling_code
@@ -18,9 +18,7 @@ from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.report import Report
 from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
-from closure_probe.settings import Settings
-from closure_probe.submission import failures
-from closure_probe.submission.decision import Decision, Enclose, Submit, decide, decide_again
+from closure_probe.submission.decision import Decision, Enclose, Submit, decide, pass_unmoved
 from closure_probe.submission.session import SESSION, Terms
 from closure_probe.worker import functions, results
 from closure_probe.worker.functions import LazyCode
@@ -112,7 +110,7 @@ def _enclosed(code: Any, beside: dict[str, Any], route: Route) -> tuple[Decision
     try:
         return decision, enclosed(both, decision)
     except Exception as error:
-        failures.pass_unmoved(error, decision.report, route)
+        pass_unmoved(error, decision)
         return decision, None
 
 
@@ -126,17 +124,15 @@ def _taken_later(code: Any, beside: dict[str, Any], route: Route) -> LateCode | 
         return None
     both, settings = _with(code, beside), terms.settings
     if settings and has_users_pickling_code(both):  # that may run only when Ray would run it
-        return LateCode(both, route, settings, None, undecided=terms)
+        return LateCode(both, route, terms, None)
     try:
         decision = decide(both, route, owner=code, is_pickled_next=False)
-    except UnpicklableCaptureError:
+    except UnpicklableCaptureError as error:
         if settings is None or settings.on_oversize == "raise":
             raise
-        return LateCode(both, route, settings, None)  # it may pickle by then
-    if isinstance(decision, Enclose):
-        return LateCode(both, route, decision.settings, decision.report)
-    if settings and (settings.changes_pickle or settings.share):
-        return LateCode(both, route, settings, None)
+        return LateCode(both, route, terms, cast(Report, error.report))  # it may pickle by then
+    if isinstance(decision, Enclose) or (settings and (settings.changes_pickle or settings.share)):
+        return LateCode(both, route, terms, decision.report)
     return None
 
 
@@ -148,32 +144,17 @@ class LateCode:
 
     closure_probe_pickles_others = True  # see `reductions.PICKLES_OTHERS`
 
-    def __init__(
-        self,
-        code: Any,
-        route: Route,
-        settings: Settings,
-        report: Report | None,
-        undecided: Terms | None = None,
-    ) -> None:
-        """`report` is what the user has been told of the code so far.
-
-        If the code has yet to be judged at all, `undecided` has the terms under which it was given.
-        """
-        self._code, self._route, self._settings, self._report = code, route, settings, report
-        self._undecided = undecided
+    def __init__(self, code: Any, route: Route, terms: Terms, told: Report | None) -> None:
+        """`terms` are those under which it was given, and `told` is the report on it so far."""
+        self._code, self._route, self._terms, self._told = code, route, terms, told
 
     def __call__(self) -> Any:
         return self._code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._undecided:
-            decision = decide(self._code, self._route, terms=self._undecided)
-            self._undecided = None
-        else:
-            decision = decide_again(self._code, self._route, self._settings, self._report)
+        decision = decide(self._code, self._route, terms=self._terms, told=self._told)
+        self._told = decision.report or self._told
         if isinstance(decision, Enclose):
-            self._report = decision.report
             return partial, (enclosed(self._code, decision),)
         code = self._code
         if skeleton := decision.first_pass.skeleton:

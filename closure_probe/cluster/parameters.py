@@ -13,18 +13,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.capture.objects.wrappers import layers
-from closure_probe.capture.sizing.skeleton import FirstPass
+from closure_probe.capture.objects.wrappers import carrier, layers
 from closure_probe.cluster.payloads import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
 from closure_probe.measuring.stored import MEASURED, StoredObject
+from closure_probe.report import Report
 from closure_probe.routes import PARAMETER, Route
-from closure_probe.settings import Settings
 from closure_probe.shipping import Deferred
-from closure_probe.submission import failures
-from closure_probe.submission.decision import Decision, Pack
-from closure_probe.submission.session import SESSION
-from closure_probe.submission.values import decide_on_values, decide_on_values_again
+from closure_probe.submission.decision import Decision, Pack, decide, pass_unmoved
+from closure_probe.submission.session import SESSION, Terms
 
 
 def attached(attach: Callable[..., Any], trainable: Any, values: dict[str, Any]) -> Any:
@@ -38,9 +35,8 @@ def attached(attach: Callable[..., Any], trainable: Any, values: dict[str, Any])
     with contextlib.ExitStack() as loans:  # for the values that are left for Tune to store
         for name, value in values.items():
             if not ray_store.is_ref(value):
-                decision, carried = decide_on_values(
-                    {name: value}, _route(), trainable, FirstPass()
-                )
+                carried = carrier({name: value})
+                decision = decide(carried, _route(), owner=trainable)
                 values[name] = _stored(name, decision, carried)
                 loans.enter_context(decision.first_pass.lent())
         return attach(trainable, **values)
@@ -52,13 +48,18 @@ def check_unflushed(trainable: Any) -> None:
     if terms is None or terms.settings is None:
         return
     for wrapper in filter(ray_tune.is_wrapper, layers(trainable)):
-        store = functools.partial(_stored_late, terms.settings)
+        told: dict[str, Report | None] = {}
+        store = functools.partial(_stored_late, Terms(terms.settings, [], set()), told)
         for name, value in ray_tune.intercept_flush(wrapper, store).items():
-            decide_on_values({name: value}, _route(), trainable, FirstPass.closed())
+            carried = carrier({name: value})
+            told[name] = decide(carried, _route(), owner=trainable, is_pickled_next=False).report
 
 
-def _stored_late(settings: Settings, name: str, value: object) -> object:
-    return _stored(name, *decide_on_values_again({name: value}, _route(), settings))
+def _stored_late(terms: Terms, told: dict[str, Report | None], name: str, value: object) -> object:
+    if name not in told:  # the check has raised
+        return value
+    carried = carrier({name: value})
+    return _stored(name, decide(carried, _route(), terms=terms, told=told[name]), carried)
 
 
 def _stored(name: str, decision: Decision, carried: Callable[[], dict[str, Any]]) -> object:
@@ -73,7 +74,7 @@ def _stored(name: str, decision: Decision, carried: Callable[[], dict[str, Any]]
             unpacked = Deferred(enclosed(carried, decision))
             value = Deferred(operator.getitem, Deferred(unpacked), name)
         except Exception as error:
-            failures.pass_unmoved(error, decision.report, decision.route)
+            pass_unmoved(error, decision)
             return value
         decision.first_pass.forget()
     with decision.first_pass.lent():

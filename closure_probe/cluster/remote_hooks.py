@@ -13,9 +13,9 @@ from closure_probe.cluster import exports, following, payloads, repeats
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
-from closure_probe.submission import arguments, failures, notices
+from closure_probe.submission import arguments, notices
 from closure_probe.submission.arguments import Callee
-from closure_probe.submission.decision import Offload, Pack, Submit, decide, in_place
+from closure_probe.submission.decision import Offload, Pack, Submit, decide, in_place, pass_unmoved
 from closure_probe.submission.session import SESSION
 
 CORE = EntryPoint(
@@ -106,17 +106,15 @@ def _prepare(remote: Any, options: dict[str, Any]) -> FirstPass:
     if isinstance(decision, Submit):
         return decision.first_pass
     payloads.check_gpus(options.get("num_gpus") or 0, decision, options.get("runtime_env"))
-    report, route, must_stay = decision.report, decision.route, False
-    try:
-        if isinstance(decision, Offload) and (must_stay := _is_safer_with_ray(decision, options)):
-            decision = in_place(decision.settings, decision.examination, route)
-        if isinstance(decision, Pack):
+    if isinstance(decision, Offload) and _is_safer_with_ray(decision, options):
+        notices.warn_of_stepping_aside(decision.route, _OUTLIVES, decision.report)
+        decision = in_place(decision.settings, decision.examination, decision.route)
+    if isinstance(decision, Pack):
+        try:
             exports.export(remote, decision)
             decision.first_pass.forget()
-    except Exception as error:
-        failures.pass_unmoved(error, report, route)
-    if must_stay:
-        notices.warn_of_stepping_aside(route.subject, _OUTLIVES, report)
+        except Exception as error:
+            pass_unmoved(error, decision)
     return decision.first_pass
 
 

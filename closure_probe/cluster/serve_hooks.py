@@ -19,11 +19,12 @@ from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_core, ray_serve
 from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.measuring.examination import examine
 from closure_probe.report import Report
 from closure_probe.routes import APP, DEPLOYMENT, ONE_MESSAGE, Route
 from closure_probe.sizes import format_size
 from closure_probe.submission import notices
-from closure_probe.submission.decision import decide, examine_under
+from closure_probe.submission.decision import decide
 from closure_probe.submission.session import SESSION
 
 SERVE = EntryPoint("Serve", "ray.serve", ray_serve.CONFIG_NAMES)
@@ -69,8 +70,7 @@ def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
     if _is_watched(code := ray_serve.deployed_code(replica_config)):
         size = ray_serve.pickled_size(replica_config)
-        # Serve has pickled the parts apart, and copied them since `.bind()`. That changes some
-        # bytes.
+        # Serve pickles the parts apart, and has copied them since `.bind()`. Some bytes differ.
         sizes = (known for bound, known in SESSION.bound.copy() if bound == _name(code))
         if not any(abs(known - size) <= max(size // 100, 2000) for known in sizes):
             decide(code, DEPLOYMENT, is_pickled_next=False)
@@ -97,11 +97,7 @@ def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         report = _report_on(code, route, name)
-        found = (
-            [finding for finding in report.findings if finding.code in FATAL_CODES]
-            if report
-            else []
-        )
+        found = [f for f in report.findings if f.code in FATAL_CODES] if report else []
         if report is None or not found:
             raise
         verb = "pickle" if found[0].code == "unpicklable" else "load its copy of"
@@ -116,7 +112,7 @@ def _report_on(code: Any, route: Route, name: str) -> Report | None:
     if not _is_watched(code) or not (terms := SESSION.terms_for(code)):
         return None
     try:
-        report = examine_under(terms.settings, code, route, FirstPass()).report
+        report = examine(code, route, terms.settings, first_pass=FirstPass()).report
     except Exception:
         return None  # Ray's own error then stands
     report = dataclasses.replace(report, name=name or report.name)

@@ -20,8 +20,7 @@ from closure_probe.capture.sizing.skeleton import Skeleton
 from closure_probe.cluster.forwarders import forwarder, forwarding_class
 from closure_probe.cluster.payloads import Payload, check_gpus, packed, skeleton_of
 from closure_probe.compat import ray_core, ray_tune
-from closure_probe.submission import failures
-from closure_probe.submission.decision import Decision, Offload, Pack, Submit
+from closure_probe.submission.decision import Decision, Offload, Pack, Submit, pass_unmoved
 from closure_probe.submission.session import SESSION
 from closure_probe.worker import trainables as in_worker
 from closure_probe.worker.parcel import Parcel
@@ -65,7 +64,7 @@ def prepared(
             decision.first_pass.forget()
         except Exception as error:
             payload.close()
-            failures.pass_unmoved(error, decision.report, decision.route)
+            pass_unmoved(error, decision)
             until_done.enter_context(decision.first_pass.lent())
             submitted = unpacked
         else:

@@ -47,6 +47,11 @@ from closure_probe.routes import PARAMETER, PORTABLE, Route
 from closure_probe.settings import Settings
 from closure_probe.tree import STORED, Finding, Node, Wording
 
+_WORTH_MAPPING = 2**16
+_SHARED = (
+    "Ray keeps it in the object store, and the workers on a node share its tensors and arrays."
+)
+
 
 class Examination(NamedTuple):
     """A report, with what packing the object will need. Unlike a report, it holds live objects."""
@@ -58,8 +63,8 @@ class Examination(NamedTuple):
     """By `id`, the objects that could fail to load, each with its path."""
     findings_on_code: tuple[Finding, ...]
     """The report's findings, without those on the search space and on stored data."""
-    shareable_bytes: int = 0
-    """What workers would share of the object itself, under `share=True`."""
+    is_shared: bool = False
+    """Whether `share=True` has workers map it, where Ray stores it by itself."""
     repair_would_do: bool = False
     """Whether `repair=True` is to be offered for what cannot be pickled."""
     unmeasured: str | None = None
@@ -102,10 +107,8 @@ def _examine(
     memory: bool = False,
     first_pass: FirstPass | None = None,
 ) -> Examination:
-    applied, is_pickled_next = (
-        settings if settings and route.can_enclose else Settings(),
-        bool(first_pass),
-    )
+    applied = settings if settings and route.can_enclose else Settings()
+    is_pickled_next = first_pass is not None
     with collector.paused(), contextlib.ExitStack() as captures:
         settled = functools.partial(_settled, captures=captures, is_pickled_next=is_pickled_next)
         (plan, code), space = settled(obj, route, applied, first_pass=first_pass), None
@@ -131,7 +134,7 @@ def _examine(
 
         situation = Situation(route, settings, code, try_repair)
         advice = advise(situation, space)
-        report, shareable = _report(situation, space, plan, advice, memory)
+        report, is_shared = _report(situation, space, plan, advice, memory)
 
         stored = dataclasses.replace(PARAMETER, can_enclose=route.can_enclose, runs_in=route.code)
         report = with_stored(
@@ -146,7 +149,7 @@ def _examine(
         would_do = is_stuck and route.can_enclose and situation.left_by_repair is not None
         sent = first_pass or FirstPass(record)
         return Examination(
-            report, plan, sent, named, advice.on_code, shareable, would_do, unmeasured
+            report, plan, sent, named, advice.on_code, is_shared, would_do, unmeasured
         )
 
 
@@ -220,8 +223,8 @@ def _travels(capture: Capture) -> bool:
 
 def _report(
     situation: Situation, space: Capture | None, plan: RepairPlan, advice: Advice, memory: bool
-) -> tuple[Report, int]:
-    """The report without stored data, and what workers would share under `share=True`."""
+) -> tuple[Report, bool]:
+    """The report without stored data, and `Examination.is_shared`."""
     code, route, settings = situation.code, situation.route, situation.settings
     obj, sharing = code.root.value, _sharing(route, settings or Settings(), plan)
     root, entries = freeze(
@@ -237,6 +240,9 @@ def _report(
     culprits = find_culprits([root, space_root] if space_root else [root], entries)
     copied = [entries[id(n)] for n in culprits if id(n) in entries and n.shared_bytes < n.bytes / 2]
     maps = route.maps and route.can_offload
+    may_share = bool(settings and settings.share) and route.is_stored and route.can_enclose
+    is_shared = may_share and shareable >= _WORTH_MAPPING
+    context = _SHARED if is_shared else route.context
     budget = settings.budget_bytes if settings else None
     report = Report(
         name=name_of(layers(obj)[-1]),
@@ -249,9 +255,7 @@ def _report(
         accepted_bytes=route.limit.safe_bytes if route.limit else None,
         remaining_bytes=advice.remaining_bytes,
         subject=route.subject,
-        wording=Wording(
-            route.context, situation.remedy(), maps, why_unshared(code, copied, sharing)
-        ),
+        wording=Wording(context, situation.remedy(), maps, why_unshared(code, copied, sharing)),
         rebuilt=tuple(plan.rebuilt),
         left_behind=tuple(plan.left_behind),
         notes=(*plan.notes, *advice.notes),
@@ -261,7 +265,7 @@ def _report(
         if capture.graph.too_deep is not None:
             path = shorten(printable(str(capture.owner(capture.graph.too_deep).path)), 160)
             raise UnpicklableCaptureError(f"The nesting is too deep to pickle at {path}.", report)
-    return report, shareable
+    return report, is_shared
 
 
 def _sharing(route: Route, settings: Settings, plan: RepairPlan) -> Sharing:

@@ -29,11 +29,11 @@ from closure_probe.compat import ray_store
 from closure_probe.compat.classes import loaded_class
 from closure_probe.display import printable
 from closure_probe.errors import ClosureTooLargeError
+from closure_probe.measuring.examination import examine
 from closure_probe.routes import ARGUMENT
 from closure_probe.settings import Settings
 from closure_probe.sizes import format_size
 from closure_probe.submission import notices
-from closure_probe.submission.decision import examine_under
 from closure_probe.submission.session import SESSION, Terms
 from closure_probe.tree import Finding
 
@@ -217,7 +217,9 @@ def _report(callee: Callee, suspect: Suspect, record: Reductions, is_stored_once
     place, value, history = suspect
     settings, is_advice = callee.terms.settings or Settings(), history.is_advice
     path, is_nested = _path_of(place, callee.parameters), len(place) > 1
-    report = examine_under(settings, carrier({path: value}), ARGUMENT, FirstPass(record)).report
+    report = examine(
+        carrier({path: value}), ARGUMENT, settings, first_pass=FirstPass(record)
+    ).report
     stores = (
         "so share=True stores its {} once" if is_stored_once else "and Ray stores its {} each time"
     )

@@ -1,19 +1,33 @@
-"""`decide`: measure one submission, and say what its hook is to do with it."""
+"""`decide`: measure one submission, tell the user, and say what its hook is to do with it.
+
+A program that works on plain Ray must work inside a guard. So where our own work fails, the
+question is whether Ray would take the code. If so, it gets the code as it is, and the user gets one
+warning.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 from typing import Any
 
 from closure_probe.advice import submissions
+from closure_probe.advice.tips import FATAL_CODES
+from closure_probe.capture.objects.wrappers import layers, name_of
+from closure_probe.capture.sizing.counter import plain_size
 from closure_probe.capture.sizing.skeleton import FirstPass
-from closure_probe.errors import ClosureTooLargeError, UnpicklableCaptureError
+from closure_probe.errors import (
+    ClosureProbeError,
+    ClosureTooLargeError,
+    UnpicklableCaptureError,
+    describe_error,
+)
 from closure_probe.measuring.examination import Examination, examine
 from closure_probe.report import Report
-from closure_probe.routes import Route
+from closure_probe.routes import CONFIG_VALUE, Route
 from closure_probe.settings import Settings
-from closure_probe.submission import failures, notices
+from closure_probe.submission import notices
 from closure_probe.submission.session import SESSION, Terms
 
 
@@ -24,6 +38,7 @@ class Submit:
     first_pass: FirstPass = dataclasses.field(default_factory=FirstPass)
     settings: Settings = dataclasses.field(default_factory=Settings)
     report: Report | None = None
+    """None if no guard applies, or if we have stepped aside."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +68,7 @@ class Enclose(Pack):
 
 Decision = Submit | Offload | Enclose
 
-_WORTH_MAPPING = 2**16
-_SHARED = (
-    "Ray keeps it in the object store, and the workers on a node share its tensors and arrays."
-)
+_repairs = operator.attrgetter("rebuilt", "left_behind", "notes")
 
 
 def decide(
@@ -68,131 +80,150 @@ def decide(
     is_pickled_next: bool = True,
     first_pass: FirstPass | None = None,
     terms: Terms | None = None,
+    told: Report | None = None,
 ) -> Decision:
     """Measure `code`, tell the listeners, and apply the settings that are in force.
 
     Args:
-        code: The function or class that Ray is about to pickle.
+        code: The function or class that Ray is about to pickle, or a `carrier` of data.
         route: The way that it will take.
         param_space: Tune's search space, which is checked for heavy values.
-        owner: The object that the user holds, and may have probed, if that is not `code`.
+        owner: The object that the user holds, and may have probed, if that is not `code`. For
+            data, it is the trainable that will get the data.
         is_pickled_next: If not, a guard does not run the user's pickling code.
         first_pass: The one to go on with, if `code` has been pickled already.
         terms: Those that were in force when `code` was given, if that was earlier.
+        told: The last report, if `code` was decided on before. The user then hears only what is
+            new, and the listeners hear nothing.
 
     Raises:
         UnpicklableCaptureError: Ray could not pickle it.
         ClosureTooLargeError: The settings say to refuse it, or Ray would and it cannot be moved.
     """
-    terms = terms or SESSION.terms_for(code if owner is None else owner)
-    may_run = is_pickled_next or not (terms and terms.settings)
-    first_pass = first_pass or (FirstPass() if may_run else FirstPass.closed())
-    if terms is None:
+    owner = code if owner is None else owner
+    terms = terms or SESSION.terms_for(owner)
+    settings = terms.settings if terms else None
+    if first_pass is None:
+        first_pass = FirstPass() if is_pickled_next or not settings else FirstPass.closed()
+    if terms is None or (route.is_data and not settings):
         return Submit(first_pass)
+
+    def step_aside(error: Exception) -> Submit:
+        _pass_unmeasured(error, code, param_space, route, settings, first_pass)
+        return Submit(first_pass)
+
     try:
-        examination = examine_under(terms.settings, code, route, first_pass, param_space)
+        examination = examine(code, route, settings, param_space, first_pass=first_pass)
     except Exception as error:
-        failures.pass_unmeasured(error, code, param_space, route, terms.settings, first_pass.record)
-        return Submit(first_pass)
-    notices.warn_of_unmatched(_newly_unmatched(terms, examination), examination.report)
-    notices.warn_of_out_of_reach(examination.plan.cuts.out_of_reach, examination.report)
-    if not publish(examination, terms, code, route, param_space) or not terms.settings:
-        return Submit(first_pass)
-    return _apply(terms.settings, examination, route)
+        return step_aside(error)
+    report = examination.report
+    if route.is_data:
+        name = told.name if told else name_of(layers(owner)[-1])
+        report = dataclasses.replace(report, name=name, budget_bytes=None)
+        examination = examination._replace(report=report)
+    decision = _choose(settings, examination, route) if settings else Submit(first_pass)
+
+    is_notable = not route.is_data or _is_notable_data(examination, decision)
+    if told is None:
+        _check_patterns(terms, examination, route)
+        if is_notable:
+            for listener in terms.listeners:
+                listener(report)
+    if report.paths_with("unpicklable"):
+        return step_aside(_unpicklable(examination, route, settings or Settings()))
+    if settings and is_notable and (told is None or _repairs(told) != _repairs(report)):
+        _log_findings(settings, examination)
+        if not (told and _is_over(told)):
+            _judge_size(settings, report, route)
+    if settings and told is None and not isinstance(decision, Offload):
+        _log_staying(settings, examination, route)
+    return decision
 
 
-def decide_again(
-    code: Any, route: Route, settings: Settings, told: Report | None
-) -> Submit | Enclose:
-    """Decide how to send code that Ray pickles later than it was given.
+def _choose(settings: Settings, examination: Examination, route: Route) -> Decision:
+    if route is CONFIG_VALUE:
+        is_moved = examination.report.total_bytes >= submissions.HEAVY_CONFIG_BYTES
+    else:
+        is_moved = _wants_move(settings, examination.report) and route.can_offload
+    return (Offload if is_moved else in_place)(settings, examination, route)
 
-    Its size was judged when it was given. Repairs are logged if they differ from those in `told`.
+
+def in_place(settings: Settings, examination: Examination, route: Route) -> Submit | Enclose:
+    """Decide on what is not offloaded: Ray gets either the thing itself, or our pickle of it.
+
+    Our pickle is needed for repairs and for `share`. It is also used for code that may fail to
+    load, because it can then name the path that failed.
     """
-    first_pass = FirstPass()
-    try:
-        examination = examine_under(settings, code, route, first_pass)
-    except Exception as error:
-        failures.pass_unmeasured(error, code, None, route, settings, first_pass.record)
-        return Submit(first_pass)
-    report, repairs = examination.report, operator.attrgetter("rebuilt", "left_behind", "notes")
-    is_news = told is None or repairs(told) != repairs(report) or report.paths_with("unpicklable")
-    if is_news and not publish(examination, Terms(settings, [], set()), code, route):
-        return Submit(first_pass)
-    return in_place(settings, examination, route)
+    plan, first_pass = examination.plan, examination.first_pass
+    if route.is_data:
+        # Tune copies a config before it pickles it, so it cannot be lent our reductions.
+        is_used_up = route is CONFIG_VALUE and first_pass.record.has_users_code
+        is_needed = plan.is_needed or is_used_up
+    else:
+        may_fail = any(finding.code == "unloadable" for finding in examination.findings_on_code)
+        may_fail = may_fail or (settings.repair and examination.runs_users_code_to_load)
+        is_needed = plan.changes_anything or may_fail or route.is_nested
+    if route.can_enclose and (is_needed or examination.is_shared):
+        return Enclose(settings, examination, route)
+    return Submit(first_pass, settings, examination.report)
 
 
-def examine_under(
-    settings: Settings | None,
-    code: Any,
-    route: Route,
-    first_pass: FirstPass,
-    param_space: Any = None,
-) -> Examination:
-    """Measure `code`, which is being submitted."""
-    examination = examine(code, route, settings, param_space, first_pass=first_pass)
+def _is_over(report: Report) -> bool:
+    return report.budget_bytes is not None and report.total_bytes > report.budget_bytes
+
+
+def _wants_move(settings: Settings, report: Report) -> bool:
+    return _is_over(report) and settings.on_oversize == "offload"
+
+
+# What the user hears
+
+
+def _is_notable_data(examination: Examination, decision: Decision) -> bool:
+    """Data gets a report of its own only if something has to be done about it."""
+    is_fatal = any(map(examination.report.paths_with, FATAL_CODES))
+    return is_fatal or examination.plan.is_needed or isinstance(decision, Offload)
+
+
+def _check_patterns(terms: Terms, examination: Examination, route: Route) -> None:
+    """Warn of each pattern of `leave` that matches nothing in the code, or in its data before."""
+    cuts, report = examination.plan.cuts, examination.report
+    terms.tried.update(cuts.matched)
+    if terms.settings and not route.is_data:
+        unmatched = [pattern for pattern in terms.settings.leave if pattern not in terms.tried]
+        terms.tried.update(unmatched)
+        notices.warn_of_unmatched(unmatched, report)
+    notices.warn_of_out_of_reach(cuts.out_of_reach, report)
+
+
+def _unpicklable(examination: Examination, route: Route, settings: Settings) -> Exception:
+    found = notices.listed(examination.report.paths_with("unpicklable"))
+    headline = f"Ray cannot pickle {found}." if route.is_rays else f"{found} cannot be pickled."
+    if examination.repair_would_do:
+        repair = settings.spelled("repair", True)
+        headline += f" Pass {repair} to have such things rebuilt or left behind."
+    elif not route.can_enclose:
+        headline += notices.ONLY_IF_PORTABLE
+    return UnpicklableCaptureError(headline, examination.report)
+
+
+def _log_findings(settings: Settings, examination: Examination) -> None:
     report = examination.report
-    if not (settings and report.wording and is_to_be_shared(settings, examination, route)):
-        return examination
-    wording = dataclasses.replace(report.wording, context=_SHARED)
-    return examination._replace(report=dataclasses.replace(report, wording=wording))
+    notices.log_repairs(report, examination.plan.notes)
+    notices.log_unloadable(report)
+    notices.log_finding(report, submissions.OWNED_REFERENCE_CODE)
+    if examination.unmeasured and settings.on_oversize != "offload":
+        notices.log(f"closure_probe, on {report.name}: {examination.unmeasured}")
 
 
-def is_to_be_shared(settings: Settings, examination: Examination, route: Route) -> bool:
-    """Whether workers are to map something that Ray stores by itself."""
-    is_wanted = settings.share and route.is_stored and route.can_enclose
-    return is_wanted and examination.shareable_bytes >= _WORTH_MAPPING
-
-
-def publish(
-    examination: Examination, terms: Terms, code: Any, route: Route, param_space: Any = None
-) -> bool:
-    """Give the report to the listeners, and return whether to act on it.
-
-    It raises if the code cannot be pickled. If Ray's own pickler disagrees with us about that, it
-    returns False, and the code goes to Ray as it is.
-    """
-    report = examination.report
-    for listener in terms.listeners:
-        listener(report)
-    if found := report.paths_with("unpicklable"):
-        headline = f"Ray cannot pickle {notices.listed(found)}."
-        if examination.repair_would_do:
-            repair = (terms.settings or Settings()).spelled("repair", True)
-            headline += f" Pass {repair} to have such things rebuilt or left behind."
-        elif not route.can_enclose:
-            headline += notices.ONLY_IF_PORTABLE
-        refusal = UnpicklableCaptureError(headline, report)
-        record = examination.first_pass.record
-        failures.pass_unmeasured(refusal, code, param_space, route, terms.settings, record)
-        return False
-    if terms.settings:
-        notices.log_repairs(report, examination.plan.notes)
-        notices.log_unloadable(report)
-        notices.log_finding(report, submissions.OWNED_REFERENCE_CODE)
-        if examination.unmeasured and terms.settings.on_oversize != "offload":
-            notices.log(f"closure_probe, on {report.name}: {examination.unmeasured}")
-    return True
-
-
-def _newly_unmatched(terms: Terms, examination: Examination) -> list[str]:
-    """The patterns of `leave` to warn about: they match nothing, and were not tried before."""
-    patterns = terms.settings.leave if terms.settings else ()
-    unmatched = [p for p in patterns if p not in terms.tried | examination.plan.cuts.matched]
-    terms.tried.update(patterns)
-    return unmatched
-
-
-def _apply(settings: Settings, examination: Examination, route: Route) -> Decision:
-    """Raise or warn if the code is too large and will not be moved. Then choose how to send it."""
-    report = examination.report
-    is_over = report.total_bytes > (report.budget_bytes or 0)
-    wants_move = is_over and settings.on_oversize == "offload"
+def _judge_size(settings: Settings, report: Report, route: Route) -> None:
+    """Raise or warn if the code is too large and will not be moved."""
+    wants_move = _wants_move(settings, report)
     is_stuck = wants_move and bool(route.obstacle)
-
     problems = []
     if is_stuck:
         problems.append(f"The {route.subject} is too large. {route.obstacle}.")
-    elif is_over and not wants_move:
+    elif _is_over(report) and not wants_move:
         problems.append(f"The {route.subject} is too large.")
     if heavy := report.paths_with(submissions.PARAM_SPACE_CODE):
         where = notices.listed(heavy)
@@ -202,27 +233,61 @@ def _apply(settings: Settings, examination: Examination, route: Route) -> Decisi
             raise ClosureTooLargeError(" ".join(problems), report)
         notices.warn_of_size(" ".join(problems), report)
 
-    if wants_move and not is_stuck and not route.is_stored:
-        return Offload(settings, examination, route)
-    if is_to_be_shared(settings, examination, route):
+
+def _log_staying(settings: Settings, examination: Examination, route: Route) -> None:
+    """Say what becomes of something that we do not offload."""
+    report = examination.report
+    if examination.is_shared:
         notices.log_shared(report)
-    elif wants_move and not is_stuck:
+    elif _wants_move(settings, report) and not route.obstacle:
         notices.log_left_to_ray(report)
-    else:
+    elif not route.is_data:
         notices.log_share_offer(report)
-    return in_place(settings, examination, route)
 
 
-def in_place(settings: Settings, examination: Examination, route: Route) -> Submit | Enclose:
-    """Decide on code that is not offloaded: Ray gets either the code itself, or our pickle of it.
+# Stepping aside
 
-    Our pickle is needed for repairs and for `share`. It is also used where loading may fail,
-    because it can then name the path that failed.
-    """
-    may_fail = any(finding.code == "unloadable" for finding in examination.findings_on_code) or (
-        settings.repair and examination.runs_users_code_to_load
-    )
-    is_needed = examination.plan.changes_anything or is_to_be_shared(settings, examination, route)
-    if route.can_enclose and (is_needed or may_fail):
-        return Enclose(settings, examination, route)
-    return Submit(examination.first_pass, settings)
+
+def _pass_unmeasured(
+    error: Exception,
+    code: Any,
+    param_space: Any,
+    route: Route,
+    settings: Settings | None,
+    first_pass: FirstPass,
+) -> None:
+    """Measuring `code` raised `error`. Warn and return if plain Ray may take it, or else raise."""
+    if settings is None or settings.on_oversize == "raise":
+        raise error
+    with first_pass.record.applied():
+        size = plain_size(code, route.limit.refused_bytes if route.limit else math.inf)
+        first_pass.record.close()
+        may_go_through = size is not None and route.accepts(size) and plain_size(param_space)
+    if isinstance(error, ClosureProbeError) and not may_go_through:
+        raise error  # Ray would fail too, and our error has the path
+    if size is not None:  # otherwise Ray is about to say what is wrong
+        _warn_or_refuse(f"Measuring it failed: {_said(error)}", error, size, route)
+
+
+def pass_unmoved(error: Exception, decision: Pack) -> None:
+    """Packing the code raised `error`. Warn and return if plain Ray may take it, or else raise."""
+    report, route = decision.report, decision.route
+    if report.rebuilt or report.left_behind:
+        headline = f"The repaired {route.subject} could not be sent: {_said(error)}"
+        raise ClosureProbeError(headline, report) from error
+    reason = f"Offloading it failed: {_said(error)}"
+    _warn_or_refuse(reason, error, report.total_bytes, route, report)
+
+
+def _warn_or_refuse(
+    reason: str, error: Exception, size: int, route: Route, report: Report | None = None
+) -> None:
+    if not route.accepts(size):
+        headline = f"The {route.subject} is too large for Ray. {reason}"
+        raise ClosureTooLargeError(headline, report) from error
+    notices.warn_of_stepping_aside(route, reason, report)
+
+
+def _said(error: Exception) -> str:
+    """An error in one line. For one of ours, that is its headline without the report."""
+    return str(error.args[0]) if isinstance(error, ClosureProbeError) else describe_error(error)

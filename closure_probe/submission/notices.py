@@ -17,6 +17,7 @@ from closure_probe.errors import ClosureSizeWarning
 from closure_probe.paths import Path
 from closure_probe.report import Report
 from closure_probe.report.text import enumerated, share_offer, sharing
+from closure_probe.routes import Route
 from closure_probe.sizes import format_size
 
 ONLY_IF_PORTABLE = " On this way, things are repaired only inside closure_probe.portable()."
@@ -32,8 +33,9 @@ def warn_of_size(headline: str, report: Report | None) -> None:
     warnings.warn(ClosureSizeWarning(headline, report), stacklevel=_users_level())
 
 
-def warn_of_stepping_aside(subject: str, reason: str, report: Report | None = None) -> None:
-    headline = f"closure_probe left the {subject} to Ray as it is. {reason.rstrip('.')}."
+def warn_of_stepping_aside(route: Route, reason: str, report: Report | None = None) -> None:
+    taker = "Ray" if route.is_rays else "your pickler"
+    headline = f"closure_probe left the {route.subject} to {taker} as it is. {reason.rstrip('.')}."
     warn_of_size(printable(headline), report)
 
 
