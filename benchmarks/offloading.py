@@ -91,16 +91,12 @@ def storing_seconds():
     array, tensors = np.ones(2**30, "u1"), [torch.ones(MIB) for _ in range(256)]
     times = collections.defaultdict(list)
     for _ in range(2 * STORINGS):
-        for name, make in (("array", lambda: array), ("tensors", lambda: packed(tensors))):
+        for name, make in (("array", lambda: array), ("tensors", lambda: pack(tensors))):
             start = time.perf_counter()
             ray.put(make())
             times[name].append(time.perf_counter() - start)
             time.sleep(0.5)  # until it is freed
     return [statistics.median(each[STORINGS:]) for each in times.values()]
-
-
-def packed(tensors):
-    return pack(tensors, ray.cloudpickle.Pickler)
 
 
 def on_new_cluster(function, way, *args):

@@ -8,11 +8,6 @@ from ray import cloudpickle
 from steps import MODELS, profiled, traced
 
 import closure_probe as cp
-from closure_probe.transport.packer import pack
-
-
-def packed(obj):
-    return pack(obj, cloudpickle.Pickler)
 
 
 def cost(work):

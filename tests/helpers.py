@@ -77,7 +77,7 @@ def arrived(obj, *, repair=True, leave=()):
 
 def parcel_of(obj, *, pools_small=False):
     """`obj`, packed without being measured."""
-    return pack(obj, cloudpickle.Pickler, pools_small=pools_small)
+    return pack(obj, pools_small=pools_small)
 
 
 def culprits(report):

@@ -1,4 +1,4 @@
-"""The pickler that Ray would use."""
+"""The pickler that Ray would use, and the one way in which we set up picklers of our own."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import io
+import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from closure_probe.compat import ray_core
+
+PROTOCOL = 5
 
 _registry_lock = threading.RLock()
 _is_without_ray = contextvars.ContextVar("is_without_ray", default=False)
@@ -23,6 +27,42 @@ def pickler_class() -> Any:
     if _is_without_ray.get():
         return importlib.import_module("cloudpickle").Pickler
     return _imported()[0]
+
+
+def plain_pickler() -> Any:
+    """An instance of that class, to ask how it would reduce an object."""
+    return pickler_class()(io.BytesIO(), PROTOCOL)
+
+
+def new_pickler(
+    write: Callable[[Any], object],
+    override: Callable[[Any], Any],
+    is_in_band: Callable[[pickle.PickleBuffer], object] | None = None,
+    *,
+    twins: Mapping[int, object] | None = None,
+    base: Any = None,
+) -> Any:
+    """A pickler that gives its output to `write`, piece by piece.
+
+    Args:
+        override: Its `reducer_override`. For what it has no answer to, it asks a `plain_pickler`.
+        is_in_band: Its `buffer_callback`.
+        twins: By `id`, what to write in place of built-in containers, which `override` never sees.
+            A twin is written as a persistent id, and that runs Python for every object.
+        base: Its class, if not `pickler_class()`.
+    """
+    cls = _overridable(base or pickler_class())
+    if twins:
+        twin_of = staticmethod(lambda obj: twins.get(id(obj)))
+        cls = type("SwappingPickler", (cls,), {"persistent_id": twin_of})
+    pickler = cls(types.SimpleNamespace(write=write), PROTOCOL, buffer_callback=is_in_band)
+    vars(pickler)["reducer_override"] = override
+    return pickler
+
+
+@functools.cache
+def _overridable(base: Any) -> Any:
+    return type("OverridablePickler", (base,), {})
 
 
 @contextlib.contextmanager
@@ -55,12 +95,11 @@ def _imported() -> tuple[Any, bool]:
 
 
 @contextlib.contextmanager
-def by_value(*modules: types.ModuleType) -> Iterator[None]:
-    """Have that pickler write the code of `modules`, and not their names, during the block."""
+def by_value(module: types.ModuleType) -> Iterator[None]:
+    """Have Ray's pickler write the code of `module`, and not its name, during the block."""
     cloudpickle = sys.modules[pickler_class().__module__]
     with _registry_lock, contextlib.ExitStack() as stack:
-        registered = cloudpickle.list_registry_pickle_by_value()
-        for module in (candidate for candidate in modules if candidate.__name__ not in registered):
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield

@@ -37,7 +37,6 @@ from closure_probe.capture.sizing.skeleton import (
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
-from closure_probe.compat.picklers import pickler_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.measuring.stored import with_stored
@@ -191,7 +190,7 @@ def skeleton_maker(
 ) -> SkeletonMaker:
     """What pickles an object that is to be sent on `route`."""
     gaps = gaps_for_any_pickler if route.is_nested else gaps_for_ray(shares_small=settings.share)
-    return SkeletonMaker(pickler_class(), gaps, plan, substitute)
+    return SkeletonMaker(gaps, plan, substitute)
 
 
 def _unmeasured(record: Reductions, code: Capture, space: Capture | None) -> str | None:

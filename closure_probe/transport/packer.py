@@ -11,7 +11,7 @@ from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import arrays, polars_frames
-from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over
+from closure_probe.capture.objects.pickling import buffer_over
 from closure_probe.capture.sizing import collector
 from closure_probe.capture.sizing.reducer import is_copied_array
 from closure_probe.capture.sizing.reductions import Reductions
@@ -23,7 +23,7 @@ from closure_probe.capture.sizing.skeleton import (
 )
 from closure_probe.compat import torch_storages, torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
-from closure_probe.compat.picklers import pickler_class
+from closure_probe.compat.picklers import PROTOCOL, new_pickler, plain_pickler
 from closure_probe.shipping import Deferred
 from closure_probe.transport.views import StorageView, number_copies, pooled, without_repeats
 from closure_probe.worker.mapper import address_of
@@ -33,9 +33,9 @@ _BUFFER_CLASSES = ("numpy.ndarray", "pyarrow.Buffer")
 _FEW_VIEWS, _MOST_COPIED_BYTES = 8, 2**30
 
 
-def pack(obj: object, pickler: Any, *, pools_small: bool = False) -> Parcel:
-    """Pickle `obj` with the class `pickler`, and pack it, without measuring it in between."""
-    maker, record = SkeletonMaker(pickler, gaps_for_ray(shares_small=pools_small)), Reductions()
+def pack(obj: object, *, pools_small: bool = False) -> Parcel:
+    """Pickle `obj` and pack it, without measuring it in between."""
+    maker, record = SkeletonMaker(gaps_for_ray(shares_small=pools_small)), Reductions()
     return pack_skeleton(maker.make(obj, record), record, pools_small=pools_small)
 
 
@@ -61,16 +61,14 @@ def pack_skeleton(
     """
     smallest_array = TINY_BYTES if pools_small else SMALL_BYTES
     holes = _Holes(record, smallest_array, _rnn_weights(skeleton, record))
+    plain, gaps = plain_pickler(), io.BytesIO()
 
-    class Pickler(pickler_class()):  # type: ignore[misc]
-        def reducer_override(self, obj: object) -> Any:
-            is_customised = type(obj) in self.dispatch_table
-            return (not is_customised and self.reduce(obj)) or super().reducer_override(obj)
+    def override(obj: object) -> Any:
+        is_customised = type(obj) in plain.dispatch_table
+        return (not is_customised and holes.reduce(obj)) or plain.reducer_override(obj)
 
-    pickler = Pickler(gaps := io.BytesIO(), PROTOCOL, holes.is_in_band)
-    pickler.reduce = holes.reduce
     with record.reopened():
-        pickler.dump((prelude, skeleton.gaps))
+        new_pickler(gaps.write, override, holes.is_in_band).dump((prelude, skeleton.gaps))
     slots, blobs = without_repeats(holes.slots(), holes.blobs)
     if pools_small:
         slots, blobs = pooled(slots, blobs)
@@ -84,15 +82,12 @@ def _around(root: object, wrapper: object) -> bytes | None:
     """The pickle of `wrapper`, in which `root` is the only gap."""
     if wrapper is None or wrapper is root:
         return None
-    gap = PickleBuffer(bytearray())
+    gap, plain, file = PickleBuffer(bytearray()), plain_pickler(), io.BytesIO()
 
-    class Pickler(pickler_class()):  # type: ignore[misc]
-        def reducer_override(self, obj: object) -> Any:
-            if obj is root:
-                return operator.getitem, ((gap,), 0)
-            return super().reducer_override(obj)
+    def override(obj: object) -> Any:
+        return (operator.getitem, ((gap,), 0)) if obj is root else plain.reducer_override(obj)
 
-    Pickler(file := io.BytesIO(), PROTOCOL, lambda buffer: buffer is not gap).dump(wrapper)
+    new_pickler(file.write, override, lambda buffer: buffer is not gap).dump(wrapper)
     return file.getvalue()
 
 

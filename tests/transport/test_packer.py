@@ -358,7 +358,7 @@ class Holder:
 )
 def test_a_wrapper_adds_no_second_pickle_of_its_root(make):
     root, record = make(bytes(MIB)), Reductions()
-    skeleton = SkeletonMaker(cloudpickle.Pickler, gaps_for_ray()).make(root, record)
+    skeleton = SkeletonMaker(gaps_for_ray()).make(root, record)
     parcel = pack_skeleton(skeleton, record, wrapper=lambda: root())
     assert len(parcel.wrapper) < 2000
     assert parcel.open()() == bytes(MIB)

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from closure_probe import paths
 from closure_probe.capture.objects.importable import package_of
 from closure_probe.compat.classes import is_a
+from closure_probe.compat.picklers import PROTOCOL
 from closure_probe.paths import Path
-
-PROTOCOL = 5
 
 _REDUCTION, _STATE = paths.pickled(f".__reduce_ex__({PROTOCOL})"), paths.pickled(".__getstate__()")
 _LONGEST_TUPLE, _LONGEST_DICT = 64, 10_000  # a longer state is one piece of data

@@ -8,12 +8,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.capture.sizing import reductions
-from closure_probe.capture.sizing.reducer import NOTHING, OverridablePickler, Reducer, is_ordinary
+from closure_probe.capture.sizing.reducer import NOTHING, Reducer, is_ordinary
 from closure_probe.compat import ray_core
 from closure_probe.compat.classes import loaded_class
-from closure_probe.compat.picklers import pickler_class
+from closure_probe.compat.picklers import PROTOCOL, new_pickler, plain_pickler
 
 Omit = Callable[[Any], bool]
 """Picks objects that are to weigh nothing."""
@@ -64,12 +63,10 @@ class DryPickler:
             return reduced
 
         self._drain = drain
-        file = types.SimpleNamespace(write=written.append)
-        self._pickler: Any = changes.swapping(OverridablePickler)(
-            file, PROTOCOL, buffer_callback=buffer_callback
+        self._pickler = new_pickler(
+            written.append, override, buffer_callback, twins=changes.twins, base=pickle.Pickler
         )
         self._pickler.dispatch_table = reducer.dispatch_table
-        vars(self._pickler)["reducer_override"] = override
 
     def remember(self, memo: dict[int, tuple[int, object]]) -> None:
         """Count objects as written already. `memo` has the slot and the object for each `id`."""
@@ -139,12 +136,11 @@ def replay(
     buffer_callback: Callable[[pickle.PickleBuffer], object] | None = None,
 ) -> None:
     """Pickle `obj` with its real data, though only to look at. `reduce` is asked first."""
-    record = reductions.current_or_closed()
+    record, plain = reductions.current_or_closed(), plain_pickler()
 
-    class Replaying(pickler_class()):  # type: ignore[misc]
-        def reducer_override(self, part: Any) -> Any:
-            reduced = reduce(part) or super().reducer_override(part)
-            return record.of(part, self.dispatch_table) if reduced is NotImplemented else reduced
+    def override(part: Any) -> Any:
+        reduced = reduce(part) or plain.reducer_override(part)
+        return record.of(part, plain.dispatch_table) if reduced is NotImplemented else reduced
 
     with ray_core.dry_run():
-        Replaying(types.SimpleNamespace(write=write), PROTOCOL, buffer_callback).dump(obj)
+        new_pickler(write, override, buffer_callback).dump(obj)

@@ -15,13 +15,11 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from closure_probe.capture.objects.importable import package_of
-from closure_probe.capture.objects.pickling import PROTOCOL, buffer_over, needs_own_pickler
+from closure_probe.capture.objects.pickling import buffer_over, needs_own_pickler
 from closure_probe.capture.sizing import reductions
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
 from closure_probe.compat.classes import is_a, loaded_class
-from closure_probe.compat.picklers import pickler_class
-
-# How Ray's pickler would reduce an object, found without copying its data.
+from closure_probe.compat.picklers import PROTOCOL, new_pickler, plain_pickler
 
 Reduction = tuple[Any, ...]
 """`(function, args, state, items, pairs, state_setter)`. The pairs are one flat list."""
@@ -38,7 +36,7 @@ class Reducer:
 
     def __init__(self, changes: Changes | None = None) -> None:
         self.changes = changes or Changes()
-        self._pickler = pickler_class()(io.BytesIO(), PROTOCOL)
+        self._pickler = plain_pickler()
         self.dispatch_table = dict(self._pickler.dispatch_table)
         self._record = reductions.current_or_closed()
         self._blank = memoryview(b"")
@@ -131,13 +129,11 @@ class StandardReducer(Reducer):
 
 def _check_name(obj: object, name: str) -> None:
     """Raise as pickle would, unless `name` leads back to `obj`. It does not ask `obj` again."""
-    pickler = OverridablePickler(io.BytesIO(), PROTOCOL)
-    vars(pickler)["reducer_override"] = lambda part: name if part is obj else NotImplemented
-    pickler.dump(obj)
 
+    def by_name(part: object) -> Any:
+        return name if part is obj else NotImplemented
 
-class OverridablePickler(pickle.Pickler):
-    """The C pickler, subclassed so that each instance can be given its own `reducer_override`."""
+    new_pickler(id, by_name, base=pickle.Pickler).dump(obj)
 
 
 def is_ordinary(cls: type) -> bool:
@@ -215,17 +211,6 @@ class Changes:
     def reduce(self, obj: Any, plainly: Reduce) -> tuple[Any, ...] | None:
         """The reduction to use for `obj`, or None to keep its own, which is `plainly(obj)`."""
         return None
-
-    def swapping(self, pickler_class: Any) -> Any:
-        """`pickler_class`, or a subclass that writes each of `twins` in place of its original.
-
-        The subclass gives the twin as the original's persistent id. That runs Python for every
-        object, so it is used only where there are twins.
-        """
-        if not (twins := self.twins):
-            return pickler_class
-        members = {"persistent_id": staticmethod(lambda obj: twins.get(id(obj)))}
-        return type("SwappingPickler", (pickler_class,), members)
 
 
 def plain_reduction(

@@ -23,9 +23,8 @@ from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
 from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.members import attributes, columns_of
-from closure_probe.capture.objects.pickling import PROTOCOL
 from closure_probe.compat import ray_core, ray_tensors
-from closure_probe.compat.picklers import pickler_class
+from closure_probe.compat.picklers import PROTOCOL, pickler_class
 
 Table = Mapping[type, Callable[[Any], Any]]
 """A pickler's `dispatch_table`."""

@@ -22,12 +22,13 @@ from typing import Any, NamedTuple
 
 from closure_probe.capture.objects import polars_frames
 from closure_probe.capture.objects.importable import package_of
-from closure_probe.capture.objects.pickling import PROTOCOL, needs_own_pickler
+from closure_probe.capture.objects.pickling import needs_own_pickler
 from closure_probe.capture.sizing.counter import length_of
 from closure_probe.capture.sizing.reducer import Changes, is_ordinary, plain_reduction
 from closure_probe.capture.sizing.reductions import Guess, Loan, Reductions, as_nothing
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_storages, torch_tensors
 from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.picklers import new_pickler, plain_pickler
 from closure_probe.shipping import Deferred
 from closure_probe.worker import loader
 from closure_probe.worker.parcel import SMALL_BYTES
@@ -137,15 +138,12 @@ class SkeletonMaker:
 
     def __init__(
         self,
-        pickler_class: Any,
         gaps: Gaps,
         changes: Changes | None = None,
         substitute: Substitute | None = None,
     ) -> None:
         """`substitute` is asked first about each object other than built-in data."""
         self._changes, self._gaps, self._substitute = changes or Changes(), gaps, substitute
-        self._pickler_class = self._changes.swapping(_subclass_of(pickler_class))
-        self._plain_override = pickler_class.reducer_override
         self._treatments: dict[type, _Treatment] = {}
         self._ordinary: set[type] = set()
 
@@ -153,7 +151,8 @@ class SkeletonMaker:
         """Pickle `root` with the reductions in `record`. Raises what pickling raises."""
         pieces, gaps, noted = list[Any](), list[Any](), dict[type, list[Any]]()
         offered: dict[int, tuple[PickleBuffer, object]] = {}
-        ordinary = self._ordinary
+        ordinary, plain = self._ordinary, plain_pickler()
+        table = plain.dispatch_table
 
         def is_in_band(buffer: PickleBuffer) -> bool:
             if gap := offered.pop(id(buffer), None):
@@ -161,7 +160,7 @@ class SkeletonMaker:
             return not gap
 
         def plainly(obj: Any) -> Any:
-            reduced = self._plain_override(pickler, obj)
+            reduced = plain.reducer_override(obj)
             return record.of(obj, table) if reduced is NotImplemented else reduced
 
         def override(obj: Any) -> Any:
@@ -188,37 +187,26 @@ class SkeletonMaker:
                 ordinary.add(cls)
             return reduced
 
-        file = types.SimpleNamespace(write=pieces.append)
-        pickler = self._pickler_class(file, PROTOCOL, is_in_band)
-        table, vars(pickler)["reducer_override"] = pickler.dispatch_table, override
-        try:
-            with record.reopened():
-                pickler.dump(root)
-            skeleton = Skeleton(root, pieces.copy(), gaps, noted, b"", bool(self._changes.twins))
-            if has_landmarks:  # copying the pickler's memo could take gigabytes
-                pieces.clear()
-                pickler.dump(list(skeleton.objects()))
-                skeleton = skeleton._replace(references=b"".join(pieces))
-        finally:
-            del vars(pickler)["reducer_override"]  # the cycle would keep the memo alive
+        twins = self._changes.twins
+        pickler = new_pickler(pieces.append, override, is_in_band, twins=twins)
+        with record.reopened():
+            pickler.dump(root)
+        skeleton = Skeleton(root, pieces.copy(), gaps, noted, b"", bool(twins))
+        if has_landmarks:  # copying the pickler's memo could take gigabytes
+            pieces.clear()
+            pickler.dump(list(skeleton.objects()))
+            skeleton = skeleton._replace(references=b"".join(pieces))
         return skeleton
 
     def _learn(self, cls: type, table: Any) -> _Treatment:
         """Whatever a reducer in the pickler's table does to data, it is to do it here, and once."""
         registered = None if package_of(cls.__module__) == "ray" else table.get(cls)
         is_customised = registered and not ray_tensors.is_zero_copy(registered)
-        may_change, is_gap = (
-            self._changes.may_change(cls),
-            None if is_customised else self._gaps(cls),
-        )
+        may_change = self._changes.may_change(cls)
+        is_gap = None if is_customised else self._gaps(cls)
         can_be_left = is_ordinary(cls) and not (may_change or is_gap or self._substitute)
         treatment = self._treatments[cls] = _Treatment(may_change, is_gap, can_be_left)
         return treatment
-
-
-@functools.cache
-def _subclass_of(pickler_class: Any) -> Any:
-    return type("SkeletonPickler", (pickler_class,), {})
 
 
 def _data_gaps(cls: type, smallest_array: int = 0) -> GapTest | None:

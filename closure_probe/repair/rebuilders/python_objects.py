@@ -11,10 +11,11 @@ import types
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
-from closure_probe.capture.objects.pickling import PROTOCOL, pickles_its_own_way
+from closure_probe.capture.objects.pickling import pickles_its_own_way
 from closure_probe.capture.sizing import loading, reductions
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import python_internals
+from closure_probe.compat.picklers import PROTOCOL
 from closure_probe.display import counted
 from closure_probe.repair.rebuilders import torch_objects
 from closure_probe.repair.rebuilders.rule import Rule
