@@ -7,16 +7,16 @@ cannot follow, the answer is that it may read everything.
 from __future__ import annotations
 
 import collections
-import dis
 import functools
 import types
 from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from closure_probe.bytecode import Escapes, attributes_read, attributes_spelled
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_librarys
 from closure_probe.capture.objects.authors import is_users_module
-from closure_probe.capture.objects.variables import Member, bindings, nested_code
+from closure_probe.capture.objects.variables import Member, bindings
 from closure_probe.capture.objects.wrappers import (
     call_method,
     is_class,
@@ -26,17 +26,6 @@ from closure_probe.capture.objects.wrappers import (
 )
 from closure_probe.compat import ray_tune
 
-# Which attributes of an object its code can read, found in the bytecode.
-#
-# The answer is complete or there is none: any use of the object other than `obj.name` could read
-# anything, and so ends the search.
-
-_ATTRIBUTE_OPS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
-_TRANSPARENT_OPS = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
-_REFLECTION = frozenset(
-    {"locals", "globals", "vars", "eval", "exec", "breakpoint", "__self__", "__closure__"}
-    | {"__globals__", "_getframe", "currentframe", "f_locals", "f_globals", "query"}
-)
 HOOKS = frozenset(
     {"__getattr__", "__getattribute__", "__setattr__", "__delattr__", "__del__"}
     | {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
@@ -44,62 +33,12 @@ HOOKS = frozenset(
 )
 
 
-class Escapes(Exception):
-    """The object is used in a way that could read any of its attributes. The text says which."""
-
-
-def reads_through(code: types.CodeType, variable: str) -> set[str]:
-    """The names that follow `variable.` in `code` and in the functions inside it."""
-    names: set[str] = set()
-    for part in nested_code(code):
-        if used := _REFLECTION.intersection(part.co_names):
-            raise Escapes(f"{code.co_name} uses {min(used)}")
-        steps = [s for s in dis.get_instructions(part) if s.opname not in _TRANSPARENT_OPS]
-        for position, step in enumerate(steps):
-            after = steps[position + 1 : position + 4]
-            if _loads(step, variable, part):
-                names.add(_attribute_read(after, code))
-            elif step.opname == "LOAD_GLOBAL" and step.argval == "super":
-                names.add(_attribute_read(_past_super_call(after), code))
-    return names
-
-
-def _loads(step: dis.Instruction, variable: str, code: types.CodeType) -> bool:
-    if "LOAD" not in step.opname or step.opname in (*_ATTRIBUTE_OPS, "LOAD_CONST", "LOAD_CLOSURE"):
-        return False
-    if type(step.argval) is tuple:  # from 3.13, one instruction can name two variables
-        if step.argval[0] == variable and step.opname.startswith("LOAD"):
-            raise Escapes(f"{code.co_name} passes it on")
-        return bool(step.argval[1] == variable)
-    if step.opname.startswith("LOAD_FAST") and variable in code.co_cellvars + code.co_freevars:
-        return False  # from 3.13, this is how a cell is handed to an inner function
-    return bool(step.argval == variable)
-
-
-def _past_super_call(steps: list[dis.Instruction]) -> list[dis.Instruction]:
-    """The instructions after a `super()`.
-
-    It uses `self` without naming it: in a call, or from Python 3.12 in two loads.
-    """
-    if steps and steps[0].opname in ("CALL", "CALL_FUNCTION"):
-        return steps[1:]
-    return [step for step in steps[2:] if step.opname == "LOAD_SUPER_ATTR"]
-
-
-def _attribute_read(steps: list[dis.Instruction], code: types.CodeType) -> str:
-    if steps and (steps[0].opname == "DUP_TOP" or (steps[0].opname, steps[0].arg) == ("COPY", 1)):
-        steps = steps[1:] if steps[1].opname == "LOAD_ATTR" else []  # `obj.name += 1`
-    if not steps or steps[0].opname not in _ATTRIBUTE_OPS or steps[0].argval == "__dict__":
-        raise Escapes(f"{code.co_name} passes it on")
-    return str(steps[0].argval)
-
-
 def method_reads(method: Any) -> set[str]:
     """The names that a method reads through its first parameter."""
     parameters = parameter_names(method)
     if not parameters:
         raise Escapes("one of its methods takes it through *args, or is not Python")
-    return reads_through(method.__code__, parameters[0])
+    return attributes_read(method.__code__, parameters[0])
 
 
 def with_methods(cls: type, names: Iterable[str]) -> set[str]:
@@ -172,7 +111,7 @@ def readers_of(
                 if ray_tune.is_wrapper(function) or is_forwarder(function):
                     readers.append(_caller(obj))
                 else:
-                    readers.append(Reader(function, reads_through(function.__code__, name)))
+                    readers.append(Reader(function, attributes_read(function.__code__, name)))
     if len(references) != sum(referrer in among for referrer in graph.holders(holder.vertex)):
         raise Escapes("another object holds it too")
     return readers
@@ -193,7 +132,6 @@ def _caller(obj: object) -> Reader:
 # The code above proves that an attribute is unread, and often cannot. This only looks for a sign
 # of use, so that we do not advise leaving behind what a worker will need.
 
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST")  # a text may go to getattr
 _NOT_RUN = HOOKS | {"__init__", "__new__", "__init_subclass__", "__repr__", "__dir__"}
 
 
@@ -242,10 +180,7 @@ class Uses:
             if function in seen:
                 continue
             seen.add(function)
-            steps = (
-                s for part in nested_code(function.__code__) for s in dis.get_instructions(part)
-            )
-            for name in (s.argval for s in steps if s.opname in _LOADS and type(s.argval) is str):
+            for name in attributes_spelled(function.__code__):
                 if name not in names:
                     names.add(name)
                     pending += self._methods.get(name, ())

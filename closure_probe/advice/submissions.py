@@ -10,11 +10,11 @@ from typing import Any
 
 from closure_probe.advice.situation import DETACHED_OWNER, Situation
 from closure_probe.advice.tips import Tip
+from closure_probe.bytecode import global_names
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import last_typed
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import changed_since_import
-from closure_probe.capture.objects.variables import global_names
 from closure_probe.capture.objects.wrappers import call_method, is_class, layers
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.compat import ray_store, ray_tune, torch_tensors

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import functools
 import inspect
 import types
@@ -12,14 +11,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from closure_probe import paths
-from closure_probe.advice.reads import Escapes, Reader, read_by, readers_of, with_methods
+from closure_probe.advice.reads import Reader, read_by, readers_of, with_methods
 from closure_probe.advice.situation import Situation
 from closure_probe.advice.tips import FATAL_CODES, Tip, heavy_bytes
+from closure_probe.bytecode import Escapes, attributes_assigned, global_names, nested_code
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import is_typed
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.members import ATOMS, attributes
-from closure_probe.capture.objects.variables import global_names, nested_code
 from closure_probe.capture.objects.wrappers import name_of
 
 # `unread`: a heavy attribute that no code in the trainable can read.
@@ -169,10 +168,7 @@ def _can_change(reader: Reader) -> bool:
     function = reader.function
     if function is None or not is_users_module(function.__globals__.get("__name__")):
         return False
-    steps = (step for part in nested_code(function.__code__) for step in dis.get_instructions(part))
-    return not any(
-        s.opname in ("STORE_ATTR", "DELETE_ATTR") and s.argval in reader.names for s in steps
-    )
+    return reader.names.isdisjoint(attributes_assigned(function.__code__))
 
 
 def _plain_attribute(holder: Entry, name: str) -> object:

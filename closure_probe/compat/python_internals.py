@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import dis
-import functools
 import inspect
 import runpy
 import sys
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
+from closure_probe.bytecode import calls_locals
 from closure_probe.compat.names import Feature
 
 # Read a running function's variables without keeping them alive.
@@ -24,7 +23,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
-    if _calls_locals(code):
+    if calls_locals(code):
         return {}
     copy = frame.f_locals
     found = dict(copy)
@@ -34,12 +33,6 @@ def variables(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             copy.pop(name, None)
     return found
-
-
-@functools.lru_cache(maxsize=256)
-def _calls_locals(code: CodeType) -> bool:
-    steps = dis.get_instructions(code) if "locals" in code.co_names else ()
-    return any(step.opname == "LOAD_GLOBAL" and step.argval == "locals" for step in steps)
 
 
 # Run a module as `python -m` does.

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from closure_probe.bytecode import modules_imported
 from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.naming.ownership import Ownership
 from closure_probe.capture.objects.authors import is_users_module
@@ -28,7 +29,7 @@ from closure_probe.repair.cuts import Cuts
 from closure_probe.repair.matches import PatternSearch
 from closure_probe.repair.placeholders import UNPICKLABLE, placeholder
 from closure_probe.repair.rebuilders import Rebuilders
-from closure_probe.repair.sources import Sources, imported_by
+from closure_probe.repair.sources import Sources
 from closure_probe.shipping import Deferred, after
 from closure_probe.worker.importer import add_modules
 
@@ -187,9 +188,8 @@ class RepairPlan(Changes):
         for function in [code for code in self._code.values() if type(code) is types.FunctionType]:
             is_by_value = graph.by_value(function) or not goes_by_name(function)
             if is_by_value and is_users_module(function.__module__):
-                for module in imported_by(
-                    function.__code__, function.__globals__.get("__package__")
-                ):
+                package = function.__globals__.get("__package__")
+                for module in modules_imported(function.__code__, package):
                     self._sources.add(module)
         self._classes.add(types.ModuleType)
         return len(self._sourceless) > known

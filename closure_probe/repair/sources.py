@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import dis
 import functools
 import importlib.machinery
 import importlib.util
@@ -19,16 +18,15 @@ import itertools
 import os
 import sys
 import time
-import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from closure_probe.bytecode import modules_imported
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
 from closure_probe.capture.objects.importable import Workers, changed_since_import, package_of
-from closure_probe.capture.objects.variables import nested_code
 
 K = TypeVar("K")
 
@@ -170,24 +168,10 @@ def _files_in(folder: str) -> Iterator[Path]:
         yield from (file for file in files if file.is_file() and os.access(file, os.R_OK))
 
 
-def imported_by(code: types.CodeType, package: str | None) -> Iterator[str]:
-    """All that the `import` statements in `code` may load, whether or not they have run."""
-    for part in nested_code(code):
-        if "IMPORT_NAME" not in map(dis.opname.__getitem__, part.co_code[::2]):
-            continue
-        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
-        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                with contextlib.suppress(ImportError):
-                    module = importlib.util.resolve_name("." * level.argval + step.argval, package)
-                    yield module
-                    yield from (f"{module}.{name}" for name in names.argval or ())
-
-
 @functools.lru_cache(maxsize=1024)
 def _imports_in(source: bytes, package: str) -> tuple[str, ...]:
     try:
-        return tuple(imported_by(compile(source, "", "exec", dont_inherit=True), package))
+        return tuple(modules_imported(compile(source, "", "exec", dont_inherit=True), package))
     except SyntaxError:  # it fails when it is imported, as it would here
         return ()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import re
 import types
@@ -11,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from closure_probe import paths
+from closure_probe.bytecode import global_names
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.wrappers import (
     MARK,
@@ -150,20 +150,6 @@ def bindings(function: types.FunctionType) -> Iterator[tuple[str, Any, Binding]]
     defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
     for name, value in {**defaults, **(function.__kwdefaults__ or {})}.items():
         yield name, value, Binding("argument", id(function), name)
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """`code`, and the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from nested_code(constant)
-
-
-@functools.lru_cache(maxsize=1024)
-def global_names(code: types.CodeType) -> tuple[str, ...]:
-    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
-    return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")))
 
 
 def of_class(cls: type, sees_into: SeesInto) -> Iterator[Member]:

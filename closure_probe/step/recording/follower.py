@@ -13,7 +13,6 @@ A torch function mode could label operators too, but torch takes other code path
 from __future__ import annotations
 
 import collections
-import dis
 import re
 import time
 import weakref
@@ -22,6 +21,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
+from closure_probe.bytecode import line_starts
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
 from closure_probe.compat import torch_calls
@@ -297,8 +297,7 @@ class PlainCode:
 
     def has_run_every_line(self, code: CodeType) -> bool:
         """Whether every line of a plain function has run. A branch that has not may allocate."""
-        _, *starts = (line for _, line in dis.findlinestarts(code) if line)  # the first is `def`
-        return all(self._runs[code.co_filename, line] for line in starts)
+        return all(self._runs[code.co_filename, line] for line in line_starts(code))
 
     def learn(self, trail: Sequence[Place], busy: Iterable[Place]) -> None:
         """Update what is plain from a trail. `busy` are its places at which an operator ran."""
