@@ -31,7 +31,7 @@ def run():
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU, and torch sees none. Try: make clean cuda TORCH=torch")
     tensors = [torch.ones(MIB, device="cuda") for _ in range(256)]
-    ways = {"dumps": cloudpickle.dumps, "measure": cp.measure, "pack": packed}
+    ways = {"dumps": cloudpickle.dumps, "measure": cp.measure, "pack": pack}
     rows = compared("1 GiB", {name: lambda way=way: way(tensors) for name, way in ways.items()})
     for model, make in MODELS.items():
         with torch.device("cuda"):

@@ -14,6 +14,7 @@ import ast
 import contextlib
 import keyword
 import re
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 _LONGEST_KEY = 80
@@ -169,3 +170,70 @@ def from_describer(text: str) -> Path:
         first = Path()
     rest = text.removeprefix(str(first))
     return first if first.steps and not rest else first / expression(rest)
+
+
+Progress = frozenset[int]
+"""Each position in the patterns that the path so far can have reached. Empty, nothing can match."""
+
+_OPENINGS = re.compile(r"(?:list\(|getattr\()*")
+_ANY_KEY = "[\n]"  # only a star matches it, since a typed key has no raw line break
+
+
+class Patterns:
+    """The patterns of `leave` and `parts`. In them `*` stands for any text, all else for itself.
+
+    They are matched one step at a time. A search carries a `Progress` down with it, and so can stop
+    wherever no pattern could match any more. Such a search matches `list(tags)[3]` from its
+    root, without what opens it.
+    """
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._text: list[str] = []
+        self._ends: dict[int, str] = {}
+        starts, roots = [], []
+        for pattern in patterns:
+            starts.append(len(self._text))
+            self._text += (*pattern, "")
+            self._ends[end := len(self._text) - 1] = pattern
+            roots.append(end - len(_OPENINGS.sub("", pattern, count=1)))
+        self._start, self._at_root = self._past_stars(starts), self._past_stars(roots)
+        self._moves: dict[tuple[Progress, str], Progress] = {}
+        self.may_end_at_item = any(pattern.endswith(("]", "*")) for pattern in patterns)
+        """Whether an item of a built-in container could be a match."""
+
+    def match(self, path: str) -> bool:
+        """Whether any pattern matches the whole text of a path."""
+        return bool(self.matched(self._read(self._start, path)))
+
+    def after(self, progress: Progress, path: Path) -> Progress:
+        """The progress after a member's path. A variable's starts from the beginning."""
+        if path.root:
+            progress = self._read(self._at_root, path.start)
+        for step in path.steps:
+            progress = self._take(progress, step)
+        return progress
+
+    def matched(self, progress: Progress) -> list[str]:
+        """The patterns that the path so far matches whole."""
+        return [self._ends[end] for end in self._ends.keys() & progress]
+
+    def _take(self, progress: Progress, step: Step) -> Progress:
+        spelled = self._read(progress, step.spelling()[1])
+        # `[*]` reaches every value of a dict, also one whose key cannot be typed.
+        return spelled | self._read(progress, _ANY_KEY) if step.kind == "nth_value" else spelled
+
+    def _read(self, progress: Progress, text: str) -> Progress:
+        for character in text:
+            if (move := (progress, character)) not in self._moves:
+                staying = [at for at in progress if self._text[at] == "*"]
+                moving = [at + 1 for at in progress if self._text[at] == character]
+                self._moves[move] = self._past_stars(staying + moving)
+            progress = self._moves[move]
+        return progress
+
+    def _past_stars(self, positions: list[int]) -> Progress:
+        """`positions`, and those that follow where a star stands for nothing."""
+        for at in positions:
+            if self._text[at] == "*":
+                positions.append(at + 1)
+        return frozenset(positions)

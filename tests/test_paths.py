@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import closure_probe as cp
 from closure_probe import paths
-from closure_probe.repair.matches import Patterns
+from closure_probe.paths import Patterns
 
 texts = st.text("ab_.[]'\"\\ 0*\n", max_size=4)
 keys = st.one_of(texts, st.integers(-3, 30), st.none(), st.tuples(st.integers(0, 3), texts))
@@ -83,7 +83,7 @@ def test_a_pattern_matches_as_a_glob_on_the_text_would(parts, data):
     glob = ".*".join(map(re.escape, pattern.split("*")))
     patterns = Patterns(["other.*", pattern])
     is_matched = pattern in patterns.matched(patterns.after(frozenset(), path))
-    assert is_matched == bool(re.fullmatch(glob, str(path)))
+    assert is_matched == patterns.match(str(path)) == bool(re.fullmatch(glob, str(path)))
 
 
 @pytest.mark.parametrize(

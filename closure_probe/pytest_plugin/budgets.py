@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import pytest
 
 from closure_probe.display import printable
+from closure_probe.paths import Patterns
 from closure_probe.report import Report
 from closure_probe.sizes import Size, format_apart, parse_size
 from closure_probe.step.trace import Trace
@@ -60,7 +60,7 @@ def _over(name: str, size: int, allowed: int) -> str:
 
 
 def _outermost_matches(report: Report, pattern: str) -> Iterator[tuple[str, Node]]:
-    matches = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
+    matches = Patterns([pattern]).match
     pending = [report.root]
     for node in pending:
         if path := next(filter(matches, (node.path, *node.also_at)), None):
