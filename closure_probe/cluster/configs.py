@@ -22,7 +22,7 @@ from closure_probe.capture.sizing.reductions import as_its_attributes
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster import shared_parts
 from closure_probe.cluster.payloads import Payload, packed, skeleton_of
-from closure_probe.cluster.search_spaces import Rewriter, is_plain
+from closure_probe.cluster.search_spaces import is_plain, rewritten
 from closure_probe.cluster.shared_parts import Objects, Owners, Parts
 from closure_probe.compat import ray_core, ray_tune
 from closure_probe.paths import Path
@@ -59,10 +59,11 @@ class MovedValues:
         """A copy of `config` with labels in it, or `config` itself if nothing moves."""
         found: dict[int, tuple[str, Any]] = {}
         samplers: list[Any] = []
-        Rewriter(
+        rewritten(
+            config,
             lambda path, value: found.setdefault(id(value), (str(path), value)),
             lambda path, sampler: samplers.append(sampler),
-        ).section(config)
+        )
         values, could_share = dict(found.values()), len(found) > 1 or bool(samplers)
         held = shared_parts.objects_in_each(values if could_share else {})
         owners = shared_parts.owners_of_shared(held)
@@ -73,8 +74,9 @@ class MovedValues:
                 self._groups.append((group, objects))
         if not self:
             return config
-        rewriter = Rewriter(lambda _, value: self._labels.get(id(value), value), self._sampler)
-        light: dict[Any, Any] = rewriter.section(config)
+        light: dict[Any, Any] = rewritten(
+            config, lambda _, value: self._labels.get(id(value), value), self._sampler
+        )
         return light
 
     def put_back(self, trials: Iterable[Any]) -> None:

@@ -7,15 +7,16 @@ import inspect
 import math
 import numbers
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from closure_probe.cluster.search_spaces import has_search
+from closure_probe.cluster.search_spaces import has_search, is_domain
 from closure_probe.compat import ray_tune
 from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.step.prediction.search.keys import Key, Values
+from closure_probe.worker.labels import LOOK_INSIDE, Keys, replaced
 
 _DRAWS, _MOST_DRAWN_OPTIONS = 400, 20
 
@@ -25,10 +26,12 @@ class Space:
 
     def __init__(self, param_space: dict[str, Any]) -> None:
         self._space, self.keys = param_space, list[Key]()
-        self._derived: dict[tuple[Any, ...], Any] = {}
+        self._derived: dict[Keys, Any] = {}
+        domains: dict[Keys, Any] = {}
+        _filled(param_space, domains.setdefault)
         samplers = {}
         with _seeded():
-            for path, domain in _domains(param_space, ()):
+            for path, domain in domains.items():
                 if ray_tune.stays_on_driver(domain):
                     samplers[path] = domain.func
                 else:
@@ -44,11 +47,11 @@ class Space:
         """The config with those values, and with its highest for any other key."""
         given = {key.path: key.actual(values.get(key.name, key.high)) for key in self.keys}
         for path, function in self._derived.items():
-            given[path] = _call(function, _Spec(_filled(self._space, (), given)))
-        config: dict[str, Any] = _filled(self._space, (), given)
+            given[path] = _call(function, _Spec(_filled(self._space, given.get)))
+        config: dict[str, Any] = _filled(self._space, given.get)
         return config
 
-    def _add_sampler(self, path: tuple[Any, ...], function: Any) -> None:
+    def _add_sampler(self, path: Keys, function: Any) -> None:
         spec = _Spec(self.config({}))
         try:
             draws = [_call(function, spec)]
@@ -67,28 +70,18 @@ class Space:
             self.keys.append(Key.among(path, options))
 
 
-def _domains(section: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if not has_search(section):
-        return
-    if type(section) in (list, tuple) or (isinstance(section, dict) and not _is_grid(section)):
-        items = section.items() if isinstance(section, dict) else enumerate(section)
-        for step, value in items:
-            yield from _domains(value, (*path, step))
-    else:
-        yield path, section
+def _filled(space: dict[str, Any], fill: Callable[[Keys, Any], Any]) -> Any:
+    """A config that has what `fill` gives for each thing that Tune is to choose."""
+
+    def replace(keys: Keys, value: Any) -> Any:
+        if is_domain(value) or _is_grid(value):
+            return fill(keys, value)
+        return LOOK_INSIDE if has_search(value) else value
+
+    return replaced(space, replace)
 
 
-def _filled(section: Any, path: tuple[Any, ...], given: dict[tuple[Any, ...], Any]) -> Any:
-    if path in given or not has_search(section):
-        return given.get(path, section)
-    if isinstance(section, dict):
-        return {step: _filled(value, (*path, step), given) for step, value in section.items()}
-    if type(section) in (list, tuple):
-        return type(section)(_filled(value, (*path, n), given) for n, value in enumerate(section))
-    return section
-
-
-def _key(path: tuple[Any, ...], domain: Any) -> Key:
+def _key(path: Keys, domain: Any) -> Key:
     if _is_grid(domain) or ray_tune.is_choice(domain):
         options = list(domain["grid_search"] if _is_grid(domain) else domain.categories)
         if not options or has_search(options):
@@ -130,7 +123,7 @@ class _Spec(dict[str, Any]):
     __getattr__ = __getitem__
 
 
-def _unbounded(path: tuple[Any, ...], reason: str) -> ClosureProbeError:
+def _unbounded(path: Keys, reason: str) -> ClosureProbeError:
     return ClosureProbeError(
         f"The values of {'/'.join(map(str, path))} cannot be bounded, because {reason}. For the "
         "plan, put a tune.choice or tune.randint in place of any sample_from or nested search."
