@@ -8,6 +8,7 @@ from ray import cloudpickle
 from steps import MODELS, profiled, traced
 
 import closure_probe as cp
+from closure_probe.transport.packer import pack
 
 
 def cost(work):
