@@ -16,8 +16,8 @@ from closure_probe.errors import (
     FormatError,
     UnpicklableCaptureError,
 )
+from closure_probe.guards.measuring import explain, measure
 from closure_probe.legacy import pickles as _legacy_pickles
-from closure_probe.measuring import explain, measure
 from closure_probe.repair.rebuilders import register_repair
 from closure_probe.report import Diff, Report
 from closure_probe.report.changes import Change

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, settings
 import closure_probe as cp
 from closure_probe.cluster.hooks import ENTRY_POINTS
 from closure_probe.compat import names
-from closure_probe.submission.session import SESSION
+from closure_probe.guards.session import SESSION
 
 settings.register_profile(
     "seeded",

@@ -9,10 +9,10 @@ import closure_probe as cp
 from closure_probe import routes
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.payloads import skeleton_of
-from closure_probe.measuring.examination import examine
+from closure_probe.guards.decision import Enclose
+from closure_probe.guards.examination import examine
+from closure_probe.guards.session import SESSION
 from closure_probe.settings import Settings
-from closure_probe.submission.decision import Enclose
-from closure_probe.submission.session import SESSION
 from closure_probe.transport.packer import pack, pack_skeleton
 
 try:

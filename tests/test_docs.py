@@ -68,7 +68,7 @@ def test_every_finding_has_its_entry():
         *ROOT.glob("closure_probe/advice/*.py"),
         *ROOT.glob("closure_probe/step/findings/*.py"),
     ]
-    sources.append(ROOT / "closure_probe/submission/arguments.py")
+    sources.append(ROOT / "closure_probe/guards/arguments.py")
     code = "".join(path.read_text() for path in sources)
     codes = set(
         re.findall(r'(?:(?:Finding|Tip)\(\s*|CODE = |return (?="consider-))"([a-z0-9-]+)"', code)

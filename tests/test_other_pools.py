@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import closure_probe as cp
-from closure_probe.submission.session import SESSION
+from closure_probe.guards.session import SESSION
 
 SPAWN = multiprocessing.get_context("spawn")
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from closure_probe.cluster import hooks
 from closure_probe.compat import other_pools
+from closure_probe.guards import notices
+from closure_probe.guards.session import SESSION, Watch
 from closure_probe.report import Report
 from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size
 from closure_probe.step.trials import TracedTrial
-from closure_probe.submission import notices
-from closure_probe.submission.session import SESSION, Watch
 
 
 class Guard:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from closure_probe.cluster import hooks
+from closure_probe.guards.session import SESSION, Watch
 from closure_probe.settings import Settings
 from closure_probe.step.prediction.search.plan import Plan
-from closure_probe.submission.session import SESSION, Watch
 
 
 def plan_search(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, TypeVar, cast
 
+from closure_probe.guards.session import SESSION
 from closure_probe.settings import DEFAULT_BUDGET, Settings
 from closure_probe.sizes import Size, parse_size
-from closure_probe.submission.session import SESSION
 
 T = TypeVar("T")
 

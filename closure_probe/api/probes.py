@@ -11,9 +11,9 @@ from closure_probe.api.probed import Probed, is_found_by_name
 from closure_probe.cluster import hooks
 from closure_probe.cluster.forwarders import forwarder
 from closure_probe.compat import ray_remote, ray_tune
+from closure_probe.guards import session
 from closure_probe.settings import OnOversize, Settings, is_off
 from closure_probe.sizes import Size
-from closure_probe.submission import marks
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -88,7 +88,7 @@ def _probed(settings: Settings, trainable: Any) -> Any:
         )
     is_remote = ray_remote.is_remote(trainable)
     marked = trainable if is_class or is_remote else _named_like(trainable, _front(trainable))
-    marks.mark(marked, settings)
+    session.mark(marked, settings)
     if not is_off():
         hooks.acquire(probe)  # never released: it may be submitted at any time
     return marked

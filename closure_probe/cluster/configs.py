@@ -25,11 +25,11 @@ from closure_probe.cluster.payloads import Payload, packed, skeleton_of
 from closure_probe.cluster.search_spaces import is_plain, rewritten
 from closure_probe.cluster.shared_parts import Objects, Owners, Parts
 from closure_probe.compat import ray_core, ray_tune
+from closure_probe.guards.decision import Offload, Pack, decide, pass_unmoved
+from closure_probe.guards.session import SESSION
 from closure_probe.paths import Path
 from closure_probe.routes import CONFIG_VALUE
 from closure_probe.sizes import format_size
-from closure_probe.submission.decision import Offload, Pack, decide, pass_unmoved
-from closure_probe.submission.session import SESSION
 from closure_probe.worker.labels import MovedByClosureProbe, labels_in, labels_replaced
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from closure_probe.cluster import hooks
-from closure_probe.measuring.stored import UNSTORED
+from closure_probe.guards.session import Watch
+from closure_probe.guards.stored import UNSTORED
 from closure_probe.report import Report
 from closure_probe.settings import Settings
-from closure_probe.submission.session import Watch
 from closure_probe.worker.detours import intercepted, on_import
 
 T = TypeVar("T")

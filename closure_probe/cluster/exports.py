@@ -19,11 +19,11 @@ from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.payloads import Payload, PendingCalls, packed, skeleton_of
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
+from closure_probe.guards.decision import Pack, decide
+from closure_probe.guards.session import SESSION
 from closure_probe.report import Report
 from closure_probe.routes import Route
 from closure_probe.shipping import Deferred
-from closure_probe.submission.decision import Pack, decide
-from closure_probe.submission.session import SESSION
 from closure_probe.worker.tickets import load_task
 
 _DETACHED = "A detached actor can restart after this process has ended, when offloaded data is gone"

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from closure_probe.guards.session import SESSION
 from closure_probe.settings import Settings
 from closure_probe.shipping import Deferred, after
-from closure_probe.submission.session import SESSION
 from closure_probe.worker.follower import follow
 
 _start: contextvars.ContextVar[Deferred | None] = contextvars.ContextVar("start", default=None)

@@ -10,8 +10,8 @@ from typing import Any
 
 from closure_probe.cluster import library_hooks, remote_hooks, serve_hooks, tune_hooks
 from closure_probe.compat import names, ray_core
+from closure_probe.guards.session import SESSION, Watch
 from closure_probe.settings import Settings
-from closure_probe.submission.session import SESSION, Watch
 from closure_probe.worker.detours import intercepted, is_interceptable, on_import
 
 ENTRY_POINTS = {

@@ -16,10 +16,10 @@ from closure_probe.cluster.forwarders import forwarder, forwarding_class
 from closure_probe.cluster.payloads import enclosed
 from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
+from closure_probe.guards.decision import Decision, Enclose, Submit, decide, pass_unmoved
+from closure_probe.guards.session import SESSION, Terms
 from closure_probe.report import Report
 from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
-from closure_probe.submission.decision import Decision, Enclose, Submit, decide, pass_unmoved
-from closure_probe.submission.session import SESSION, Terms
 from closure_probe.worker import functions, results
 from closure_probe.worker.functions import LazyCode
 

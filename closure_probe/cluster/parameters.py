@@ -16,12 +16,12 @@ from typing import Any
 from closure_probe.capture.objects.wrappers import carrier, layers
 from closure_probe.cluster.payloads import enclosed
 from closure_probe.compat import ray_core, ray_store, ray_tune
-from closure_probe.measuring.stored import MEASURED, StoredObject
+from closure_probe.guards.decision import Decision, Pack, decide, pass_unmoved
+from closure_probe.guards.session import SESSION, Terms
+from closure_probe.guards.stored import MEASURED, StoredObject
 from closure_probe.report import Report
 from closure_probe.routes import PARAMETER, Route
 from closure_probe.shipping import Deferred
-from closure_probe.submission.decision import Decision, Pack, decide, pass_unmoved
-from closure_probe.submission.session import SESSION, Terms
 
 
 def attached(attach: Callable[..., Any], trainable: Any, values: dict[str, Any]) -> Any:

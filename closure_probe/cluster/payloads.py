@@ -21,12 +21,12 @@ from closure_probe.capture.sizing.skeleton import Skeleton, Substitute
 from closure_probe.compat import ray_archive, ray_core, ray_remote
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError, ClosureTooLargeError, describe_error
-from closure_probe.measuring.examination import skeleton_maker
+from closure_probe.guards import notices
+from closure_probe.guards.decision import Offload, Pack
+from closure_probe.guards.examination import skeleton_maker
+from closure_probe.guards.session import SESSION
 from closure_probe.shipping import Deferred
 from closure_probe.sizes import format_size
-from closure_probe.submission import notices
-from closure_probe.submission.decision import Offload, Pack
-from closure_probe.submission.session import SESSION
 from closure_probe.transport.packer import pack_skeleton
 from closure_probe.worker.parcel import Parcel
 from closure_probe.worker.relay import start_relay

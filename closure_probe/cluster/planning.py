@@ -28,6 +28,7 @@ from closure_probe.cluster.tune_runs import is_trainable, looked_up
 from closure_probe.compat import ray_tune
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.guards.decision import Pack, decide
 from closure_probe.routes import TRAINABLE
 from closure_probe.step.prediction.search.fitted import Fitted
 from closure_probe.step.prediction.search.keys import Values
@@ -35,7 +36,6 @@ from closure_probe.step.prediction.search.plan import Plan
 from closure_probe.step.prediction.search.planner import fit_search
 from closure_probe.step.prediction.search.trial_runs import TrialRun
 from closure_probe.step.trace import require_torch
-from closure_probe.submission.decision import Pack, decide
 
 _QUIET_SECONDS, _START_SECONDS = 5, 60
 

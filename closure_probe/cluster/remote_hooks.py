@@ -13,10 +13,10 @@ from closure_probe.cluster import exports, following, payloads, repeats
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
-from closure_probe.submission import arguments, notices
-from closure_probe.submission.arguments import Callee
-from closure_probe.submission.decision import Offload, Pack, Submit, decide, in_place, pass_unmoved
-from closure_probe.submission.session import SESSION
+from closure_probe.guards import arguments, notices
+from closure_probe.guards.arguments import Callee
+from closure_probe.guards.decision import Offload, Pack, Submit, decide, in_place, pass_unmoved
+from closure_probe.guards.session import SESSION
 
 CORE = EntryPoint(
     "tasks and actors",

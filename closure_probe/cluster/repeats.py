@@ -14,8 +14,8 @@ from typing import Any
 from closure_probe.cluster import shared_parts
 from closure_probe.cluster.payloads import PendingCalls
 from closure_probe.compat import ray_core, ray_remote
+from closure_probe.guards.arguments import ArgumentPath, Repeat
 from closure_probe.shipping import Deferred
-from closure_probe.submission.arguments import ArgumentPath, Repeat
 
 _GET = Deferred(pkgutil.resolve_name, "ray:get")
 

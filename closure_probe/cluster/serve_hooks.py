@@ -19,13 +19,13 @@ from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.compat import ray_core, ray_serve
 from closure_probe.errors import UnpicklableCaptureError
-from closure_probe.measuring.examination import examine
+from closure_probe.guards import notices
+from closure_probe.guards.decision import decide
+from closure_probe.guards.examination import examine
+from closure_probe.guards.session import SESSION
 from closure_probe.report import Report
 from closure_probe.routes import APP, DEPLOYMENT, ONE_MESSAGE, Route
 from closure_probe.sizes import format_size
-from closure_probe.submission import notices
-from closure_probe.submission.decision import decide
-from closure_probe.submission.session import SESSION
 
 SERVE = EntryPoint("Serve", "ray.serve", ray_serve.CONFIG_NAMES)
 

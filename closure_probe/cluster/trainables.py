@@ -20,8 +20,8 @@ from closure_probe.capture.sizing.skeleton import Skeleton
 from closure_probe.cluster.forwarders import forwarder, forwarding_class
 from closure_probe.cluster.payloads import Payload, check_gpus, packed, skeleton_of
 from closure_probe.compat import ray_core, ray_tune
-from closure_probe.submission.decision import Decision, Offload, Pack, Submit, pass_unmoved
-from closure_probe.submission.session import SESSION
+from closure_probe.guards.decision import Decision, Offload, Pack, Submit, pass_unmoved
+from closure_probe.guards.session import SESSION
 from closure_probe.worker import trainables as in_worker
 from closure_probe.worker.parcel import Parcel
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from closure_probe.compat import ray_archive, ray_core
 from closure_probe.errors import describe_error
+from closure_probe.guards import notices
+from closure_probe.guards.session import SESSION
 from closure_probe.step import trials
 from closure_probe.step.trials import TracedTrial, Tracer
-from closure_probe.submission import notices
-from closure_probe.submission.session import SESSION
 
 logger = logging.getLogger("closure_probe")
 

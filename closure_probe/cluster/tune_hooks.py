@@ -17,11 +17,11 @@ from closure_probe.cluster.payloads import enclosed
 from closure_probe.cluster.trainables import original_of
 from closure_probe.cluster.tune_runs import TuneRun, decide_on, is_trainable, looked_up
 from closure_probe.compat import ray_core, ray_tune
-from closure_probe.measuring.examination import examine
+from closure_probe.guards import notices
+from closure_probe.guards.decision import Decision, Enclose, Pack, Submit, decide
+from closure_probe.guards.examination import examine
+from closure_probe.guards.session import SESSION
 from closure_probe.routes import ENVIRONMENT_CREATOR, ONE_MESSAGE, TRAINABLE
-from closure_probe.submission import notices
-from closure_probe.submission.decision import Decision, Enclose, Pack, Submit, decide
-from closure_probe.submission.session import SESSION
 
 TUNE = EntryPoint(
     "Tune",

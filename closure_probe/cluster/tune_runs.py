@@ -12,9 +12,9 @@ from closure_probe.cluster.configs import MovedValues, may_move_values
 from closure_probe.cluster.entry_point import as_things_stand
 from closure_probe.cluster.trainables import is_stand_in, original_of
 from closure_probe.compat import ray_core, ray_tune
+from closure_probe.guards.decision import Decision, Submit, decide
+from closure_probe.guards.session import SESSION
 from closure_probe.routes import TRAINABLE
-from closure_probe.submission.decision import Decision, Submit, decide
-from closure_probe.submission.session import SESSION
 
 Options = dict[str, Any]
 """The keywords of `tune.run`, or the `spec` of an `Experiment`."""

@@ -14,13 +14,13 @@ import pytest
 from closure_probe.cluster import hooks
 from closure_probe.display import printable
 from closure_probe.errors import FormatError
-from closure_probe.measuring import measure
+from closure_probe.guards.measuring import measure
+from closure_probe.guards.session import Watch
 from closure_probe.pytest_plugin import baselines
 from closure_probe.pytest_plugin.budgets import Budget
 from closure_probe.pytest_plugin.settings import PluginSettings
 from closure_probe.report import Diff, Report
 from closure_probe.sizes import Size
-from closure_probe.submission.session import Watch
 
 
 class Checker:

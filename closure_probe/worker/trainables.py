@@ -30,7 +30,7 @@ class RealClass:
         self._loaded: Any = None
 
     def __call__(self) -> Any:
-        session = getattr(sys.modules.get("closure_probe.submission.session"), "SESSION", None)
+        session = getattr(sys.modules.get("closure_probe.guards.session"), "SESSION", None)
         if original := session and session.originals.get(self.token):
             return original
         if self._loaded is None:

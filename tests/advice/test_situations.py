@@ -12,7 +12,7 @@ from helpers import arrived, found, numbers
 
 import closure_probe as cp
 from closure_probe import routes
-from closure_probe.measuring.examination import examine
+from closure_probe.guards.examination import examine
 from closure_probe.settings import Settings
 
 from .mistakes import MAKERS

@@ -9,7 +9,7 @@ import ray
 from helpers import cloudpickle, culprits, numbers
 
 import closure_probe as cp
-from closure_probe.submission import marks
+from closure_probe.guards import session
 
 
 class Model:
@@ -44,7 +44,7 @@ def test_it_pickles_with_its_settings(make, dumps):
     probed = cp.probe(cp.probe(make()), budget=5)
     assert b"closure_probe." not in dumps(probed)
     copy = pickle.loads(dumps(probed))
-    assert (copy({}), marks.settings_of(copy).budget_bytes) == (3, 5)
+    assert (copy({}), session.settings_of(copy).budget_bytes) == (3, 5)
     assert inspect.isfunction(probed)
     assert next(iter(inspect.signature(probed).parameters)) == "config"
 

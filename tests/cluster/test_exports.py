@@ -12,7 +12,7 @@ import torch
 from helpers import eventually, is_mapped, numbers, stored_mib
 
 import closure_probe as cp
-from closure_probe.submission.session import SESSION
+from closure_probe.guards.session import SESSION
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -10,7 +10,7 @@ from helpers import found, numbers
 
 import closure_probe as cp
 from closure_probe.cluster import serve_hooks
-from closure_probe.submission.session import SESSION
+from closure_probe.guards.session import SESSION
 
 serve = pytest.importorskip("ray.serve")
 

@@ -29,12 +29,12 @@ from closure_probe.compat import ray_store
 from closure_probe.compat.classes import loaded_class
 from closure_probe.display import printable
 from closure_probe.errors import ClosureTooLargeError
-from closure_probe.measuring.examination import examine
+from closure_probe.guards import notices
+from closure_probe.guards.examination import examine
+from closure_probe.guards.session import SESSION, Terms
 from closure_probe.routes import ARGUMENT
 from closure_probe.settings import Settings
 from closure_probe.sizes import format_size
-from closure_probe.submission import notices
-from closure_probe.submission.session import SESSION, Terms
 from closure_probe.tree import Finding
 
 CODE = "repeated-argument"

@@ -23,12 +23,12 @@ from closure_probe.errors import (
     UnpicklableCaptureError,
     describe_error,
 )
-from closure_probe.measuring.examination import Examination, examine
+from closure_probe.guards import notices
+from closure_probe.guards.examination import Examination, examine
+from closure_probe.guards.session import SESSION, Terms
 from closure_probe.report import Report
 from closure_probe.routes import CONFIG_VALUE, Route
 from closure_probe.settings import Settings
-from closure_probe.submission import notices
-from closure_probe.submission.session import SESSION, Terms
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ from closure_probe.compat import ray_core, ray_tune, torch_tensors
 from closure_probe.compat.classes import loaded_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
-from closure_probe.measuring.stored import with_stored
+from closure_probe.guards.stored import with_stored
 from closure_probe.repair.plan import RepairPlan
 from closure_probe.report import Report
 from closure_probe.routes import PARAMETER, PORTABLE, Route

@@ -11,7 +11,7 @@ from ray import tune
 import closure_probe as cp
 from closure_probe.capture.sizing import reducer
 from closure_probe.cluster import payloads
-from closure_probe.measuring import examination
+from closure_probe.guards import examination
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
