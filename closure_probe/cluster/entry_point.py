@@ -35,8 +35,8 @@ class EntryPoint:
         return register
 
 
-def as_things_stand(route: Route, packing: Feature) -> Route:
-    """The `route` of code that Ray exports, without what this process cannot do on it.
+def with_obstacles(route: Route, packing: Feature) -> Route:
+    """The `route` of code that Ray exports, with what stops this process from offloading it.
 
     `packing` is what it takes to hand Ray a pickle of ours there.
     """

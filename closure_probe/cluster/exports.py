@@ -15,7 +15,7 @@ from closure_probe import routes
 from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.capture.sizing.skeleton import FirstPass
-from closure_probe.cluster.entry_point import as_things_stand
+from closure_probe.cluster.entry_point import with_obstacles
 from closure_probe.cluster.payloads import Payload, PendingCalls, packed, skeleton_of
 from closure_probe.compat import ray_core, ray_remote
 from closure_probe.errors import ClosureTooLargeError
@@ -40,7 +40,7 @@ def route_of(remote: Any, options: dict[str, Any]) -> Route:
         outlives_process=is_detached(options),
         runtime_env=options.get("runtime_env"),
     )
-    return as_things_stand(route, ray_remote.PACKING)
+    return with_obstacles(route, ray_remote.PACKING)
 
 
 def export(remote: Any, decision: Pack) -> None:

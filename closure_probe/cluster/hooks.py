@@ -8,15 +8,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.cluster import library_hooks, remote_hooks, serve_hooks, tune_hooks
+from closure_probe.cluster import core, libraries, serve, tune
 from closure_probe.compat import names, ray_core
 from closure_probe.guards.session import SESSION, Watch
 from closure_probe.settings import Settings
 from closure_probe.worker.detours import intercepted, is_interceptable, on_import
 
 ENTRY_POINTS = {
-    library.module: library
-    for library in (remote_hooks.CORE, tune_hooks.TUNE, *library_hooks.LIBRARIES, serve_hooks.SERVE)
+    library.module: library for library in (core.CORE, tune.TUNE, *libraries.LIBRARIES, serve.SERVE)
 }
 
 

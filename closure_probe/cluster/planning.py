@@ -20,11 +20,11 @@ from typing import Any
 
 from closure_probe.capture.objects.wrappers import carrier, layers
 from closure_probe.cluster import trainables
-from closure_probe.cluster.entry_point import as_things_stand
+from closure_probe.cluster.entry_point import with_obstacles
 from closure_probe.cluster.payloads import Payload, packed, skeleton_of
 from closure_probe.cluster.search_keys import Space
 from closure_probe.cluster.trainables import original_of
-from closure_probe.cluster.tune_runs import is_trainable, looked_up
+from closure_probe.cluster.tune import is_trainable, looked_up
 from closure_probe.compat import ray_tune
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError, describe_error
@@ -81,7 +81,7 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
     """A pickle that loads as `sent`, which is repaired and offloaded as `measured` would be."""
     from ray import cloudpickle
 
-    decision = decide(measured, as_things_stand(TRAINABLE, ray_tune.PACKING), owner=owner)
+    decision = decide(measured, with_obstacles(TRAINABLE, ray_tune.PACKING), owner=owner)
     if not isinstance(decision, Pack):
         with decision.first_pass.lent():
             return bytes(cloudpickle.dumps(sent))

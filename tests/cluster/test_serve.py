@@ -9,7 +9,7 @@ import ray
 from helpers import found, numbers
 
 import closure_probe as cp
-from closure_probe.cluster import serve_hooks
+from closure_probe.cluster.serve import _add_to_the_others
 from closure_probe.guards.session import SESSION
 
 serve = pytest.importorskip("ray.serve")
@@ -95,9 +95,9 @@ def test_deployments_that_pass_the_limit_together_are_warned_of():
     with cp.guard(), warnings.catch_warnings():
         warnings.simplefilter("error")
         for name in ("first", "first", "second"):
-            serve_hooks._add_to_the_others(name, 200 * 2**20)
+            _add_to_the_others(name, 200 * 2**20)
         with pytest.raises(cp.ClosureSizeWarning, match="first, second, third take 600"):
-            serve_hooks._add_to_the_others("third", 200 * 2**20)
+            _add_to_the_others("third", 200 * 2**20)
     assert not SESSION.deployed
 
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import pkgutil
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of, parameter_names
 from closure_probe.capture.sizing.reductions import Loan
 from closure_probe.capture.sizing.skeleton import FirstPass
-from closure_probe.cluster import exports, following, payloads, repeats
+from closure_probe.cluster import exports, following, payloads, shared_parts
 from closure_probe.cluster.entry_point import EntryPoint
+from closure_probe.cluster.payloads import PendingCalls
 from closure_probe.compat import ray_core, ray_remote, ray_store, ray_workers
 from closure_probe.compat.classes import loaded_class
 from closure_probe.guards import arguments, notices
-from closure_probe.guards.arguments import Callee
+from closure_probe.guards.arguments import ArgumentPath, Callee, Repeat
 from closure_probe.guards.decision import Offload, Pack, Submit, decide, in_place, pass_unmoved
 from closure_probe.guards.session import SESSION
+from closure_probe.shipping import Deferred
 
 CORE = EntryPoint(
     "tasks and actors",
@@ -78,7 +82,7 @@ def _checked(
     if not suspects or (called := arguments.watched(callee(), suspects)) is None:
         return submit(args, kwargs)
     if found := arguments.check_before(called, suspects):
-        submit = functools.partial(repeats.submitted_once, submit, repeats=found)
+        submit = functools.partial(submitted_once, submit, repeats=found)
         args, kwargs = args or (), kwargs or {}
     with arguments.checked_after(called, suspects):
         return submit(args, kwargs)
@@ -137,3 +141,86 @@ def _is_trial(remote: Any) -> bool:
     code, trainable = ray_remote.body(remote), loaded_class("ray.tune.Trainable")
     is_trainable = trainable and isinstance(code, type) and issubclass(code, trainable)
     return bool(is_trainable and SESSION.running)
+
+
+# Under `share`, store a repeated argument once, and pass the reference in its place.
+#
+# An object is known by the digest of its pickle, so one that has changed is stored anew. It stays
+# stored while a call that was given it has not ended, as Ray's own copy would.
+
+_GET = Deferred(pkgutil.resolve_name, "ray:get")
+
+
+class _Stored:
+    """One stored argument, which is kept as a payload is."""
+
+    lasts_for_job = True  # each call holds it too, so we may let go at any time
+
+    def __init__(self, ref: Any) -> None:
+        self.ref, self.calls = ref, PendingCalls(self, self)
+        self.calls.start()
+
+    def archive(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self.ref = None
+
+
+_by_digest: weakref.WeakValueDictionary[bytes, _Stored] = weakref.WeakValueDictionary()
+
+
+def submitted_once(
+    submit: Callable[[Any, Any], Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    repeats: list[Repeat],
+) -> Any:
+    """Call `submit(args, kwargs)`, with a reference in place of each repeat that allows it."""
+    if not ray_core.is_connected():
+        return submit(args, kwargs)
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    used, replaced = [], list[ArgumentPath]()
+    for place, value, digest in reversed(repeats):  # the innermost first: its holder may change
+        holds_replaced = any(other[: len(place)] == place for other in replaced)
+        if holds_replaced or (len(place) > 1 and _is_tied(value, given[place[0]], place[1:])):
+            continue
+        stored, ref = _stored(value, digest)
+        # Ray resolves a reference only if it is a whole argument.
+        given = _replaced_at(given, place, Deferred(_GET, ref) if len(place) > 1 else ref)
+        used.append(stored)
+        replaced.append(place)
+    submitted = submit([given.pop(n) for n in range(len(args))], given)
+    if not ray_remote.is_actor_handle(submitted):
+        for stored in used:
+            stored.calls.add(submitted)
+    return submitted
+
+
+def _stored(value: object, digest: bytes) -> tuple[_Stored, Any]:
+    import ray
+
+    stored = _by_digest.get(digest)
+    ref = stored.ref if stored and stored.calls.job == ray_remote.current_job() else None
+    if stored is None or ref is None:
+        ref = ray.put(value)
+        stored = _by_digest[digest] = _Stored(ref)
+    return stored, ref
+
+
+def _is_tied(value: object, argument: Any, keys: ArgumentPath) -> bool:
+    """Whether `value` shares objects with the rest of its argument. Two pickles would part them."""
+    own, rest = (
+        shared_parts.objects_in(value),
+        shared_parts.objects_in(_replaced_at(argument, keys, None)),
+    )
+    return id(argument) in own or shared_parts.share_anything(own, rest)
+
+
+def _replaced_at(container: Any, keys: ArgumentPath, new: object) -> Any:
+    """A copy of nested lists, tuples and dicts, with `new` at `keys`."""
+    if not keys:
+        return new
+    copy = dict(container) if type(container) is dict else list(container)
+    copy[keys[0]] = _replaced_at(container[keys[0]], keys[1:], new)
+    return type(container)(copy)
