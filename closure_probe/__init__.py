@@ -18,11 +18,11 @@ from closure_probe.errors import (
 )
 from closure_probe.guards.measuring import explain, measure
 from closure_probe.legacy import pickles as _legacy_pickles
+from closure_probe.predict.plan import Plan
+from closure_probe.predict.prediction import Prediction, predict_memory
 from closure_probe.repair.rebuilders import register_repair
 from closure_probe.report import Diff, Report
 from closure_probe.report.changes import Change
-from closure_probe.step.prediction import Prediction, predict_memory
-from closure_probe.step.prediction.search.plan import Plan
 from closure_probe.step.trace import Trace, trace_memory
 from closure_probe.step.trials import TracedTrial
 from closure_probe.tree import Finding, Node

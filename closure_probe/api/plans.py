@@ -8,8 +8,8 @@ from typing import Any
 
 from closure_probe.cluster import hooks
 from closure_probe.guards.session import SESSION, Watch
+from closure_probe.predict.plan import Plan
 from closure_probe.settings import Settings
-from closure_probe.step.prediction.search.plan import Plan
 
 
 def plan_search(

@@ -22,10 +22,10 @@ from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
 from closure_probe.guards.measuring import explain_file, measure, open_pickle
 from closure_probe.guards.session import SESSION
+from closure_probe.predict.plan import Plan
 from closure_probe.report import Diff, Report, files
 from closure_probe.settings import Settings
 from closure_probe.sizes import format_apart
-from closure_probe.step.prediction.search.plan import Plan
 
 __all__ = ["OVER_BUDGET", "UsageError", "complain", "inspect", "run"]
 

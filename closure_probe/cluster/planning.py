@@ -29,12 +29,10 @@ from closure_probe.compat import ray_tune
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.guards.decision import Pack, decide
+from closure_probe.predict.plan import Fitted, Plan, Values
+from closure_probe.predict.planner import fit_search
+from closure_probe.predict.sample_runs import TrialRun
 from closure_probe.routes import TRAINABLE
-from closure_probe.step.prediction.search.fitted import Fitted
-from closure_probe.step.prediction.search.keys import Values
-from closure_probe.step.prediction.search.plan import Plan
-from closure_probe.step.prediction.search.planner import fit_search
-from closure_probe.step.prediction.search.trial_runs import TrialRun
 from closure_probe.step.trace import require_torch
 
 _QUIET_SECONDS, _START_SECONDS = 5, 60

@@ -15,7 +15,7 @@ import numpy as np
 from closure_probe.cluster.search_spaces import has_search, is_domain
 from closure_probe.compat import ray_tune
 from closure_probe.errors import ClosureProbeError, describe_error
-from closure_probe.step.prediction.search.keys import Key, Values
+from closure_probe.predict.plan import Key, Values
 from closure_probe.worker.labels import LOOK_INSIDE, Keys, replaced
 
 _DRAWS, _MOST_DRAWN_OPTIONS = 400, 20

@@ -6,9 +6,9 @@ import importlib
 import sys
 from typing import Any
 
+from closure_probe.predict.growth import Growth
+from closure_probe.predict.prediction import Prediction
 from closure_probe.step import trials
-from closure_probe.step.prediction import Prediction
-from closure_probe.step.prediction.growth import Growth
 from closure_probe.tree import Wording
 from closure_probe.usage import DeviceUse, Line, Usage
 
@@ -24,8 +24,14 @@ _FORMER_NAMES = {
     "probing": "api.probes",
     "report.explanation": "guards.measuring",
     "report.measurement": "guards.measuring",
-    "step.growth": "step.prediction.growth",
-    "step.predicting": "step.prediction",
+    "step.growth": "predict.growth",
+    "step.predicting": "predict.prediction",
+    "step.prediction": "predict.prediction",
+    "step.prediction.growth": "predict.growth",
+    "step.prediction.search": "predict",
+    "step.prediction.search.fitted": "predict.plan",
+    "step.prediction.search.keys": "predict.plan",
+    "step.prediction.search.plan": "predict.plan",
     "step.tracing": "step.trace",
     "submission": "guards",
     "submission.settings": "settings",

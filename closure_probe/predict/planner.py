@@ -14,14 +14,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.predict.exploration import Explored, Explorer, is_refusal
+from closure_probe.predict.growth import Point
+from closure_probe.predict.plan import Fitted, Key, Values
+from closure_probe.predict.sample_runs import SampleRun
 from closure_probe.step import packing
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import diagnose
-from closure_probe.step.prediction.exploration import Explored, Explorer, is_refusal
-from closure_probe.step.prediction.growth import Point
-from closure_probe.step.prediction.sample_runs import SampleRun
-from closure_probe.step.prediction.search.fitted import Fitted
-from closure_probe.step.prediction.search.keys import Key, Values
 from closure_probe.tree import Finding
 
 MOST_VARIANTS = 24

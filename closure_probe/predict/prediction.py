@@ -1,9 +1,4 @@
-"""`predict_memory`: a function that builds a step, and a size, go in. A `Prediction` comes out.
-
-Read `predict_memory`, below, first. That size is never run. `exploration` picks smaller ones,
-`sample_runs` traces the step at each, and `growth` extrapolates every allocation. `exploration`
-then checks the result.
-"""
+"""`predict_memory`: a function that builds a step, and a size, go in. A `Prediction` comes out."""
 
 from __future__ import annotations
 
@@ -17,14 +12,14 @@ from typing import Any
 
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
+from closure_probe.predict import sample_sizes
+from closure_probe.predict.exploration import Explorer
+from closure_probe.predict.growth import Fit, Growth, Point, Run
+from closure_probe.predict.sample_runs import SampleRun
 from closure_probe.report import html, trace_text
 from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import diagnose
-from closure_probe.step.prediction import sample_sizes
-from closure_probe.step.prediction.exploration import Explorer
-from closure_probe.step.prediction.growth import Fit, Growth, Point, Run
-from closure_probe.step.prediction.sample_runs import SampleRun
 from closure_probe.step.summary import use_at
 from closure_probe.step.trace import require_torch
 from closure_probe.tree import Finding

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import gc
+import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,12 +16,12 @@ from closure_probe.capture.objects.wrappers import file_of
 from closure_probe.compat import torch_calls, torch_events
 from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.predict.growth import Run
 from closure_probe.step import out_of_memory
 from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.variable_scan import VariableScan, allocation_finder
 from closure_probe.step.open_traces import recorded
-from closure_probe.step.prediction.growth import Run
 from closure_probe.step.recording.places import Event, Place
 from closure_probe.step.summary import main_device
 
@@ -117,3 +119,50 @@ def without_cudnn_search() -> Iterator[None]:
         yield
     finally:
         cudnn.benchmark = before
+
+
+# One sample run of an unchanged trainable, which is stopped after its second optimizer step.
+
+_STEPS, _MOST_STEPS = 2, 10
+
+
+class _Enough(BaseException):
+    """Ends the trainable. Its own `except Exception` does not catch this."""
+
+
+class TrialRun(SampleRun):
+    """Takes a function that runs the trainable, and the trainable, in place of step and size."""
+
+    def _run(self, start: Callable[[Any], Any], trainable: Any) -> list[Allocation]:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        steps = collections.Counter[int]()
+
+        def count(optimizer: object, *_: Any) -> None:
+            steps[id(optimizer)] += 1
+            if min(steps.values()) >= _STEPS or steps.total() >= _MOST_STEPS:
+                raise _Enough
+
+        _start_afresh()
+        with (
+            register_optimizer_step_post_hook(count),
+            without_cudnn_search(),
+            contextlib.suppress(_Enough),
+            recorded(self.log, file_of(trainable)),
+        ):
+            start(trainable)
+        if not steps:
+            raise ClosureProbeError("The trainable returned without stepping a torch optimizer.")
+        self.device, self._built, self._stepped = main_device(self.log), {}, self._positions()
+        return list(self._unrecorded(trainable))
+
+
+def _start_afresh() -> None:
+    """Have two runs of one config allocate alike, so that any difference is the config's."""
+    torch = sys.modules["torch"]
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.manual_seed(0)
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from closure_probe.step.prediction.growth import Point
+from closure_probe.predict.growth import Point
 
 Axes = Sequence[Sequence[int]]
 """The values to run on each axis, in rising order."""

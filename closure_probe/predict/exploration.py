@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.predict import sample_sizes
+from closure_probe.predict.growth import Fit, Point, Run
+from closure_probe.predict.sample_runs import SampleRun
+from closure_probe.predict.sample_sizes import FEWEST_RUNS, Axes
 from closure_probe.sizes import format_size
 from closure_probe.step import out_of_memory
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.snapshot import most_of
-from closure_probe.step.prediction import sample_sizes
-from closure_probe.step.prediction.growth import Fit, Point, Run
-from closure_probe.step.prediction.sample_runs import SampleRun
-from closure_probe.step.prediction.sample_sizes import FEWEST_RUNS, Axes
 
 SAFE_BYTES = 2**28
 """A further run may need this much, or an eighth of the target's need if that is more."""

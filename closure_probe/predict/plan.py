@@ -6,20 +6,133 @@ import bisect
 import functools
 import itertools
 import math
+import numbers
 import random
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from closure_probe.display import printable
+from closure_probe.predict.growth import Surface
 from closure_probe.report import html, trace_text
 from closure_probe.report.text import advice_lines
 from closure_probe.sizes import Size, format_size, parse_size
 from closure_probe.step import packing
-from closure_probe.step.prediction.search.fitted import Fitted
-from closure_probe.step.prediction.search.keys import Key, Values
 from closure_probe.tree import Finding
 from closure_probe.usage import Usage
+
+# One key of a search space, with the values that it can take.
+
+Values = dict[str, Any]
+"""A number for each key, by its name. For an option that is no number, that is its position."""
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    path: tuple[Any, ...]
+    kind: Literal["whole", "real", "other"]
+    values: tuple[Any, ...]
+    """All of them, or for a range its two ends. Numbers are in rising order."""
+    draws: tuple[Any, ...] = ()
+    """For a range, a sample of it as Tune would draw it."""
+    options: tuple[Any, ...] = ()
+    """For the kind "other", what each position stands for."""
+
+    @classmethod
+    def among(cls, path: tuple[Any, ...], options: list[Any]) -> Key:
+        if all(map(_is_number, options)):
+            is_whole = all(isinstance(n, numbers.Integral) and n > 0 for n in options)  # type: ignore[operator]
+            values = sorted({*map(int, options)} if is_whole else {*options})
+            return cls(path, "whole" if is_whole else "real", tuple(values))
+        return cls(path, "other", tuple(range(len(options))), options=tuple(options))
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, self.path))
+
+    @property
+    def low(self) -> Any:
+        return self.values[0]
+
+    @property
+    def high(self) -> Any:
+        return self.values[-1]
+
+    def actual(self, value: Any) -> Any:
+        """What the trainable gets for `value`."""
+        return self.options[value] if self.kind == "other" else value
+
+    def spelled(self, value: Any) -> str:
+        actual = self.actual(value)
+        if _is_number(actual):
+            return f"{actual:,}" if self.kind == "whole" else f"{actual:g}"
+        is_plain = actual is None or type(actual) in (str, bool, tuple, list)
+        return str(actual if is_plain else getattr(actual, "__name__", f"option {value}"))
+
+    def value_in(self, config: Mapping[str, Any]) -> Any:
+        """This key's value in a config, which may be nested, or flat with names such as "a/b"."""
+        found: Any = config
+        try:
+            for step in [self.name] if self.name in config else self.path:
+                found = found[step]
+        except (LookupError, TypeError):
+            raise KeyError(f"The config lacks {self.name}, which changes the need.") from None
+        if self.kind != "other":
+            if not _is_number(found):
+                raise TypeError(f"{self.name} must be a number, not {found!r}.")
+            return found
+        for position, option in enumerate(self.options):
+            if option is found or (option == found) is True:
+                return position
+        known = ", ".join(map(self.spelled, self.values))
+        raise ValueError(f"{self.name} must be one of the options that were run: {known}.")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+# What planning has found out about a search, as plain data that a worker can return.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    axes: tuple[str, ...]
+    knots: Mapping[str, tuple[Any, ...]]
+    """For each other key that matters, the values that were run."""
+    aliases: Mapping[str, Mapping[Any, Any]]
+    surfaces: Mapping[tuple[Any, ...], Surface]
+    """One for each combination of `knots`."""
+    findings: tuple[Finding, ...]
+    """Those for the largest config."""
+    doubt: str
+    device: str
+    card_bytes: int | None
+
+    def bytes_at(self, values: Values) -> int:
+        """The need of one config. Between two values that were run, it lies on a straight line."""
+        point = tuple(values[name] for name in self.axes) or (1,)
+        mixes = itertools.product(*(self._mix(name, values[name]) for name in self.knots))
+        return round(
+            sum(
+                math.prod(share for _, share in mix)
+                * self.surfaces[tuple(knot for knot, _ in mix)].peak_at(point)
+                for mix in mixes
+            )
+        )
+
+    def _mix(self, name: str, value: Any) -> list[tuple[Any, float]]:
+        knots, value = self.knots[name], self.aliases.get(name, {}).get(value, value)
+        if value in knots:
+            return [(value, 1)]
+        above = min(max(bisect.bisect(knots, value), 1), len(knots) - 1)
+        low, high = knots[above - 1], knots[above]
+        share = (value - low) / (high - low)
+        return [(low, 1 - share), (high, share)]
+
+
+# `Plan`, which `plan_search` returns: the need of any config, and what follows from it.
 
 _MOST_CONFIGS, _MOST_CELLS = 500, 8
 
