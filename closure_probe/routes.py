@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from closure_probe.compat import ray_core, ray_remote, ray_serve
+from closure_probe.compat import ray_core, ray_libraries, ray_remote
 from closure_probe.compat.picklers import is_ray_in_use
 
 Pickler = Literal["ray", "pickle", "multiprocessing"]
@@ -207,6 +207,6 @@ def as_it_would_go(obj: Any, pickler: Pickler = "ray") -> tuple[Any, Route]:
         return obj, replace(ELSEWHERE, pickler=pickler)
     if ray_remote.is_remote(obj):
         return ray_remote.body(obj) or obj, ACTOR if ray_remote.is_actor_class(obj) else TASK
-    if (code := ray_serve.code_of(obj)) is not None:
+    if (code := ray_libraries.code_of(obj)) is not None:
         return code, DEPLOYMENT
     return obj, TRAINABLE

@@ -17,7 +17,7 @@ from closure_probe.capture.objects.members import columns_of
 from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.counter import replay
 from closure_probe.compat import torch_storages, torch_tensors
-from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.compat.names import is_a, loaded_class
 
 # `equal-copies`: the same data twice, as `deepcopy` and `save_hyperparameters` leave it.
 #

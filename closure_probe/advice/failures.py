@@ -18,7 +18,7 @@ from closure_probe.capture.objects.pickling import is_open_file, works_only_here
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of
 from closure_probe.capture.sizing.loading import Unloadable, unloadables
 from closure_probe.compat import torch_code
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.display import counted, shorten
 from closure_probe.tree import Finding
 

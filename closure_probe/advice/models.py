@@ -15,7 +15,7 @@ from closure_probe.capture.naming.ownership import is_inherited, last_typed
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, storages_of
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import ray_tensors, torch_tensors
-from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.compat.names import is_a, loaded_class
 from closure_probe.compat.torch_tensors import registered, tensors_below
 from closure_probe.display import counted
 from closure_probe.paths import Path

@@ -16,7 +16,7 @@ from closure_probe.capture.objects import arrays
 from closure_probe.capture.objects.describers.torch_objects import data_bytes, is_dense, storages_of
 from closure_probe.capture.objects.members import columns_of
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.display import counted
 from closure_probe.sizes import format_size
 

@@ -15,7 +15,7 @@ from closure_probe.cluster import exports, following, payloads, shared_parts
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.payloads import PendingCalls
 from closure_probe.compat import ray_core, ray_remote, ray_store, ray_workers
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.guards import arguments, notices
 from closure_probe.guards.arguments import ArgumentPath, Callee, Repeat
 from closure_probe.guards.decision import Offload, Pack, Submit, decide, in_place, pass_unmoved

@@ -10,7 +10,7 @@ from closure_probe import paths
 from closure_probe.advice.submissions import HEAVY_CONFIG_BYTES
 from closure_probe.capture.sizing.counter import pickled_size
 from closure_probe.compat import ray_tune
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.paths import Path
 from closure_probe.worker.labels import LOOK_INSIDE, Keys, replaced
 

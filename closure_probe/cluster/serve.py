@@ -17,7 +17,7 @@ from closure_probe.capture.sizing.counter import count
 from closure_probe.capture.sizing.reducer import Reducer
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.cluster.entry_point import EntryPoint
-from closure_probe.compat import ray_core, ray_serve
+from closure_probe.compat import ray_core, ray_libraries
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.guards import notices
 from closure_probe.guards.decision import decide
@@ -27,7 +27,7 @@ from closure_probe.report import Report
 from closure_probe.routes import APP, DEPLOYMENT, ONE_MESSAGE, Route
 from closure_probe.sizes import format_size
 
-SERVE = EntryPoint("Serve", "ray.serve", ray_serve.CONFIG_NAMES)
+SERVE = EntryPoint("Serve", "ray.serve", ray_libraries.CONFIG_NAMES)
 
 
 @SERVE.intercepts("ray.serve.api:ingress")
@@ -41,18 +41,18 @@ def _ingress(ingress: Any, /, *args: Any, **options: Any) -> Any:
     return explaining
 
 
-@SERVE.intercepts(ray_serve.PICKLING)
+@SERVE.intercepts(ray_libraries.PICKLING)
 def _pickle(create: Any, cls: Any, /, deployment_def: Any, *args: Any, **options: Any) -> Any:
     given = dict(zip(("init_args", "init_kwargs"), args, strict=False)) | options
     bound = given.get("init_args"), given.get("init_kwargs")
     is_valid = type(bound[0]) in (tuple, list, type(None)) and type(bound[1] or {}) is dict
-    with _explained(ray_serve.bound(deployment_def, *bound) if is_valid else None, DEPLOYMENT):
+    with _explained(ray_libraries.bound(deployment_def, *bound) if is_valid else None, DEPLOYMENT):
         return create(cls, deployment_def, *args, **options)
 
 
 @SERVE.intercepts("ray.serve.deployment:Deployment.bind")
 def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
-    code = ray_serve.bound(deployment.func_or_class, args, kwargs)
+    code = ray_libraries.bound(deployment.func_or_class, args, kwargs)
     if not _is_watched(code):
         return bind(deployment, *args, **kwargs)
     first_pass = FirstPass.closed()
@@ -66,10 +66,10 @@ def _bind(bind: Any, deployment: Any, /, *args: Any, **kwargs: Any) -> Any:
     return application
 
 
-@SERVE.intercepts(ray_serve.DEPLOY)
+@SERVE.intercepts(ray_libraries.DEPLOY)
 def _deploy(deploy: Any, /, name: str, replica_config: Any, *args: Any, **options: Any) -> Any:
-    if _is_watched(code := ray_serve.deployed_code(replica_config)):
-        size = ray_serve.pickled_size(replica_config)
+    if _is_watched(code := ray_libraries.deployed_code(replica_config)):
+        size = ray_libraries.pickled_size(replica_config)
         # Serve pickles the parts apart, and has copied them since `.bind()`. Some bytes differ.
         sizes = (known for bound, known in SESSION.bound.copy() if bound == _name(code))
         if not any(abs(known - size) <= max(size // 100, 2000) for known in sizes):
@@ -126,7 +126,7 @@ def _size_unless_composed(code: Any) -> int | None:
     inner: list[object] = []
 
     def note(obj: object) -> bool:
-        if ray_serve.is_application(obj):
+        if ray_libraries.is_application(obj):
             inner.append(obj)
         return bool(inner)
 

@@ -20,7 +20,7 @@ from closure_probe.capture.objects.wrappers import is_class
 from closure_probe.capture.sizing.counter import DryPickler
 from closure_probe.capture.sizing.reducer import NOTHING, Changes, Reduce, Reducer
 from closure_probe.compat import ray_core
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.repair.rebuilders import Rebuilders
 from closure_probe.shipping import Deferred
 

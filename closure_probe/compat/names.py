@@ -1,7 +1,7 @@
-"""Check that the private names which a feature needs are still where we expect them.
+"""Find other libraries' functions and classes by name, and check that private ones have not moved.
 
-A name is written as ``"ray.actor:ActorClass._remote"``. Before the colon, ``|`` separates the
-modules where different releases keep it. An instance attribute cannot be looked up without an
+A private name is written as ``"ray.actor:ActorClass._remote"``. Before the colon, ``|`` separates
+the modules where different releases keep it. An instance attribute cannot be looked up without an
 instance, so it is written as ``"module:function@pattern"``: the code of that function must use a
 name or a text that matches the pattern.
 """
@@ -14,8 +14,8 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 ORIGINAL_CODE = "closure_probe_code"
 """The attribute in which a function keeps its own code while we intercept it."""
@@ -83,3 +83,28 @@ def _words(function: Any) -> list[str]:
     return [
         word for word in (*code.co_names, *code.co_varnames, *code.co_consts) if type(word) is str
     ]
+
+
+# Other libraries' classes, without importing them: no object has a class that is not loaded.
+
+T = TypeVar("T")
+
+
+def loaded_class(name: str) -> Any:
+    """The class with an importable name such as ``"torch.nn.Module"``, or None."""
+    module, _, class_name = name.rpartition(".")
+    return getattr(sys.modules.get(module), class_name, None)
+
+
+def by_loaded_class(by_name: Mapping[str, T]) -> dict[type, T]:
+    """A table that goes by importable names, for those of its classes that are loaded."""
+    return {cls: value for name, value in by_name.items() if (cls := loaded_class(name))}
+
+
+def is_a(obj: object, name: str) -> bool:
+    """Whether `obj` is an instance of the class with that importable name.
+
+    Unlike `isinstance`, this never runs a `__class__` property.
+    """
+    cls = loaded_class(name)
+    return cls is not None and issubclass(type(obj), cls)

@@ -11,8 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from closure_probe.compat.classes import loaded_class
-from closure_probe.compat.names import Feature
+from closure_probe.compat.names import Feature, loaded_class
 
 _CONTEXT = "ray._private.serialization:SerializationContext"
 

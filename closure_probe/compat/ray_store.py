@@ -10,8 +10,7 @@ import sys
 from typing import Any
 
 from closure_probe.compat import ray_core
-from closure_probe.compat.classes import is_a, loaded_class
-from closure_probe.compat.names import Feature
+from closure_probe.compat.names import Feature, is_a, loaded_class
 
 NAMES = (
     "ray._private.worker:global_worker.get_serialization_context",

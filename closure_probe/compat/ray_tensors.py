@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.compat.picklers import pickler_class
 
 _MODULE = "ray._private.tensor_serialization_utils"

@@ -8,8 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from closure_probe.compat.classes import is_a, loaded_class
-from closure_probe.compat.names import Feature
+from closure_probe.compat.names import Feature, is_a, loaded_class
 from closure_probe.compat.ray_core import is_connected
 from closure_probe.compat.ray_store import is_ref
 

@@ -11,8 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.compat.classes import is_a
-from closure_probe.compat.names import Feature
+from closure_probe.compat.names import Feature, is_a
 
 _FRAME = "torch._dynamo.eval_frame"
 COMPILED_MODULE = f"{_FRAME}.OptimizedModule"

@@ -26,7 +26,7 @@ from closure_probe.capture.sizing.counter import length_of, replay
 from closure_probe.capture.sizing.reductions import NotRun, Reductions, as_nothing
 from closure_probe.capture.sizing.skeleton import FirstPass
 from closure_probe.compat import ray_store
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.display import printable
 from closure_probe.errors import ClosureTooLargeError
 from closure_probe.guards import notices

@@ -16,8 +16,7 @@ from closure_probe.advice.situation import Situation
 from closure_probe.advice.unshared import why_unshared
 from closure_probe.capture.naming import shared_memory
 from closure_probe.capture.naming.entries import Capture
-from closure_probe.capture.naming.memory_sizes import memory_sizes
-from closure_probe.capture.naming.nodes import freeze
+from closure_probe.capture.naming.nodes import freeze, memory_sizes
 from closure_probe.capture.naming.shared_memory import Sharing
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import Workers
@@ -36,7 +35,7 @@ from closure_probe.capture.sizing.skeleton import (
 )
 from closure_probe.capture.sizing.totals import weigh
 from closure_probe.compat import ray_core, ray_tune, torch_tensors
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import UnpicklableCaptureError
 from closure_probe.guards.stored import with_stored

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe import paths
-from closure_probe.capture.naming.entries import Capture
-from closure_probe.capture.naming.sampled_view import NOTABLE_BYTES
+from closure_probe.capture.naming.entries import NOTABLE_BYTES, Capture
 from closure_probe.capture.objects.members import (
     ATOMS,
     CONTAINERS,

@@ -20,7 +20,7 @@ from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.capture.sizing import loading
 from closure_probe.capture.sizing.reducer import Changes, Reduce
 from closure_probe.compat import ray_core
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.compat.picklers import by_value
 from closure_probe.display import printable
 from closure_probe.errors import UnpicklableCaptureError, describe_error

@@ -19,7 +19,7 @@ from types import FrameType
 
 from closure_probe.capture.sizing import collector
 from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
-from closure_probe.step.analysis import holders, liveness, tensors, unmade
+from closure_probe.step.analysis import holders, still_needed, tensors
 from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.variable_scan import VariableScan
@@ -221,13 +221,13 @@ class _Recording:
         follower = self.follower
         with contextlib.suppress(Exception), collector.paused(), torch_calls.unobserved():
             frames = list(follower.users_among(lines))
-            unread = liveness.unread_names({frame: lines[frame] for frame in frames})
+            unread = holders.unread_names({frame: lines[frame] for frame in frames})
             roots = holders.variables_of(frames)
             scan = VariableScan(roots, follower.owners, follower.is_users, unread)
             scan.enter(list(self._logs), self._segments.origins)
             if has_failed:
                 for log in self._logs:
-                    log.unmade = unmade.by_device(scan.owners, scan.roles)
+                    log.still_needed = still_needed.by_device(scan.owners, scan.roles)
 
     def _look_for_cycles(self, log: AllocationLog) -> None:
         """If memory piles up that no variable holds, record what a collection frees."""

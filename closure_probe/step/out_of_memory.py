@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from closure_probe.capture.objects.authors import is_users_file
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.sizes import parse_size
 from closure_probe.step.analysis.allocation_log import FailedAllocation

@@ -22,7 +22,7 @@ from closure_probe.capture.sizing.skeleton import (
     gaps_for_ray,
 )
 from closure_probe.compat import torch_storages, torch_tensors
-from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.compat.names import is_a, loaded_class
 from closure_probe.compat.picklers import PROTOCOL, new_pickler, plain_pickler
 from closure_probe.shipping import Deferred
 from closure_probe.transport.views import StorageView, number_copies, pooled, without_repeats

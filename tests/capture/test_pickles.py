@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from ray import tune
 
 import closure_probe as cp
-from closure_probe.capture.pickles import containers
+from closure_probe.capture.pickles import reading
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,7 @@ def test_the_files_that_people_have(tmp_path, save):
 
 
 def test_what_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(containers, "MOST_UNPACKED_BYTES", 500_000)
+    monkeypatch.setattr(reading, "MOST_UNPACKED_BYTES", 500_000)
     SAVERS["gzip"](path := tmp_path / "saved")
     with pytest.raises(cp.FormatError, match="more than the limit of 488"):
         cp.explain(path)

@@ -21,8 +21,8 @@ from closure_probe.compat import (
     other_pools,
     python_internals,
     ray_core,
+    ray_libraries,
     ray_remote,
-    ray_serve,
     torch_code,
     torch_profiler,
     torch_tensors,
@@ -33,7 +33,7 @@ from .listed import ALL_NAMES, listed_in, removed
 OF_CORE_AND_TUNE = listed_in(
     "ray_actors", "ray_core", "ray_remote", "ray_store", "ray_tune", "ray_workers"
 )
-OF_LIBRARIES = listed_in("ray_libraries", "ray_serve")
+OF_LIBRARIES = listed_in("ray_libraries")
 OF_TRACING = torch_profiler.TRACING.names
 OF_MEASURING = listed_in("torch_tensors", "pandas_blocks")
 OF_REPAIR = [*listed_in("torch_code"), *python_internals.SEMAPHORES.names]
@@ -80,7 +80,7 @@ def test_a_guard_still_refuses_without_a_name_of_rays(cluster, name):
                 submit()
 
 
-@pytest.mark.parametrize("name", ray_serve.UNWRAPPING.names)
+@pytest.mark.parametrize("name", ray_libraries.UNWRAPPING.names)
 def test_an_application_is_measured_whole_where_it_cannot_be_unwrapped(name):
     serve = pytest.importorskip("ray.serve")
     application = serve.deployment(type("Model", (), {})).bind(numbers(1))
@@ -88,7 +88,7 @@ def test_an_application_is_measured_whole_where_it_cannot_be_unwrapped(name):
         assert cp.measure(application).subject != "deployment"
 
 
-@pytest.mark.parametrize("name", sorted({*OF_LIBRARIES} - {*ray_serve.UNWRAPPING.names}))
+@pytest.mark.parametrize("name", sorted({*OF_LIBRARIES} - {*ray_libraries.UNWRAPPING.names}))
 def test_a_name_of_one_library_costs_no_other(cluster, name):
     for each in ENTRY_POINTS.values():
         with contextlib.suppress(ImportError):

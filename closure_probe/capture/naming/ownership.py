@@ -10,7 +10,7 @@ from closure_probe.capture.naming.entries import Capture, Entry
 from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.wrappers import layers
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 
 _WORK = ("module", "optimizer", "loader", "dataset")
 _DATA = ("tensor", "array", "frame", "table")

@@ -14,7 +14,7 @@ from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.skeleton import TINY_BYTES
 from closure_probe.compat import torch_storages, torch_tensors
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.worker.parcel import SMALL_BYTES
 
 Sharing = Callable[[Any], int]

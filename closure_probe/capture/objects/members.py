@@ -19,7 +19,7 @@ from closure_probe.capture.objects.describers.description import Cells, Descript
 from closure_probe.capture.objects.variables import Member
 from closure_probe.capture.objects.wrappers import is_class, is_code
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.compat.names import is_a, loaded_class
 from closure_probe.paths import Path
 
 ATOMS: frozenset[type] = frozenset({int, float, bool, type(None)})

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from closure_probe import paths
 from closure_probe.capture.objects.importable import package_of
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.compat.picklers import PROTOCOL
 from closure_probe.paths import Path
 

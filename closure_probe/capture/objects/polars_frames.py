@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 
 _SMALLEST_BYTES = 2**16
 _PLAIN = re.compile(r"U?Int(8|16|32|64)|Float(32|64)|Boolean|String|Binary|Date|Datetime|Duration")

@@ -11,7 +11,7 @@ from typing import Any
 from closure_probe.capture.sizing import reductions
 from closure_probe.capture.sizing.reducer import NOTHING, Reducer, is_ordinary
 from closure_probe.compat import ray_core
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.compat.picklers import PROTOCOL, new_pickler, plain_pickler
 
 Omit = Callable[[Any], bool]

@@ -18,7 +18,7 @@ from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.pickling import buffer_over, needs_own_pickler
 from closure_probe.capture.sizing import reductions
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_tensors
-from closure_probe.compat.classes import is_a, loaded_class
+from closure_probe.compat.names import is_a, loaded_class
 from closure_probe.compat.picklers import PROTOCOL, new_pickler, plain_pickler
 
 Reduction = tuple[Any, ...]

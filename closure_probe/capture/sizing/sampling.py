@@ -21,7 +21,7 @@ from closure_probe.capture.sizing.counter import Omit
 from closure_probe.capture.sizing.layout import ATOM_SIZES, LEAF_SIZES, LONG, Layout, lay_out
 from closure_probe.capture.sizing.reducer import Reducer
 from closure_probe.compat import ray_store
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 
 ALLOWANCE = 600
 """About how many objects of plain data are opened in a capture that is not small."""

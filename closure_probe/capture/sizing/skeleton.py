@@ -27,7 +27,7 @@ from closure_probe.capture.sizing.counter import length_of
 from closure_probe.capture.sizing.reducer import Changes, is_ordinary, plain_reduction
 from closure_probe.capture.sizing.reductions import Guess, Loan, Reductions, as_nothing
 from closure_probe.compat import ray_core, ray_tensors, ray_tune, torch_storages, torch_tensors
-from closure_probe.compat.classes import loaded_class
+from closure_probe.compat.names import loaded_class
 from closure_probe.compat.picklers import new_pickler, plain_pickler
 from closure_probe.shipping import Deferred
 from closure_probe.worker import loader

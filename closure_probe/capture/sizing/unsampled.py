@@ -25,7 +25,7 @@ from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.layout import Layout, Row
 from closure_probe.capture.sizing.reducer import NOTHING, Reducer
 from closure_probe.capture.sizing.sampling import ALLOWANCE, Sample, is_openable, notable_classes
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 
 # An item is opened from 1% of the total. Chunks are kept well under that, so that one which reaches
 # it is likely to hold such an item.

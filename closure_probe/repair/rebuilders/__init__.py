@@ -20,7 +20,7 @@ from closure_probe.capture.sizing.counter import count, pickled_size
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.capture.sizing.reducer import Reducer
 from closure_probe.compat import ray_core
-from closure_probe.compat.classes import by_loaded_class
+from closure_probe.compat.names import by_loaded_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import describe_error
 from closure_probe.repair.rebuilders import python_objects, torch_objects, tqdm_objects

@@ -14,7 +14,7 @@ from closure_probe.capture.objects.importable import goes_by_name
 from closure_probe.capture.objects.pickling import pickles_its_own_way
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import torch_code, torch_reducers
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.repair.rebuilders.rule import Rule
 from closure_probe.worker import rebuilding
 

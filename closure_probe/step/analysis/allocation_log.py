@@ -19,7 +19,7 @@ from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.graphs import KeptGraph
-from closure_probe.step.analysis.unmade import Unmade
+from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.recording.modules import ModelFacts
 from closure_probe.step.recording.places import Event
 from closure_probe.usage import ROLES, Usage
@@ -126,7 +126,7 @@ class AllocationLog:
         """The modules and optimizers that ran."""
         self.searched_at = 0
         """The peak at which we last had garbage collected."""
-        self.unmade: dict[str, Unmade] = {}
+        self.still_needed: dict[str, StillNeeded] = {}
         self.backward_passes = self.optimizer_steps = 0
         self._keeps_history = keeps_history
 

@@ -10,8 +10,8 @@ from closure_probe.compat import torch_calls
 from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.holders import common_holder
-from closure_probe.step.recording.origins import Origins
 from closure_probe.step.recording.places import Place
+from closure_probe.step.recording.segments import Origins
 
 SEVERAL = 3
 _MOST_NODES = 3000

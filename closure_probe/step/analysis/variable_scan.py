@@ -15,7 +15,7 @@ from closure_probe.paths import Path
 from closure_probe.step.analysis import graphs, holders
 from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, total
-from closure_probe.step.recording.origins import Origins
+from closure_probe.step.recording.segments import Origins
 
 _PINNED_RATIO, _SMALLEST_PINNED = 4, 2**12
 

@@ -13,7 +13,6 @@ from closure_probe.step.findings import (
     after_failure,
     checkpointing,
     choices,
-    idle,
     models,
     piles,
     retained,
@@ -27,20 +26,20 @@ _MISTAKES: tuple[Finder, ...] = (
     statements.mask_indexing,
     statements.copied_views,
     statements.reduced_broadcasts,
-    idle.pinning_views,
-    idle.cycles,
+    retained.pinning_views,
+    retained.cycles,
     retained.graphs_with_tensors,
     piles.gathered_by_library,
     piles.in_containers,
-    idle.unread_variables,
+    retained.unread_variables,
     checkpointing.inactive,
     retained.unused_graphs,
 )
 _DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
 _EXPLAINED_BY = {
-    retained.RETAINED_CODE: {idle.CYCLE_CODE},
-    retained.UNUSED_CODE: {idle.CYCLE_CODE, retained.RETAINED_CODE},
-    retained.UNUSED_CHOICE_CODE: {idle.CYCLE_CODE, retained.RETAINED_CODE},
+    retained.RETAINED_CODE: {retained.CYCLE_CODE},
+    retained.UNUSED_CODE: {retained.CYCLE_CODE, retained.RETAINED_CODE},
+    retained.UNUSED_CHOICE_CODE: {retained.CYCLE_CODE, retained.RETAINED_CODE},
 }
 """A finding is left out beside one that has the deeper cause of the same memory."""
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)

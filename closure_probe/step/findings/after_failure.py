@@ -16,7 +16,7 @@ from typing import NamedTuple
 from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, most_of
-from closure_probe.step.analysis.unmade import Unmade
+from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.findings import checkpointing, choices
 from closure_probe.tree import Finding
 
@@ -94,7 +94,7 @@ def _progress(snapshot: PeakSnapshot, failed: Allocation) -> float:
 def _need(
     snapshot: PeakSnapshot, failed: Allocation, batch: list[Allocation], progress: float
 ) -> _Need:
-    unmade = snapshot.log.unmade.get(failed.event.record.device, Unmade())
+    needed = snapshot.log.still_needed.get(failed.event.record.device, StillNeeded())
     live = {
         role: total(snapshot.live(allocations)) for role, allocations in snapshot.by_role.items()
     }
@@ -108,7 +108,7 @@ def _need(
         size = size / progress + 2 * max(
             allocation.size for allocation in batch
         )  # for gradients in flight
-    return _Need(standing, gradients + unmade.gradients, state + unmade.state, unmade.scratch, size)
+    return _Need(standing, gradients + needed.gradients, state + needed.state, needed.scratch, size)
 
 
 def _is_training(snapshot: PeakSnapshot, failed: Allocation) -> bool:

@@ -11,7 +11,7 @@ from closure_probe import paths
 from closure_probe.advice import models
 from closure_probe.capture.objects.members import registered_path
 from closure_probe.compat import torch_tensors
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.paths import Path
 from closure_probe.tree import Finding
 

@@ -14,7 +14,7 @@ from closure_probe.capture.objects.describers import (
     torch_objects,
 )
 from closure_probe.capture.objects.describers.description import Describer, Description, Share
-from closure_probe.compat.classes import by_loaded_class
+from closure_probe.compat.names import by_loaded_class
 from closure_probe.display import printable
 from closure_probe.errors import describe_error
 from closure_probe.paths import Path

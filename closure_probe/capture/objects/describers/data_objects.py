@@ -15,7 +15,7 @@ from closure_probe.capture.objects.describers.description import (
     Share,
 )
 from closure_probe.compat import pandas_blocks
-from closure_probe.compat.classes import is_a
+from closure_probe.compat.names import is_a
 from closure_probe.display import counted, dimensions
 from closure_probe.paths import Path
 

@@ -15,43 +15,43 @@ _SIGNS = {"Adam": 2, "Adadelta": 2, "Rprop": 2, "Lamb": 2, "RMSprop": 1, "Adagra
 
 
 @dataclass
-class Unmade:
+class StillNeeded:
     gradients: int = 0
     state: int = 0
     scratch: int = 0
     """What the optimizer takes briefly while it steps."""
 
 
-def by_device(owners: Iterable[Any], roles: Iterable[tuple[Any, str]]) -> dict[str, Unmade]:
+def by_device(owners: Iterable[Any], roles: Iterable[tuple[Any, str]]) -> dict[str, StillNeeded]:
     """`owners` are modules and optimizers, and `roles` their tensors, each with its role."""
-    found: dict[str, Unmade] = collections.defaultdict(Unmade)
+    found: dict[str, StillNeeded] = collections.defaultdict(StillNeeded)
     for tensor, role in {id(tensor): (tensor, role) for tensor, role in roles}.values():
-        size, unmade = data_bytes(tensor), found[str(tensor.device)]
+        size, needed = data_bytes(tensor), found[str(tensor.device)]
         if role == "weights" and tensor.requires_grad:
-            unmade.gradients += size
+            needed.gradients += size
         elif role == "gradients":
-            unmade.gradients -= size
+            needed.gradients -= size
         elif role == "optimizer":
-            unmade.state -= size
+            needed.state -= size
     for owner in owners:
         if issubclass(type(owner), sys.modules["torch"].optim.Optimizer):
             for group in vars(owner).get("param_groups", ()):
                 _add_state(type(owner).__name__, group, found)
-    for unmade in found.values():
-        unmade.gradients, unmade.state = max(unmade.gradients, 0), max(unmade.state, 0)
+    for needed in found.values():
+        needed.gradients, needed.state = max(needed.gradients, 0), max(needed.state, 0)
     return dict(found)
 
 
-def _add_state(name: str, group: dict[str, Any], found: dict[str, Unmade]) -> None:
+def _add_state(name: str, group: dict[str, Any], found: dict[str, StillNeeded]) -> None:
     values = next(
         (n for sign, n in _SIGNS.items() if sign in name), int(bool(group.get("momentum")))
     )
     for weight in (parameter for parameter in group["params"] if parameter.requires_grad):
-        size, unmade = data_bytes(weight), found[str(weight.device)]
-        unmade.state += values * size
+        size, needed = data_bytes(weight), found[str(weight.device)]
+        needed.state += values * size
         if values < 2 or group.get("fused"):
             continue
         is_all_at_once = group.get("foreach") or (
             group.get("foreach") is None and not weight.is_cpu
         )
-        unmade.scratch = unmade.scratch + size if is_all_at_once else max(unmade.scratch, 2 * size)
+        needed.scratch = needed.scratch + size if is_all_at_once else max(needed.scratch, 2 * size)
