@@ -178,3 +178,18 @@ def _torch() -> Any:
     import torch
 
     return torch
+
+
+@shipped
+def polars_frame(columns: list[tuple[str, list[Any], dict[str, bool]]]) -> Any:
+    """A frame over Arrow arrays, given the name, the chunks and the flags of each column."""
+    import polars
+    import pyarrow
+
+    def series(chunks: list[Any], flags: dict[str, bool]) -> Any:
+        made = polars.from_arrow(pyarrow.chunked_array(chunks), rechunk=False)
+        is_sorted = flags["SORTED_ASC"] or flags["SORTED_DESC"]
+        return made.set_sorted(descending=flags["SORTED_DESC"]) if is_sorted else made
+
+    # From a list of series, polars would give a new name to a column that is called "".
+    return polars.DataFrame({name: series(chunks, flags) for name, chunks, flags in columns})

@@ -10,10 +10,10 @@ import contextlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from closure_probe.compat.names import loaded_class
+from closure_probe.worker.parcel import polars_frame
 
 _SMALLEST_BYTES = 2**16
 _PLAIN = re.compile(r"U?Int(8|16|32|64)|Float(32|64)|Boolean|String|Binary|Date|Datetime|Duration")
@@ -35,9 +35,9 @@ def through_arrow(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
     with contextlib.suppress(Exception):  # an older pyarrow lacks some of polars' types
         make, arguments, state, *_ = reduction
         (frame := make(*arguments)).__setstate__(state)
-        rebuild, columns = _rebuilder(), [*map(_as_arrow, frame.get_columns())]
-        if _form(rebuild(columns)) == _form(frame):
-            return rebuild, (columns,)
+        columns = [*map(_as_arrow, frame.get_columns())]
+        if _form(polars_frame(columns)) == _form(frame):
+            return polars_frame, (columns,)
     return reduction
 
 
@@ -50,21 +50,3 @@ def _as_arrow(column: Any) -> tuple[str, list[Any], dict[str, bool]]:
 def _form(frame: Any) -> list[tuple[Any, ...]]:
     """All that a program can see of a frame, other than its values."""
     return [(c.name, c.dtype, c.chunk_lengths(), c.flags) for c in frame.get_columns()]
-
-
-def _rebuilder() -> Callable[[Any], Any]:
-    """Makes a frame of its columns. It is a local function, and so travels to workers by value."""
-
-    def rebuild(columns: Any) -> Any:
-        import polars
-        import pyarrow
-
-        def series(chunks: list[Any], flags: dict[str, bool]) -> Any:
-            made = polars.from_arrow(pyarrow.chunked_array(chunks), rechunk=False)
-            is_sorted = flags["SORTED_ASC"] or flags["SORTED_DESC"]
-            return made.set_sorted(descending=flags["SORTED_DESC"]) if is_sorted else made
-
-        # From a list of series, polars would give a new name to a column that is called "".
-        return polars.DataFrame({name: series(chunks, flags) for name, chunks, flags in columns})
-
-    return rebuild
