@@ -36,13 +36,13 @@ class Route:
     """What users call the thing that is sent: "trainable", "task", "map function"..."""
     context: str
     """One sentence under a report's headline. `{limit}` in it stands for Ray's limit."""
-    runs_in: str = ""
+    runs_in: str | None = None
     """What users call the code that gets it, if that is not the `subject` itself."""
     has_constructor: bool = False
     """Whether a class that is sent has its constructor called in the worker."""
-    place: str = ""
+    place: str | None = None
     """Where the user can make things in the worker, if not inside that code or its constructor."""
-    hand_over: str = ""
+    hand_over: str | None = None
     """Another way to give it heavy data, in words that follow "or"."""
     argument: str = "functools.partial"
     """What gives it a value as an argument."""

@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from closure_probe.tree import Finding
 
-ROLES = ("weights", "gradients", "optimizer", "inputs", "activations", "temporaries", "other")
+
+class Role(str, enum.Enum):
+    """What memory is for. The classes below are stored, and so have only each role's text."""
+
+    WEIGHTS = "weights"
+    """A module's parameters and buffers."""
+    GRADIENTS = "gradients"
+    """What a backward pass has made and left."""
+    OPTIMIZER = "optimizer"
+    """What an optimizer keeps from one step to the next."""
+    INPUTS = "inputs"
+    """What was made outside any model, and then passed to one."""
+    ACTIVATIONS = "activations"
+    """What a forward pass has made, and what outlives its statement or module."""
+    TEMPORARIES = "temporaries"
+    """What is freed by the statement, module or pass that made it."""
+    OTHER = "other"
+
+
+ROLES = tuple(role.value for role in Role)
 
 
 @dataclass(frozen=True, slots=True)

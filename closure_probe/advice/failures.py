@@ -16,7 +16,7 @@ from closure_probe.capture.objects.authors import is_users_module
 from closure_probe.capture.objects.importable import package_of
 from closure_probe.capture.objects.pickling import is_open_file, works_only_here
 from closure_probe.capture.objects.wrappers import is_class, layers, name_of
-from closure_probe.capture.sizing.loading import Unloadable, unloadables
+from closure_probe.capture.sizing.loading import Cause, Unloadable, unloadables
 from closure_probe.compat import torch_code
 from closure_probe.compat.names import is_a
 from closure_probe.display import counted, shorten
@@ -89,7 +89,7 @@ def unloadable(capture: Capture, situation: Situation) -> Iterator[Tip]:
     problems = list(unloadables(capture.graph, capture.workers))
     # One cause is one finding, and what cannot be pickled has had its own.
     told = {to_act_on(capture.owner(vertex)) for vertex in capture.graph.failures} - {capture.root}
-    causes = set[tuple[Entry, str]]()
+    causes = set[tuple[Entry, str | None]]()
     for problem in problems:
         part, obj = capture.owner(problem.vertex), capture.graph.objects[problem.vertex]
         entry = to_act_on(part)
@@ -121,7 +121,7 @@ def _needing(part: Entry) -> Entry:
 
 def _by_name(problem: Unloadable, obj: Any, situation: Situation) -> tuple[str, str]:
     """The message and the fix for what a worker cannot import."""
-    if problem.cause == "script":
+    if problem.cause is Cause.SCRIPT:
         fix = "Move it into a module that the workers can import"
         if hasattr(type(obj), "cache_info"):
             fix += f", or apply the cache {situation.there}"
@@ -141,7 +141,7 @@ def _by_name(problem: Unloadable, obj: Any, situation: Situation) -> tuple[str, 
 
 def _by_its_class(problem: Unloadable, name: str) -> tuple[str, str]:
     """The message, and the fix if the class is the user's to change."""
-    if problem.cause == "getattr":
+    if problem.cause is Cause.GETATTR:
         return (
             f"Loading it fails in {name}.__getattr__, which runs before it is filled in.",
             f'Begin {name}.__getattr__(self, name) with `if name.startswith("__"): '
@@ -170,16 +170,17 @@ def fix_for(entry: Entry, part: Entry, failed: object, situation: Situation) -> 
         return f"It works only in this process. Use it here, send only its results{drop}."
     if situation.route.pickler != "ray" and _is_code(failed) and _is_users(failed):
         name = str(entry.path) if name_of(failed) == "lambda" else name_of(failed)
-        by_hand = f"Define {name} at the top level of a module, with def or class."
-        return situation.with_switches(by_hand, entry)
-    by_hand = _for_its_kind(entry, failed, there)
-    by_hand = by_hand or _for_what_a_library_made(
-        entry, [failed, *(e.value for e in inside)], there
+        change = f"Define {name} at the top level of a module, with def or class."
+        return situation.with_switches(change, entry)
+    change = (
+        _for_its_kind(entry, failed, there)
+        or _for_what_a_library_made(entry, [failed, *(held.value for held in inside)], there)
+        or _for_anything(entry, there)
     )
-    return situation.with_switches(by_hand or _for_anything(entry, there), entry)
+    return situation.with_switches(change, entry)
 
 
-def _for_its_kind(entry: Entry, failed: object, there: str) -> str:
+def _for_its_kind(entry: Entry, failed: object, there: str) -> str | None:
     obj, path = entry.value, entry.path
     if _is_variable(entry) and (statement := _import_of(entry)):
         return f"Import it {there}: `{statement}`."
@@ -202,10 +203,10 @@ def _for_its_kind(entry: Entry, failed: object, there: str) -> str:
         return f"Keep {path}.name in its place, and look that up once the file is open {there}."
     if is_open_file(obj):
         return f"Keep the file's name at {path}, and open it {there} when it is first needed."
-    return ""
+    return None
 
 
-def _import_of(entry: Entry) -> str:
+def _import_of(entry: Entry) -> str | None:
     """The statement that gets a module, or a library's global that the user has imported."""
     obj, path = entry.value, entry.path
     if issubclass(type(obj), types.ModuleType):
@@ -218,10 +219,10 @@ def _import_of(entry: Entry) -> str:
         if type(module) is types.ModuleType and vars(module).get(path.root) is obj
     )
     installed = [name for name in modules if not is_users_module(name)]
-    return f"from {min(installed, key=len)} import {path.root}" if installed else ""
+    return f"from {min(installed, key=len)} import {path.root}" if installed else None
 
 
-def _for_what_a_library_made(entry: Entry, parts: list[Any], there: str) -> str:
+def _for_what_a_library_made(entry: Entry, parts: list[Any], there: str) -> str | None:
     """Name the call that made a closure, a hook or a class. The user cannot move those.
 
     `parts` lead from what fails up to `entry`. The outermost one that a library made counts.
@@ -231,12 +232,9 @@ def _for_what_a_library_made(entry: Entry, parts: list[Any], there: str) -> str:
         code is type(entry.value) for code in made
     )
     if not made or not is_about_it or _is_users(made[-1]):
-        return ""
-    maker, package = (
-        made[-1].__qualname__.partition(".<locals>")[0],
-        package_of(made[-1].__module__),
-    )
-    maker = maker.removesuffix(".__init__")
+        return None
+    package = package_of(made[-1].__module__)
+    maker = made[-1].__qualname__.partition(".<locals>")[0].removesuffix(".__init__")
     if any(name.startswith("_") for name in maker.split(".")):
         return f"It comes from inside {package}. Create {entry.path} {there}, and not before."
     return f"It comes from {package}'s {maker}(). Make that call {there}, and not before."

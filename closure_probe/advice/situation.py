@@ -80,36 +80,36 @@ class Situation:
         entries = [entry for entry in map(self.code.entry_of, left) if entry]
         return None if any(map(self._uses.has, entries)) else entries
 
-    def config_switches(self) -> str:
-        """The switches that would move values out of a config, or "" if none would."""
+    def config_switches(self) -> str | None:
+        """The switches that would move values out of a config, if any would."""
         settings = self.settings or Settings()
         off = [] if settings.repair else [self.switch("repair")]
         if settings.on_oversize != "offload":
             off.append(self.switch("on_oversize", "offload"))
-        return " and ".join(off) if self.route.can_enclose else ""
+        return " and ".join(off) if off and self.route.can_enclose else None
 
-    def leaving(self, names: Sequence[str]) -> str:
-        """The `leave=` that adds `names` to the patterns in force, or "" where none applies."""
+    def leaving(self, names: Sequence[str]) -> str | None:
+        """The `leave=` that adds `names` to the patterns in force, where `leave` applies."""
         patterns = dict.fromkeys([*(self.settings.leave if self.settings else ()), *names])
-        return self.switch("leave", [*patterns]) if self.route.can_enclose else ""
+        return self.switch("leave", [*patterns]) if self.route.can_enclose else None
 
-    def with_switches(self, by_hand: str, entry: Entry) -> str:
-        """The fix for an `entry` that cannot travel: `by_hand`, and the switches that would do."""
+    def with_switches(self, change: str, entry: Entry) -> str:
+        """The fix for an `entry` that cannot travel: `change`, and the switches that would do."""
         is_in_code = self.code.entry_of(entry.value) is entry
         can_leave = is_in_code and entry.parent is not None and not self._uses.has(entry)
-        leave = self.leaving(_every_path(entry)) if can_leave else ""
+        leave = self.leaving(_every_path(entry)) if can_leave else None
         left = self.left_by_repair if is_in_code or self._offloads else None
         if not self.route.can_enclose:
-            return by_hand + self.portable_offer(entry) if is_in_code else by_hand
+            return change + self.portable_offer(entry) if is_in_code else change
         repair = self.switch("repair")
         if left is None or any(ancestor in left for ancestor in entry.lineage()):
             switches = " or ".join(filter(None, (leave, None if left is None else repair)))
             unused = f" If it is never used there, {self.passing(switches)}."
-            return by_hand + unused if switches else by_hand
+            return change + unused if switches else change
         is_split = any(entry in part.lineage() for part in left)
         does = "leaves behind only what cannot travel" if is_split else "takes care of it"
         unused = f", or {leave} if it is never used" if leave else ""
-        return f"{by_hand} Or {self.passing(repair)}, which {does}{unused}."
+        return f"{change} Or {self.passing(repair)}, which {does}{unused}."
 
     def portable_offer(self, entry: Entry) -> str:
         """The sentence that offers `portable` for `entry`, if it would do, with a space before."""

@@ -24,7 +24,10 @@ def why_unshared(capture: Capture, culprits: Sequence[Entry], sharing: Sharing) 
         return "Memory is shared only on Linux."
     if sharing is shared_memory.never:
         return "Each takes a copy, as it does under copy_on_write=False."
-    graph, reasons = capture.graph, {culprit: collections.Counter[str]() for culprit in culprits}
+    graph, reasons = (
+        capture.graph,
+        {culprit: collections.Counter[str | None]() for culprit in culprits},
+    )
     unsampled = set(graph.remainders)
     within: dict[Entry | None, Entry] = {culprit: culprit for culprit in culprits}
     for entry in capture.entries:
@@ -37,7 +40,7 @@ def why_unshared(capture: Capture, culprits: Sequence[Entry], sharing: Sharing) 
             reasons[culprit][_PYTHON] += graph.sizes[vertex] - size
     named = collections.defaultdict(list)
     for culprit, counts in reasons.items():
-        del counts[""]
+        del counts[None]
         for reason, _ in counts.most_common(1):
             named[reason].append(shorten(str(culprit.path), 56))
     return " ".join(
@@ -46,16 +49,16 @@ def why_unshared(capture: Capture, culprits: Sequence[Entry], sharing: Sharing) 
     )
 
 
-def _reason(obj: object, sharing: Sharing, capture: Capture, vertex: int) -> tuple[str, int]:
-    """Why the memory of an array or a storage is not shared, and its size."""
+def _reason(obj: object, sharing: Sharing, capture: Capture, vertex: int) -> tuple[str | None, int]:
+    """Why the memory of an array or a storage is not shared, if so, and its size."""
     if torch_tensors.is_storage(obj) and (raw := torch_storages.untyped(obj)).device.type != "cpu":
         return "is on a GPU, where each worker needs its own copy", raw.nbytes()
     if not (size := shared_memory.mappable_bytes(obj)):
-        return "", 0
+        return None, 0
     if shared_memory.is_copied_in(capture.graph, vertex):
         return "is copied by its library as it is loaded", size
     if sharing(obj):
-        return "", size
+        return None, size
     if sharing is shared_memory.by_ray:
         return "holds tensors or scattered arrays, which Ray's own store does not share", size
     smallest = "1 KiB" if sharing is shared_memory.under_share else "64 KiB"

@@ -89,7 +89,7 @@ def _add_to_the_others(name: str, size: int) -> None:
 
 
 @contextlib.contextmanager
-def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
+def _explained(code: Any, route: Route, name: str | None = None) -> Iterator[None]:
     """If the block raises, and something in `code` cannot travel, raise an error that names it."""
     try:
         yield
@@ -107,7 +107,7 @@ def _explained(code: Any, route: Route, name: str = "") -> Iterator[None]:
         raise UnpicklableCaptureError(headline, report) from error
 
 
-def _report_on(code: Any, route: Route, name: str) -> Report | None:
+def _report_on(code: Any, route: Route, name: str | None) -> Report | None:
     """The report, which the listeners get too. None if nobody wants one, or if measuring fails."""
     if not _is_watched(code) or not (terms := SESSION.terms_for(code)):
         return None

@@ -37,16 +37,16 @@ class Explored(NamedTuple):
     """Those that `fit` is made from."""
     measured: dict[Point, Run]
     """All that were made."""
-    doubt: str
+    doubt: str | None
     is_confirmed: bool
     """Whether a larger run has agreed with the fit."""
 
-    def doubt_at(self, target: Point, scaled: Run) -> str:
-        """The first reason not to rely on `scaled`, which is the fit's run at `target`, or ""."""
+    def doubt_at(self, target: Point, scaled: Run) -> str | None:
+        """The first reason not to rely on `scaled`, which is the fit's run at `target`."""
         reasons = reasons_to_doubt(
             self.fit, self.runs, target, scaled, is_confirmed=self.is_confirmed
         )
-        return self.doubt or next(reasons, "")
+        return self.doubt or next(reasons, None)
 
     @property
     def axes(self) -> Axes:
@@ -164,7 +164,7 @@ class Explorer:
         return {point: self._run(point) for point in samples}
 
     def _explored(
-        self, runs: dict[Point, Run], doubt: str, *, is_confirmed: bool = False
+        self, runs: dict[Point, Run], doubt: str | None, *, is_confirmed: bool = False
     ) -> Explored:
         measured = {point: self._run(point) for point in sorted(self.samples)}
         return Explored(Fit(runs), runs, measured, doubt, is_confirmed)
@@ -184,10 +184,10 @@ def _miss(predicted: Run, real: Run) -> str | None:
     return None
 
 
-def _unconfirmed(fit: Fit) -> str:
+def _unconfirmed(fit: Fit) -> str | None:
     if depends_on_data(fit):
         return "its shapes depend on its data, and no larger run confirmed them"
-    return ""
+    return None
 
 
 def _all_refused(errors: dict[object, Exception]) -> ClosureProbeError:

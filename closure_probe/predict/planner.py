@@ -22,6 +22,7 @@ from closure_probe.step import packing
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.findings import diagnose
 from closure_probe.tree import Finding
+from closure_probe.usage import Role
 
 MOST_VARIANTS = 24
 
@@ -34,7 +35,8 @@ def fit_search(keys: Sequence[Key], run_at: RunAt) -> Fitted:
             f"combinations, and at most {MOST_VARIANTS} are run. Plan with some of them fixed."
         )
     target: Point = tuple(key.high for key in found.axes) or (1,)
-    surfaces, doubts, most = {}, [*_doubts_on_keys(found)], -1
+    doubts: list[str | None] = [*_doubts_on_keys(found)]
+    surfaces, most = {}, -1
     findings: tuple[Finding, ...] = ()
     for variant, explorer, explored in _variants(found, target, run_at):
         surfaces[variant] = explored.fit.surface()
@@ -68,12 +70,12 @@ def _variants(
             backs_off=True,
         )
         if not names:
-            explored = explorer.at_chosen([target])._replace(doubt="")  # it ran as it is
+            explored = explorer.at_chosen([target])._replace(doubt=None)  # it ran as it is
         elif first is None:
             first = explored = explorer.by_itself(lambda at: str(dict(zip(names, at, strict=True))))
         else:
             explored = explorer.at_chosen(first.axes)
-            explored = explored._replace(doubt="", is_confirmed=first.is_confirmed)
+            explored = explored._replace(doubt=None, is_confirmed=first.is_confirmed)
         yield variant, explorer, explored
 
 
@@ -117,7 +119,7 @@ def screen(keys: Sequence[Key], run_at: RunAt) -> Screened:
     def signature(changes: Values) -> _Signature:
         sample = run_at(found.base | changes)
         run = sample.on(sample.device)
-        weights = sum(allocation.known_role == "weights" for allocation in run.allocations)
+        weights = sum(allocation.known_role == Role.WEIGHTS for allocation in run.allocations)
         return _Signature(weights, run.most_live.total(), run.peak)
 
     usual = signature({})  # this second run is without what the first has set up for good

@@ -174,7 +174,7 @@ def predict_memory(
         size,
         scaled.first_peak,
         not doubt,
-        doubt,
+        doubt or "",
         largest.device,
         {as_asked(point): run.first_peak for point, run in explored.measured.items()},
         Growth(fit.levels(target), 0 if _is_exact(fit, runs) else _HEADROOM),

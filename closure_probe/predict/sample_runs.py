@@ -24,6 +24,7 @@ from closure_probe.step.analysis.variable_scan import VariableScan, allocation_f
 from closure_probe.step.open_traces import recorded
 from closure_probe.step.recording.places import Event, Place
 from closure_probe.step.summary import main_device
+from closure_probe.usage import Role
 
 _BEFOREHAND = Place("(already in memory)", 0)
 _WORTH_COLLECTING_BYTES = 2**26
@@ -87,7 +88,7 @@ class SampleRun:
                 address
             ):
                 seen.add(address)
-                yield _standing_allocation(tensor, tensor.untyped_storage().nbytes(), "inputs")
+                yield _standing_allocation(tensor, tensor.untyped_storage().nbytes(), Role.INPUTS)
 
     def on(self, device: str) -> Run:
         """This run's allocations on one device. What was built and has no role counts as inputs."""
@@ -98,11 +99,11 @@ class SampleRun:
         allocations += device_log.allocations if device_log else ()
         for allocation in allocations:
             if allocation.born <= built < allocation.died and not allocation.known_role:
-                allocation.known_role = "inputs"
+                allocation.known_role = Role.INPUTS
         return Run(allocations, built, self._stepped.get(device, 0), is_rounded=device != "cpu")
 
 
-def _standing_allocation(tensor: Any, size: int, role: str) -> Allocation:
+def _standing_allocation(tensor: Any, size: int, role: Role) -> Allocation:
     """An allocation for a tensor that was not seen being made. It is live throughout the run."""
     record = MemoryRecord(0, str(tensor.device), tensor.data_ptr(), size, 0, None, ())
     if is_dense(tensor):

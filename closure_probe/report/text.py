@@ -135,7 +135,7 @@ def _stored_table(report: Measurement, most_rows: int | None) -> list[str]:
             _row(node.bytes, report.stored_bytes, f"{padded(name, width)}  {printable(what(node))}")
             for node, name in zip(nodes, names, strict=True)
         )
-    return lines + _wrap(share_offer(report), "  ")
+    return lines + _wrap(share_offer(report) or "", "  ")
 
 
 def stored_headline(report: Measurement) -> str:
@@ -146,10 +146,10 @@ def stored_headline(report: Measurement) -> str:
     )
 
 
-def share_offer(report: Measurement) -> str:
-    """Offer `share=True` where it would save much. Otherwise this is empty."""
+def share_offer(report: Measurement) -> str | None:
+    """Offer `share=True` where it would save much."""
     if report.share_saves_bytes < _WORTH_SHARING:
-        return ""
+        return None
     has_parameters = any(node.kind == STORED for node in report.root.children)
     where = ", around the call of tune.with_parameters," if has_parameters else ""
     return (

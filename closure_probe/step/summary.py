@@ -121,7 +121,7 @@ def use_at(device: str, snapshot: PeakSnapshot) -> DeviceUse:
             if name
         ),
         tensors=tensors.largest(snapshot),
-        parts={role: total(allocations) for role, allocations in by_role.items()},
+        parts={role.value: total(allocations) for role, allocations in by_role.items()},
     )
 
 

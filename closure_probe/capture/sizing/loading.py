@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import copyreg
+import enum
 import inspect
 import itertools
 import sys
 import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from closure_probe.capture.objects.importable import Workers
 from closure_probe.capture.sizing.graph import Graph
 
-Cause = Literal["module", "script", "getattr", "exception"]
-
 _MOST_LOOKUPS = 100
+
+
+class Cause(enum.Enum):
+    MODULE = enum.auto()
+    """It is pickled by name, and workers lack its module."""
+    SCRIPT = enum.auto()
+    """It is pickled by its name in `__main__`."""
+    GETATTR = enum.auto()
+    """Its `__getattr__` fails before it has been filled in."""
+    EXCEPTION = enum.auto()
+    """It is an exception that cannot be made from its `args`."""
 
 
 class Unloadable(NamedTuple):
     vertex: int
     cause: Cause
-    module: str = ""
+    module: str | None = None
 
 
 def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
@@ -31,12 +41,12 @@ def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
     by_name = {} if workers.import_script else imports(graph)
     for vertex, module in by_name.items():
         if module == "__main__":
-            yield Unloadable(vertex, "script", module)
+            yield Unloadable(vertex, Cause.SCRIPT, module)
             continue
         if module not in found:
             found[module] = workers.find(module)
         if found[module] is False:
-            yield Unloadable(vertex, "module", module)
+            yield Unloadable(vertex, Cause.MODULE, module)
     trips: dict[type, bool] = {}
     for key, reduction in graph.reductions.items():
         vertex = graph.vertices[key]
@@ -44,9 +54,9 @@ def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
         if (cls := type(obj)) not in trips:
             trips[cls] = trips_over_getattr(cls)
         if trips[cls] and has_plain_state(reduction):
-            yield Unloadable(vertex, "getattr")
+            yield Unloadable(vertex, Cause.GETATTR)
         elif reduction[0] is cls and refuses_own_args(obj):
-            yield Unloadable(vertex, "exception")
+            yield Unloadable(vertex, Cause.EXCEPTION)
 
 
 def imports(graph: Graph) -> dict[int, str]:

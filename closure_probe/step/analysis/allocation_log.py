@@ -22,7 +22,7 @@ from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.recording.modules import ModelFacts
 from closure_probe.step.recording.places import Event
-from closure_probe.usage import ROLES, Usage
+from closure_probe.usage import Role, Usage
 
 _NEAR_EVENTS = 8000
 
@@ -96,7 +96,7 @@ def _mark_inputs(allocations: Iterable[Allocation], handed: Handed) -> None:
         if times and not (allocation.known_role or place.module or place.makes_graph):
             later = times[bisect.bisect(times, allocation.event.time_ns) :][:1]
             if later and (allocation.end is None or later[0] < allocation.end.time_ns):
-                allocation.known_role = "inputs"
+                allocation.known_role = Role.INPUTS
 
 
 class FailedAllocation(NamedTuple):
@@ -160,7 +160,7 @@ class AllocationLog:
             for allocation in device_log.live.values():
                 # It outlives the failed backward pass, and would be taken for a gradient.
                 if event.is_backward and allocation.event.is_backward:
-                    allocation.known_role = allocation.known_role or "temporaries"
+                    allocation.known_role = allocation.known_role or Role.TEMPORARIES
 
 
 # A device's memory in use over time, split by role, in a bounded number of points.
@@ -183,7 +183,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.points: list[Moment] = []
-        self._ended: dict[str, dict[int, int]] = {role: {} for role in ROLES}
+        self._ended: dict[Role, dict[int, int]] = {role: {} for role in Role}
         """For each role, the change in bytes at each point's position, from freed allocations."""
 
     def extend(self, points: Iterable[Moment], ended: Iterable[Allocation]) -> None:
@@ -197,14 +197,14 @@ class Timeline:
         changes = {role: dict(by_time) for role, by_time in self._ended.items()}
         self._add(live, changes)
         return {
-            role: tuple(
+            role.value: tuple(
                 itertools.accumulate(by_time.get(point.position, 0) for point in self.points)
             )
             for role, by_time in changes.items()
             if by_time
         }
 
-    def _add(self, allocations: Iterable[Allocation], changes: dict[str, dict[int, int]]) -> None:
+    def _add(self, allocations: Iterable[Allocation], changes: dict[Role, dict[int, int]]) -> None:
         positions = [point.position for point in self.points]
         for allocation in allocations:
             first = bisect.bisect_left(positions, allocation.born)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from closure_probe.compat.torch_events import Form
 from closure_probe.paths import Path
 from closure_probe.step.recording.places import Event, Place
+from closure_probe.usage import Role
 
 _FORWARD_ONLY = frozenset(
     f"aten::{name}"
@@ -28,7 +29,7 @@ class Allocation:
     """Its position among its device's events, as is `died`."""
     died: float = math.inf
     end: Event | None = None
-    known_role: str = ""
+    known_role: Role | None = None
     """A role that was observed, as by a variable scan. It wins over the one `role` would guess."""
     holder: Path | None = None
     """The user's variable that was last seen to hold it."""
@@ -75,7 +76,7 @@ class Allocation:
     @property
     def is_the_models(self) -> bool:
         """Whether it was seen to be a weight, or a weight's gradient."""
-        return self.known_role in ("weights", "gradients")
+        return self.known_role in (Role.WEIGHTS, Role.GRADIENTS)
 
     @property
     def is_scratch(self) -> bool:
@@ -88,22 +89,24 @@ class Allocation:
         return self.event.is_backward and not _FORWARD_ONLY.isdisjoint(self.operators)
 
     @property
-    def role(self) -> str:
-        """One of `ROLES`. Unless it is known, it is guessed from when this was made and freed."""
+    def role(self) -> Role:
+        """Unless it is known, it is guessed from when this was made and freed."""
         end, place = self.end, self.place
         if self.known_role:
             return self.known_role
         if self.event.is_backward:
             if end is None or not end.is_backward:
-                return "gradients"
-            return "activations" if self.is_recomputed and not self._is_inner else "temporaries"
+                return Role.GRADIENTS
+            return (
+                Role.ACTIVATIONS if self.is_recomputed and not self._is_inner else Role.TEMPORARIES
+            )
         if place.is_in_optimizer:
-            return "temporaries" if end else "optimizer"
+            return Role.TEMPORARIES if end else Role.OPTIMIZER
         if end and end.is_backward:
-            return "activations"
+            return Role.ACTIVATIONS
         if end and self._ended_with_its_statement(end):
-            return "temporaries"
-        return "activations" if place.module or place.makes_graph else "other"
+            return Role.TEMPORARIES
+        return Role.ACTIVATIONS if place.module or place.makes_graph else Role.OTHER
 
     @property
     def _is_inner(self) -> bool:

@@ -13,6 +13,7 @@ from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.recording.places import shown_name, statement_at
+from closure_probe.usage import Role
 
 
 class Life(NamedTuple):
@@ -91,7 +92,7 @@ class PeakSnapshot:
         return total(self.allocations)
 
     @functools.cached_property
-    def by_role(self) -> dict[str, list[Allocation]]:
+    def by_role(self) -> dict[Role, list[Allocation]]:
         """All allocations in `around`, live or not, by role."""
         found = collections.defaultdict(list)
         for allocation in self.around:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from closure_probe.capture.objects.describers.torch_objects import data_bytes
+from closure_probe.usage import Role
 
 _SIGNS = {"Adam": 2, "Adadelta": 2, "Rprop": 2, "Lamb": 2, "RMSprop": 1, "Adagrad": 1, "Lion": 1}
 """How many values an optimizer keeps for each weight, by a part of its name."""
@@ -22,16 +23,16 @@ class StillNeeded:
     """What the optimizer takes briefly while it steps."""
 
 
-def by_device(owners: Iterable[Any], roles: Iterable[tuple[Any, str]]) -> dict[str, StillNeeded]:
+def by_device(owners: Iterable[Any], roles: Iterable[tuple[Any, Role]]) -> dict[str, StillNeeded]:
     """`owners` are modules and optimizers, and `roles` their tensors, each with its role."""
     found: dict[str, StillNeeded] = collections.defaultdict(StillNeeded)
     for tensor, role in {id(tensor): (tensor, role) for tensor, role in roles}.values():
         size, needed = data_bytes(tensor), found[str(tensor.device)]
-        if role == "weights" and tensor.requires_grad:
+        if role == Role.WEIGHTS and tensor.requires_grad:
             needed.gradients += size
-        elif role == "gradients":
+        elif role == Role.GRADIENTS:
             needed.gradients -= size
-        elif role == "optimizer":
+        elif role == Role.OPTIMIZER:
             needed.state -= size
     for owner in owners:
         if issubclass(type(owner), sys.modules["torch"].optim.Optimizer):

@@ -14,11 +14,11 @@ from closure_probe.step.analysis.allocations import Allocation, any_layer, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.recording.places import shown_name, source_at
-from closure_probe.usage import Line, TensorUse
+from closure_probe.usage import Line, Role, TensorUse
 
 K = TypeVar("K", bound=Hashable)
 
-MADE_BY_THE_STEP = ("activations", "temporaries", "other")
+MADE_BY_THE_STEP = (Role.ACTIVATIONS, Role.TEMPORARIES, Role.OTHER)
 
 _MOST_GROUPS = 50
 
@@ -55,7 +55,7 @@ def piled(allocations: Iterable[Allocation]) -> list[Allocation]:
 
 def unheld(allocations: Iterable[Allocation]) -> list[Allocation]:
     """The step's piles that no variable was seen to hold."""
-    piles = by_maker(piled(a for a in allocations if a.role in (*MADE_BY_THE_STEP, "inputs")))
+    piles = by_maker(piled(a for a in allocations if a.role in (*MADE_BY_THE_STEP, Role.INPUTS)))
     return [allocation for pile in piles if not container_of(pile) for allocation in pile]
 
 
@@ -107,7 +107,7 @@ def _use(allocations: list[Allocation], snapshot: PeakSnapshot) -> TensorUse:
         operator=first.operator,
         line=line_of(first.place.line, size, backward, inner),
         module=str(module or ""),
-        role=first.role,
+        role=first.role.value,
         held_by=str(held_by or ""),
         bytes_per_pass=size // passes if is_pile else 0,
     )

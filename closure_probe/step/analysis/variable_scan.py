@@ -16,6 +16,7 @@ from closure_probe.step.analysis import graphs, holders
 from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.recording.segments import Origins
+from closure_probe.usage import Role
 
 _PINNED_RATIO, _SMALLEST_PINNED = 4, 2**12
 
@@ -73,7 +74,7 @@ class VariableScan:
     def _note_idle(self, log: AllocationLog, held: list[tuple[Allocation, Any, Path]]) -> None:
         """Note what is held only through small views, or only by variables that go unread."""
         views, unread = collections.defaultdict(list), set[Allocation]()
-        held = [pair for pair in held if pair[0].known_role in ("", "inputs")]
+        held = [pair for pair in held if pair[0].known_role in (None, Role.INPUTS)]
         for allocation, tensor, path in held:
             views[allocation].append(tensor)
             if path.root in self._unread and torch_calls.is_held_only_by_python(tensor):
@@ -133,7 +134,7 @@ def _note_form(allocation: Allocation, tensor: Any) -> None:
         allocation.known_form = form or allocation.form or flat
 
 
-def _owned(owner: Any) -> Iterator[tuple[Any, str]]:
+def _owned(owner: Any) -> Iterator[tuple[Any, Role]]:
     """The tensors of one module or optimizer, each with its role."""
     if issubclass(type(owner), sys.modules["torch"].nn.Module):
         weights = torch_tensors.registered(owner, "parameters")
@@ -142,8 +143,10 @@ def _owned(owner: Any) -> Iterator[tuple[Any, str]]:
         weights = [w for group in vars(owner).get("param_groups", ()) for w in group["params"]]
         for state in list(vars(owner).get("state", {}).values()):
             values = list(state.values()) if type(state) is dict else [state]
-            yield from ((value, "optimizer") for value in values if torch_calls.has_storage(value))
+            yield from (
+                (value, Role.OPTIMIZER) for value in values if torch_calls.has_storage(value)
+            )
     for weight in filter(torch_calls.has_storage, weights):
-        yield weight, "weights"
+        yield weight, Role.WEIGHTS
         if torch_calls.has_storage(gradient := torch_calls.gradient_of(weight)):
-            yield gradient, "gradients"
+            yield gradient, Role.GRADIENTS

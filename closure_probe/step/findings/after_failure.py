@@ -19,6 +19,7 @@ from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, most_o
 from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.findings import checkpointing, choices
 from closure_probe.tree import Finding
+from closure_probe.usage import Role
 
 _USABLE = 0.85
 """The share of the room that a remedy may count on. The allocator wastes some of the rest."""
@@ -98,8 +99,8 @@ def _need(
     live = {
         role: total(snapshot.live(allocations)) for role, allocations in snapshot.by_role.items()
     }
-    gradients, state = live.get("gradients", 0), live.get("optimizer", 0)
-    passing = live.get("activations", 0) + live.get("temporaries", 0)
+    gradients, state = live.get(Role.GRADIENTS, 0), live.get(Role.OPTIMIZER, 0)
+    passing = live.get(Role.ACTIVATIONS, 0) + live.get(Role.TEMPORARIES, 0)
     standing = snapshot.bytes - gradients - state - passing
     size = most_of(batch)
     if not _is_training(snapshot, failed):
@@ -133,7 +134,7 @@ def _remedies(
     def split(parts: int, need: _Need) -> _Need:
         return dataclasses.replace(need, batch=need.batch / parts, accumulates=True)
 
-    most = min((a.shape[0] for a in snapshot.by_role["inputs"] if a.shape), default=_MOST_PARTS)
+    most = min((a.shape[0] for a in snapshot.by_role[Role.INPUTS] if a.shape), default=_MOST_PARTS)
     counts = [2**n for n in range(1, _MOST_PARTS.bit_length()) if 2**n <= most]
     fitting = (n for n in counts if usable and split(n, need).bytes <= usable)
     if counts:

@@ -11,6 +11,7 @@ from closure_probe.step.analysis import tensors
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path
 from closure_probe.tree import Finding
+from closure_probe.usage import Role
 
 _FEWEST_LAYERS, _DEEPEST_INDEX = 4, 3
 
@@ -56,7 +57,7 @@ def layers_of(snapshot: PeakSnapshot, fewest: int = _FEWEST_LAYERS) -> Layers:
     """The allocations of each repeated layer, in the order of running, if there are enough."""
     made = [
         allocation
-        for allocation in snapshot.by_role["activations"]
+        for allocation in snapshot.by_role[Role.ACTIVATIONS]
         if not allocation.event.is_backward
     ]
     for depth in range(_DEEPEST_INDEX):

@@ -10,6 +10,7 @@ from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path, most_of, shrunk
 from closure_probe.step.findings import checkpointing
 from closure_probe.tree import Finding
+from closure_probe.usage import Role
 
 MICRO_BATCHES = 4
 CHECKPOINTING_CODE = "consider-checkpointing"
@@ -39,12 +40,14 @@ Offer = tuple[str, str, int] | None
 def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Offer remedies for the largest of activations, optimizer state and weights."""
     batch = of_the_batch(snapshot)
-    shares = {"activations": snapshot.live(batch)}
-    shares |= {role: snapshot.live(snapshot.by_role[role]) for role in ("optimizer", "weights")}
+    shares = {Role.ACTIVATIONS: snapshot.live(batch)}
+    shares |= {
+        role: snapshot.live(snapshot.by_role[role]) for role in (Role.OPTIMIZER, Role.WEIGHTS)
+    }
     role = max(shares, key=lambda role: total(shares[role]))
     if (size := total(shares[role])) < snapshot.bytes / 3:
         return
-    if role == "activations":
+    if role == Role.ACTIVATIONS:
         layers = checkpointing.layers_of(snapshot)
         is_training = snapshot.log.backward_passes and (layers or snapshot.log.optimizer_steps)
         if not is_training:
@@ -55,7 +58,7 @@ def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
             _accumulation(snapshot, batch),
             _autocast(snapshot, batch),
         ]
-    elif role == "optimizer":
+    elif role == Role.OPTIMIZER:
         subject, offers = "The optimizer's state takes", [_lighter_optimizer(snapshot)]
     else:
         subject, offers = "The weights take", [_half_weights(snapshot)]
@@ -67,10 +70,10 @@ def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 def of_the_batch(snapshot: PeakSnapshot) -> list[Allocation]:
     """The allocations that grow with the batch. Weight-sized temporaries in backward do not."""
-    weight_sized = {allocation.size for allocation in snapshot.by_role["gradients"]}
+    weight_sized = {allocation.size for allocation in snapshot.by_role[Role.GRADIENTS]}
     return [
         allocation
-        for allocation in (*snapshot.by_role["activations"], *snapshot.by_role["temporaries"])
+        for allocation in (*snapshot.by_role[Role.ACTIVATIONS], *snapshot.by_role[Role.TEMPORARIES])
         if not allocation.place.is_in_optimizer
         if not (allocation.event.is_backward and allocation.size in weight_sized)
     ]
@@ -83,7 +86,7 @@ def _checkpointing(snapshot: PeakSnapshot, layers: checkpointing.Layers) -> Offe
 
 
 def _accumulation(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
-    log, gradients = snapshot.log, snapshot.by_role["gradients"]
+    log, gradients = snapshot.log, snapshot.by_role[Role.GRADIENTS]
     if log.backward_passes >= 2 * max(log.optimizer_steps, 1):
         return None
     # Accumulated gradients live throughout, and each new one only until it is added to them.
@@ -106,7 +109,7 @@ def accumulating(parts: int) -> str:
 def _autocast(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
     if not (changes := under_autocast(batch)):
         return None
-    weights = max(most_of(snapshot.by_role[role]) for role in ("weights", "gradients"))
+    weights = max(most_of(snapshot.by_role[role]) for role in (Role.WEIGHTS, Role.GRADIENTS))
     return BFLOAT16_CODE, AUTOCAST, snapshot.saving(changes, added=weights / 2)
 
 
@@ -116,8 +119,8 @@ def _half_weights(snapshot: PeakSnapshot) -> Offer:
 
 
 def _lighter_optimizer(snapshot: PeakSnapshot) -> Offer:
-    state = snapshot.by_role["optimizer"]
-    if most_of(state) < 1.5 * most_of(snapshot.by_role["gradients"]):
+    state = snapshot.by_role[Role.OPTIMIZER]
+    if most_of(state) < 1.5 * most_of(snapshot.by_role[Role.GRADIENTS]):
         return None
     return OPTIMIZER_CODE, LIGHTER_OPTIMIZER, snapshot.saving(shrunk(state, 0))
 

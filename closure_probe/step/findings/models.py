@@ -12,6 +12,7 @@ from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, shrunk
 from closure_probe.step.analysis.tensors import MADE_BY_THE_STEP
 from closure_probe.tree import Finding
+from closure_probe.usage import Role
 
 _LARGE_VOCABULARY, _CHUNKS, _SHORTEST_SEQUENCE = 1000, 8, 16
 _PROJECTIONS = ("aten::linear", "aten::matmul", "aten::addmm", "aten::mm", "aten::einsum")
@@ -73,7 +74,7 @@ def _is_chunked(projected: Sequence[Allocation], made: Sequence[Allocation]) -> 
 
 
 def _is_weight_shaped(allocation: Allocation, snapshot: PeakSnapshot) -> bool:
-    gradients = snapshot.by_role["gradients"] if allocation.event.is_backward else ()
+    gradients = snapshot.by_role[Role.GRADIENTS] if allocation.event.is_backward else ()
     return any(sorted(gradient.shape) == sorted(allocation.shape) for gradient in gradients)
 
 

@@ -15,6 +15,7 @@ from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path, path_of, shrunk
 from closure_probe.step.recording.places import Call
 from closure_probe.tree import Finding
+from closure_probe.usage import Role
 
 # `retained-graph`: results that keep their autograd graphs after any use for them.
 
@@ -35,7 +36,7 @@ def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """
     made = (allocation for allocation in snapshot.allocations if not allocation.is_the_models)
     named = {allocation for group in _repeated(made, in_container=True) for allocation in group}
-    inputs = (allocation for allocation in snapshot.allocations if allocation.role == "inputs")
+    inputs = (allocation for allocation in snapshot.allocations if allocation.role == Role.INPUTS)
     batches = of_earlier_rounds(_repeated(inputs, in_container=False))
     for graph in sorted(snapshot.kept_graphs, key=lambda graph: not graph.is_running):
         held = [

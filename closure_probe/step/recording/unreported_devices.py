@@ -49,10 +49,10 @@ def _read() -> dict[str, tuple[int, int]]:
     }
 
 
-def _unreporting_backend() -> str:
+def _unreporting_backend() -> str | None:
     cuda = sys.modules["torch"].cuda
     backend = cuda.get_allocator_backend() if cuda.is_initialized() else "native"
-    return "" if backend == "native" else str(backend)
+    return None if backend == "native" else str(backend)
 
 
 def _reports(device: str) -> bool:
