@@ -9,7 +9,7 @@ BIN := $(abspath $(VENV))/bin
 LOCAL := $(BIN)/python docs/examples/local_ray.py $(BIN)/python
 IN_PARALLEL := $(LOCAL) -m pytest -n 2 --dist worksteal
 GPU_PYTHON := $(or $(CUDA_PYTHON),$(BIN)/python)
-ON_GPU := PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) docs/examples/local_ray.py $(GPU_PYTHON)
+ON_GPU := COLD_WORKERS=1 PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) docs/examples/local_ray.py $(GPU_PYTHON)
 FETCH := $(BIN)/hf download --include '*.json' --include '*.txt' --include model.safetensors
 # Collecting the others would need packages that a bare machine lacks.
 CUDA_TESTS := $(shell grep -rlE 'mark\.cuda|def test.*\bdevice\b' tests --include 'test_*.py')

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import time
 
 import local_ray
 import pytest
@@ -45,6 +44,8 @@ def pytest_configure(config):
     config.stash[NO_GPU] = "torch sees none; `make test` runs these on a simulated one"
     if config.getoption("--simulated-cuda") and (obstacle := simulated_cuda.activate()):
         config.stash[NO_GPU] = obstacle
+    if is_simulated():
+        os.environ["COLD_WORKERS"] = "1"  # a worker has to learn its devices before it loads torch
 
 
 def pytest_collection_finish():
@@ -54,8 +55,6 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and time.time() > float(os.getenv("SLOW_UNTIL", "inf")):
-        pytest.skip("too little time was left for this slow test; `make test-slow` runs it")
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip(f"needs a GPU: {item.config.stash[NO_GPU]}")
     if item.get_closest_marker("hardware") and is_simulated():

@@ -5,12 +5,16 @@ the job's workers and frees its objects. Between such modules, pytest is not con
 """
 
 import contextlib
+import os
 import subprocess
 import sys
+
+import warm_workers
 
 _OWNER = """
 import sys, ray
 
+sys.executable = {python!r}
 options = {{"include_dashboard": False, "object_store_memory": {store}, "log_to_driver": False}}
 ray.init(num_cpus=2, num_gpus={num_gpus}, **options)
 ray._private.worker._global_node.kill_log_monitor()  # it polls every past worker's log files
@@ -22,9 +26,14 @@ sys.stdin.readline()
 @contextlib.contextmanager
 def started(num_gpus=None, store_bytes=2**30):
     """Give the address of a new Ray. It ends when its owner's input closes, even if pytest dies."""
-    command = [sys.executable, "-c", _OWNER.format(num_gpus=num_gpus, store=store_bytes)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as owner:
+    is_warm = sys.platform == "linux" and not os.getenv("COLD_WORKERS")
+    with contextlib.ExitStack() as stack:
+        python = stack.enter_context(warm_workers.launcher()) if is_warm else sys.executable
+        source = _OWNER.format(num_gpus=num_gpus, store=store_bytes, python=python)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        owner = stack.enter_context(
+            subprocess.Popen([sys.executable, "-c", source], text=True, **pipes)
+        )
         said = next((line for line in owner.stdout if line.startswith("address ")), None)
         assert said, "Ray did not start"
         yield said.split()[1]

@@ -30,6 +30,8 @@ from closure_probe.compat import (
 
 from .listed import ALL_NAMES, listed_in, removed
 
+pytestmark = pytest.mark.slow
+
 OF_CORE_AND_TUNE = listed_in(
     "ray_actors", "ray_core", "ray_remote", "ray_store", "ray_tune", "ray_workers"
 )
