@@ -12,6 +12,15 @@ from local_ray import loopback_only
 
 BENCHMARKS = ["measuring", "shapes", "submitting", "offloading", "sharing", "configs", "tasks"]
 BENCHMARKS += ["explaining", "resending", "steps", "loops", "searches", "training", "tracing"]
+ONLY_PRINTED = {"measuring-peers", "shapes", "submitting", "storing"}
+ONLY_PRINTED |= {"predictions", "largest-sizes"}
+    "measuring-peers",
+    "shapes",
+    "submitting",
+    "storing",
+    "predictions",
+    "largest-sizes",
+}
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
@@ -31,6 +40,8 @@ def main(names):
     for name in names or BENCHMARKS:
         for key, table in importlib.import_module(name).run().items():
             print(table, end="\n\n", flush=True)
+            if key in ONLY_PRINTED:
+                continue
             between = rf"(?s)(<!-- {key} -->\n).*?(<!-- end -->)"
             page, count = re.subn(between, rf"\g<1>{figures(table)}\n\g<2>", PAGE.read_text())
             if count != 1:

@@ -8,9 +8,12 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
+import torch
+from helpers import scores
 
 import closure_probe as cp
 
@@ -74,3 +77,20 @@ def test_every_finding_has_its_entry():
         re.findall(r'(?:(?:Finding|Tip)\(\s*|CODE = |return (?="consider-))"([a-z0-9-]+)"', code)
     )
     assert codes == set(re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "findings.md").read_text()))
+
+
+def test_the_walk_through_a_submission_leaves_no_file_out(cluster):
+    package, ran = Path(cp.__file__).parent, set()
+    model = types.SimpleNamespace(net=torch.nn.Linear(2000, 2000), rows=[*map(str, range(10**5))])
+    sys.setprofile(lambda frame, event, arg: ran.add(frame.f_code.co_filename))
+    try:
+        with cp.guard():
+            scores(lambda config: {"score": len(model.rows)})
+    finally:
+        sys.setprofile(None)
+    files = [Path(file) for file in ran if Path(file).is_relative_to(package)]
+    names = {"describers/" if "describers" in file.parts else file.name for file in files}
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    walk = page[page.index("## One submission") : page.index("## One traced step")]
+    assert len(names) > 50
+    assert [name for name in names if not re.search(f"[`/]{name}`", walk)] == []

@@ -30,7 +30,8 @@ arguments, context = sys.argv[1:], {{"env_vars": {{}}}}
 if arguments[0].endswith("setup_worker.py"):
     options = dict(argument.partition("=")[::2] for argument in arguments)
     context = json.loads(options.pop("--serialized-runtime-env-context"))
-    arguments = [a for a in arguments[1:] if a.partition("=")[0] in options.keys() - {{"--language"}}]
+    del options["--language"]
+    arguments = [argument for argument in arguments[1:] if argument.partition("=")[0] in options]
 is_plain = context["env_vars"].keys() <= {variables!r} and not context.get("command_prefix")
 if not (is_plain and arguments[0].endswith("default_worker.py")):
     os.execv({python!r}, [{python!r}, *sys.argv[1:]])

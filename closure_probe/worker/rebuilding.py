@@ -101,6 +101,7 @@ def _reducers_of(cls: type) -> Any:
 
 @shipped
 def reduce_lock(lock: Any) -> Any:
+    """The copy is free, even if a worker pickles the lock while it is held."""
     return new_lock, (type(lock) is not type(threading.Lock()),)
 
 

@@ -31,7 +31,11 @@ Handed = Mapping[int, Sequence[int]]
 
 
 class DeviceLog:
-    """One device's allocations. Its `level` is the bytes in use, above the start of the trace."""
+    """One device's allocations. Its `level` is the bytes in use, above the start of the trace.
+
+    Freeing a tensor from before the trace lowers a GPU's level, so there the lines can add up to
+    more than the peak. On the CPU it does not, and torch may warn of a "block of unknown size".
+    """
 
     def __init__(self, first: MemoryRecord, keeps_history: bool) -> None:
         # Only a GPU's allocator counts memory from before the trace.
