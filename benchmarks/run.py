@@ -14,13 +14,6 @@ BENCHMARKS = ["measuring", "shapes", "submitting", "offloading", "sharing", "con
 BENCHMARKS += ["explaining", "resending", "steps", "loops", "searches", "training", "tracing"]
 ONLY_PRINTED = {"measuring-peers", "shapes", "submitting", "storing"}
 ONLY_PRINTED |= {"predictions", "largest-sizes"}
-    "measuring-peers",
-    "shapes",
-    "submitting",
-    "storing",
-    "predictions",
-    "largest-sizes",
-}
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
