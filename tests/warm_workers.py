@@ -33,6 +33,7 @@ if arguments[0].endswith("setup_worker.py"):
     del options["--language"]
     arguments = [argument for argument in arguments[1:] if argument.partition("=")[0] in options]
 is_plain = context["env_vars"].keys() <= {variables!r} and not context.get("command_prefix")
+is_plain &= context.get("py_executable", {python!r}) in ({python!r}, sys.argv[0])
 if not (is_plain and arguments[0].endswith("default_worker.py")):
     os.execv({python!r}, [{python!r}, *sys.argv[1:]])
 with socket.socket(socket.AF_UNIX) as link:
