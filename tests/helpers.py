@@ -1,9 +1,11 @@
 """Shared by the tests. Trainables must not use any of it: workers cannot import this module."""
 
 import gc
+import os
 import time
 
 import numpy as np
+import pytest
 
 import closure_probe as cp
 from closure_probe import routes
@@ -135,3 +137,9 @@ def let_unneeded_payloads_go():
         last = SESSION.pending_calls[-1]
         del task
         assert eventually(lambda: gc.collect() is None or last not in SESSION.pending_calls)
+
+
+def seeds(*, quick, slow):
+    """The seeds for a generator's test. Those past the `quick` ones are slow, up to `SEEDS`."""
+    count = int(os.getenv("SEEDS", slow))
+    return [pytest.param(n, marks=[pytest.mark.slow] if n >= quick else []) for n in range(count)]

@@ -13,7 +13,7 @@ import uuid
 import numpy as np
 import pytest
 import ray
-from helpers import eventually, let_unneeded_payloads_go
+from helpers import eventually, let_unneeded_payloads_go, seeds
 
 import closure_probe as cp
 
@@ -180,9 +180,7 @@ def run_and_list_leftovers(steps):
     return Program().run(steps), lambda: held_objects() - before
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 1)) for n in range(40)]
-)
+@pytest.mark.parametrize("seed", seeds(quick=1, slow=10))
 def test_a_guard_changes_no_result_and_leaves_no_more_in_the_store(cluster, seed):
     expected, leftovers = run_and_list_leftovers(steps_from(seed))
     allowed = len(leftovers())

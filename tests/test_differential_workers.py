@@ -1,10 +1,9 @@
 """A worker that does random things with what it captured sees the same with and without a guard.
 
-`WORKER_SEEDS=2000` sets how many programs run. The store is small, so that they can fill it.
+`SEEDS=2000` sets how many programs run. The store is small, so that they can fill it.
 """
 
 import gc
-import os
 import random
 import sys
 import time
@@ -15,13 +14,13 @@ import pytest
 import ray
 import ray_head
 import worker_programs as programs
+from helpers import seeds
 from ray import tune
 
 import closure_probe as cp
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the programs fork")
 
-SEEDS, QUICK_SEEDS = int(os.getenv("WORKER_SEEDS", "16")), 4
 SETTINGS = [{"budget": 0}, {"budget": 0}, {}, {"budget": 0, "share": True}, {"share": True}]
 SETTINGS += [{"budget": 0, "repair": True}, {"repair": True}]
 
@@ -106,9 +105,7 @@ def use(name):
     return count
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK_SEEDS)) for n in range(SEEDS)]
-)
+@pytest.mark.parametrize("seed", seeds(quick=4, slow=16))
 def test_a_worker_sees_what_it_would_on_plain_ray(cluster, tmp_path, seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")

@@ -95,11 +95,12 @@ def test_loader_workers_by_fork_and_by_spawn():
 
 @pytest.mark.slow
 def test_each_run_sees_its_own_submission_and_holds_one_payload():
+    assert is_freed()
     data, in_store = numbers(50), []
 
     class Watch(tune.Callback):
         def on_trial_result(self, **info):
-            in_store.append(round(stored_mib()))
+            in_store.append(int(stored_mib()))
 
     for task in range(3):
         data[0] = task
@@ -329,6 +330,7 @@ def test_the_name_of_a_finished_run_that_ray_would_refuse_says_what_to_do():
     scores(finished)
     finished.__defaults__ = (numbers(110),)
     scores(finished)
+    assert is_freed()
     [result] = tune.Tuner("finished", run_config=tune.RunConfig(verbose=0)).fit()
     assert "Submit the trainable itself again" in str(result.error)
 
@@ -410,11 +412,13 @@ def test_ctrl_c_around_the_put_frees_the_payload_and_leaves_all_usable(monkeypat
         "tune_basic_example",
     ],
 )
-def test_rays_own_examples(example, guard, monkeypatch):
+def test_rays_own_examples(example, guard, monkeypatch, tmp_path):
+    source = Path(tune.__file__).with_name("examples").joinpath(f"{example}.py").read_text()
+    (path := tmp_path / "example.py").write_text(source.replace("sleep(0.1)", "sleep(0.001)"))
     grids, fit = [], tune.Tuner.fit
     monkeypatch.setattr(tune.Tuner, "fit", lambda tuner: grids.append(fit(tuner)) or grids[-1])
     monkeypatch.setattr(ray, "init", lambda *args, **kwargs: None)  # it is running already
     monkeypatch.setattr(sys, "argv", [example, "--smoke-test"])
-    runpy.run_module(f"ray.tune.examples.{example}", run_name="__main__", alter_sys=True)
+    runpy.run_path(str(path), run_name="__main__")
     assert len(guard.reports) == len(grids) > 0
     assert not any(grid.errors for grid in grids)

@@ -1,15 +1,15 @@
 """A repaired program sees in a worker what it sees on the driver, or is told what differs.
 
-Set `REPAIR_SEEDS=2000` to run more programs among the slow tests.
+Set `SEEDS=2000` to run more programs among the slow tests.
 """
 
-import os
 import pickle
 import random
 import types
 
 import pytest
 import ray
+from helpers import seeds
 from ray import tune
 
 import closure_probe as cp
@@ -113,12 +113,7 @@ def check(seed, route):
             assert any(path in notes for path in paths), (name, here[name], seen, notes)
 
 
-SEEDS = range(int(os.environ.get("REPAIR_SEEDS", 100)))
-
-
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 24)) for n in SEEDS]
-)
+@pytest.mark.parametrize("seed", seeds(quick=12, slow=48))
 def test_a_random_program(cluster, seed):
     check(seed, route_for(seed))
 

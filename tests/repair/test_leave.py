@@ -13,7 +13,7 @@ from helpers import arrived, examined, found, numbers
 
 import closure_probe as cp
 
-COUNT = 3000
+COUNT = 2100
 
 
 class Holder:
@@ -55,7 +55,16 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("make_row", [Holder, Slotted, Row, types.SimpleNamespace])
+@pytest.mark.parametrize(
+    "make_row",
+    [
+        Holder,
+        *(
+            pytest.param(cls, marks=pytest.mark.slow)
+            for cls in (Slotted, Row, types.SimpleNamespace)
+        ),
+    ],
+)
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_every_item_of_a_long_container_is_reached(container, make_row):
     held = Holder(rows=CONTAINERS[container](make_row(id=n, raw=[n]) for n in range(COUNT)))

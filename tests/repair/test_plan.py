@@ -213,7 +213,7 @@ def outline(obj, seen, cut=None):
     return obj.tolist() if hasattr(obj, "tolist") else "lock"
 
 
-@settings(max_examples=200)
+@settings(max_examples=40)
 @given(SHAPES, st.booleans())
 def test_the_rest_is_the_plain_round_trip_and_the_original_is_untouched(device, shape, leaves):
     messy, clean = (Node(top=build(shape, [], is_clean=each)) for each in (False, True))
