@@ -143,14 +143,14 @@ class Uses:
         self._methods: dict[str, list[Any]] = collections.defaultdict(list)
         for base in {base for cls in own for base in cls.__mro__}:
             for name, member in vars(base).items():
-                self._methods[name] += _functions_behind(member)
+                self._methods[name] += functions_behind(member)
 
         starts = [code, *(member.value for _, member in capture.variables if _is_variable(member))]
         if is_class(code):
             starts += (member for base in code.__mro__ for member in vars(base).values())
-        starts = [f for start in starts for f in _functions_behind(start) if _is_users(f)]
+        starts = [f for start in starts for f in functions_behind(start) if _is_users(f)]
         # Without code of the user's to start from, any method may be the one that is called.
-        has_entry = is_class(code) or any(map(_is_users, _functions_behind(code)))
+        has_entry = is_class(code) or any(map(_is_users, functions_behind(code)))
         for cls in own:
             names = _called_by_others(cls) if has_entry else dir(cls)
             starts += (f for name in names if name not in _NOT_RUN for f in self._methods[name])
@@ -184,7 +184,7 @@ class Uses:
                 if name not in names:
                     names.add(name)
                     pending += self._methods.get(name, ())
-            helpers = (f for _, value, _ in bindings(function) for f in _functions_behind(value))
+            helpers = (f for _, value, _ in bindings(function) for f in functions_behind(value))
             pending += filter(_is_users, helpers)
         return names
 
@@ -196,7 +196,7 @@ def _called_by_others(cls: type) -> Iterator[str]:
         yield from (name for name in vars(base) if name.endswith("__") or name in inherited)
 
 
-def _functions_behind(member: Any) -> list[Any]:
+def functions_behind(member: Any) -> list[Any]:
     if type(member) is property:
         found = [member.fget]
     elif type(member) in (staticmethod, classmethod):

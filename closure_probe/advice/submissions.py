@@ -104,7 +104,7 @@ def module_globals(capture: Capture, situation: Situation) -> Iterator[Finding]:
     scope = functions[0].__globals__
     changed = changed_since_import(sys.modules[scope["__name__"]])
     module, route = scope["__name__"], situation.route
-    for name in _data_read_by(functions):
+    for name in data_read_by(functions):
         size = _about_the_size(scope[name])
         if name in changed:
             message = "It has changed since the import, and workers will not see that: they import"
@@ -143,7 +143,7 @@ def _goes_by_name(function: types.FunctionType, capture: Capture) -> bool:
     )
 
 
-def _data_read_by(functions: list[types.FunctionType]) -> Iterator[str]:
+def data_read_by(functions: list[types.FunctionType]) -> Iterator[str]:
     """The globals other than code that `functions` read, and their helpers in the same module."""
     scope, seen = functions[0].__globals__, set()
     for function in (pending := functions.copy()):

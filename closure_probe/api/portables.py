@@ -23,7 +23,8 @@ def portable(
     """Wrap `obj` so that any pickler can send it: that of a pool, a DataLoader, Dask or Spark.
 
     The wrapper acts as `obj` here, and loads as the object itself, with its state at the moment of
-    pickling. Lambdas and local classes go by value. The other side needs only cloudpickle.
+    pickling. What the other side cannot find by name, such as a lambda, goes by value. That side
+    needs only cloudpickle.
 
     Args:
         budget: The size from which its first pickle warns or raises. Arrays count, though they are

@@ -7,11 +7,11 @@
 from __future__ import annotations
 
 import functools
-import pkgutil
 import sys
 import types
 from typing import Any
 
+from closure_probe.capture.objects.importable import is_found_by_name
 from closure_probe.cluster.forwarders import forwarder
 
 _FUNCTION_PARTS = ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__")
@@ -32,20 +32,10 @@ class Probed(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         """Load as a plain `partial`, which a worker can do without this package."""
-        if is_found_by_name(self) and not (
-            self.__module__ == "__main__" and _is_asked_by_cloudpickle()
-        ):
+        goes_by_value = self.__module__ == "__main__" and _is_asked_by_cloudpickle()
+        if is_found_by_name(self) and not goes_by_value:
             return self.__qualname__
         return functools.partial, (self.func,), (self.func, self.args, self.keywords, vars(self))
-
-
-def is_found_by_name(obj: Any) -> bool:
-    """Whether `pickle` would find `obj` under its module and name. `__main__` counts."""
-    try:
-        name = f"{obj.__module__}:{obj.__qualname__}"
-        return obj.__module__ in sys.modules and pkgutil.resolve_name(name) is obj
-    except (AttributeError, ValueError):
-        return False
 
 
 def _is_asked_by_cloudpickle() -> bool:

@@ -7,7 +7,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from closure_probe.api.probed import Probed, is_found_by_name
+from closure_probe.api.probed import Probed
+from closure_probe.capture.objects.importable import is_found_by_name
 from closure_probe.cluster import hooks
 from closure_probe.cluster.forwarders import forwarder
 from closure_probe.compat import ray_remote, ray_tune

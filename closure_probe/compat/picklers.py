@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import importlib
 import io
 import pickle
 import sys
@@ -19,14 +18,12 @@ from closure_probe.compat import ray_core
 PROTOCOL = 5
 
 _registry_lock = threading.RLock()
-_is_without_ray = contextvars.ContextVar("is_without_ray", default=False)
+_in_use: contextvars.ContextVar[Any] = contextvars.ContextVar("pickler", default=None)
 
 
 def pickler_class() -> Any:
     """Ray's copy of cloudpickle, which has reducers of its own, or without Ray the original."""
-    if _is_without_ray.get():
-        return importlib.import_module("cloudpickle").Pickler
-    return _imported()[0]
+    return _in_use.get() or _imported()[0]
 
 
 def plain_pickler() -> Any:
@@ -66,13 +63,19 @@ def _overridable(base: Any) -> Any:
 
 
 @contextlib.contextmanager
-def without_ray() -> Iterator[None]:
-    """Use the original cloudpickle in this thread during the block, even if Ray is installed."""
-    token = _is_without_ray.set(True)
+def using(cls: Any) -> Iterator[None]:
+    """Have `pickler_class` return that cloudpickler, in this thread during the block."""
+    token = _in_use.set(cls)
     try:
         yield
     finally:
-        _is_without_ray.reset(token)
+        _in_use.reset(token)
+
+
+def names_script_object(obj: object) -> bool:
+    """Whether the pickler in use writes `obj` by its name in `__main__`. Only `portable`'s may."""
+    by_name = getattr(_in_use.get(), "by_name", None)
+    return by_name is not None and by_name(obj) is not None
 
 
 def is_ray_in_use() -> bool:

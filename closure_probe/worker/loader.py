@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import operator
 import pickle
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -82,3 +84,14 @@ class _MemoryFile:
     def _take(self, count: int) -> memoryview:
         taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
+
+
+@shipped
+def load_by_name_or_value(names: list[str], by_name: Any, by_value: Any) -> Any:
+    """Call one of two reductions: the first if this process's script has all those `names`."""
+    try:
+        operator.attrgetter(*names)(sys.modules["__main__"])
+        function, args = by_name
+    except AttributeError:
+        function, args = by_value
+    return function(*args)

@@ -16,10 +16,10 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from closure_probe.capture.objects import authors
+from closure_probe.capture.objects import authors, scripts
 from closure_probe.capture.objects.authors import Author
 from closure_probe.capture.objects.variables import of_module
-from closure_probe.compat import ray_core, ray_remote, ray_workers
+from closure_probe.compat import picklers, ray_core, ray_remote, ray_workers
 
 # Whether a worker would find a module.
 #
@@ -86,10 +86,17 @@ def is_surely_found(module: str) -> bool:
 
 
 def goes_by_name(obj: Any) -> bool:
-    """Whether `obj` can be imported by its module and name, from a module that is no script."""
+    """Whether workers find `obj` by its module and name. Most lack the script."""
+    if getattr(obj, "__module__", None) == "__main__":
+        return picklers.names_script_object(obj)
+    return is_found_by_name(obj)
+
+
+def is_found_by_name(obj: Any) -> bool:
+    """Whether `pickle` would find `obj` under its module and name. `__main__` counts."""
     try:
-        is_loaded = obj.__module__ != "__main__" and obj.__module__ in sys.modules
-        return is_loaded and pkgutil.resolve_name(f"{obj.__module__}:{obj.__qualname__}") is obj
+        name = f"{obj.__module__}:{obj.__qualname__}"
+        return obj.__module__ in sys.modules and pkgutil.resolve_name(name) is obj
     except (AttributeError, ValueError):
         return False
 
@@ -134,9 +141,7 @@ def changed_since_import(module: types.ModuleType) -> list[str]:
 
 def _values_at_import(module: types.ModuleType) -> dict[str, Any] | None:
     """The names that importing binds, with the values of literals. None if that cannot be known."""
-    try:
-        statements = ast.parse(inspect.getsource(module)).body
-    except (OSError, TypeError, SyntaxError):
+    if not (statements := scripts.statements_of(module)):
         return None
     values: dict[str, Any] = {}
     for statement in statements:
@@ -144,7 +149,7 @@ def _values_at_import(module: types.ModuleType) -> dict[str, Any] | None:
         if is_definition and not getattr(statement, "decorator_list", None):
             values[vars(statement)["name"]] = _DEFINED
             continue
-        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+        if scripts.is_main_block(statement):
             continue
         for node in ast.walk(statement):
             if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AsyncFunctionDef):

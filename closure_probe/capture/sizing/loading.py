@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from closure_probe.capture.objects.importable import Workers
+from closure_probe.capture.objects.importable import Workers, goes_by_name
 from closure_probe.capture.sizing.graph import Graph
 
 _MOST_LOOKUPS = 100
@@ -41,7 +41,8 @@ def unloadables(graph: Graph, workers: Workers) -> Iterator[Unloadable]:
     by_name = {} if workers.import_script else imports(graph)
     for vertex, module in by_name.items():
         if module == "__main__":
-            yield Unloadable(vertex, Cause.SCRIPT, module)
+            if not goes_by_name(graph.objects[vertex]):
+                yield Unloadable(vertex, Cause.SCRIPT, module)
             continue
         if module not in found:
             found[module] = workers.find(module)

@@ -37,8 +37,8 @@ GapTest = Callable[[Any], bool]
 Gaps = Callable[[type], GapTest | None]
 """From a class to the test of whether an instance is a gap, or to None if no instance is."""
 
-Substitute = Callable[[Any], tuple[Any, ...] | None]
-"""From an object to the reduction that is to take its place, or to None."""
+Substitute = Callable[[Any], tuple[Any, ...] | str | None]
+"""From an object to the reduction or name that is to take its place, or to None."""
 
 TINY_BYTES = 1024
 """Smaller data is never pooled: its Python objects would be about as large."""
