@@ -31,7 +31,7 @@ def tensor_views(capture: Capture, situation: Situation) -> Iterator[Tip]:
     sharers = collections.defaultdict(list)
     for entry in capture.of_kind("tensor"):
         tensor = entry.value
-        if id(tensor) in rnn_owned or not is_dense(tensor) or last_typed(entry) is not entry:
+        if id(tensor) in rnn_owned or not is_dense(tensor):
             continue
         for storage in storages_of(tensor):
             size = storage.nbytes()
@@ -39,7 +39,7 @@ def tensor_views(capture: Capture, situation: Situation) -> Iterator[Tip]:
                 continue  # the tensor's class pickles it some other way
             if data_bytes(tensor) * 2 <= size:
                 waste[entry] = size - data_bytes(tensor)
-            else:
+            elif last_typed(entry) is entry:
                 sharers[torch_tensors.identity(storage)].append(entry)
 
     heavy = heavy_bytes(capture)
@@ -57,19 +57,28 @@ def tensor_views(capture: Capture, situation: Situation) -> Iterator[Tip]:
 def grouped(savings: dict[Entry, int], heavy: int) -> Iterator[tuple[Entry, list[Entry], int]]:
     """Yield each heavy saving with the entry to report it on and the tensors behind it.
 
-    Tensors in one container make one finding, on the container.
+    Tensors in one container make one finding, on the container. Those that are too light alone, or
+    are inside a library's objects, make one together, on whatever holds them all.
     """
-    groups = collections.defaultdict(list)
+    groups: dict[Entry, list[Entry]] = collections.defaultdict(list)
+    scattered: list[Entry] = []
     for entry in savings:
         holder = entry
         while holder.parent is not None and holder.parent.kind == "container":
             holder = holder.parent
-        groups[holder].append(entry)
+        (groups[holder] if last_typed(entry) is entry else scattered).append(entry)
     for holder, entries in groups.items():
         parts = [(e, [e]) for e in entries] if len(entries) <= _LISTED_SINGLY else []
         for entry, members in parts or [(_common_ancestor(entries, holder), entries)]:
             if (saved := sum(savings[member] for member in members)) >= heavy:
                 yield entry, members, saved
+            else:
+                scattered += members
+    saved = sum(savings[entry] for entry in scattered)
+    if len(scattered) > _LISTED_SINGLY and saved >= heavy:
+        above = set.intersection(*(set(entry.lineage()) for entry in scattered))
+        nearest = next(entry for entry in scattered[0].lineage() if entry in above)
+        yield last_typed(nearest), scattered, saved
 
 
 def _common_ancestor(entries: list[Entry], holder: Entry) -> Entry:
