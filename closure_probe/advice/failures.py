@@ -157,6 +157,11 @@ def _by_its_class(problem: Unloadable, name: str) -> tuple[str, str]:
 
 _NATIVE_DATA = ("xgboost.core.DMatrix", "lightgbm.basic.Dataset")
 _SCRIPTED = ("torch.jit.ScriptFunction", "torch.jit.ScriptModule")
+_DICT_VIEWS = {
+    type(view)
+    for empty in (dict[str, int](), collections.OrderedDict[str, int]())
+    for view in (empty.keys(), empty.values(), empty.items())
+}
 _LOADER = "torch.utils.data.DataLoader"
 
 
@@ -170,7 +175,9 @@ def fix_for(entry: Entry, part: Entry, failed: object, situation: Situation) -> 
         return f"It works only in this process. Use it here, send only its results{drop}."
     if situation.route.pickler != "ray" and _is_code(failed) and _is_users(failed):
         name = str(entry.path) if name_of(failed) == "lambda" else name_of(failed)
-        change = f"Define {name} at the top level of a module, with def or class."
+        change = _if_replaced(failed) or (
+            f"Define {name} at the top level of a module, with def or class."
+        )
         return situation.with_switches(change, entry)
     change = (
         _for_its_kind(entry, failed, there)
@@ -178,6 +185,20 @@ def fix_for(entry: Entry, part: Entry, failed: object, situation: Situation) -> 
         or _for_anything(entry, there)
     )
     return situation.with_switches(change, entry)
+
+
+def _if_replaced(code: Any) -> str | None:
+    """The fix for a top-level function or class that is no longer the one under its name."""
+    module, name = code.__module__, code.__qualname__
+    if "<" in name:
+        return None
+    current = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    if current is not None and type(current) is not type(code):
+        return f"Send {module}.{name}, which has taken its name, or give the original another."
+    return (
+        f"Its module {module!r} was loaded twice, or {name} was defined again, and this is the "
+        f"earlier one. Load the module once, with `import`, and take {name} from it after that."
+    )
 
 
 def _for_its_kind(entry: Entry, failed: object, there: str) -> str | None:
@@ -197,6 +218,8 @@ def _for_its_kind(entry: Entry, failed: object, there: str) -> str | None:
     if any(is_a(obj, name) for name in _NATIVE_DATA):
         kind = type(obj).__name__
         return f"Keep the arrays that {path} is made from, and build the {kind} {there}."
+    if type(obj) in _DICT_VIEWS:
+        return f"Keep list({path}) in its place."
     if type(obj) is types.GeneratorType:
         return f"Keep a list at {path}, or make the generator {there}."
     if is_a(obj, "h5py.HLObject") and not is_a(obj, "h5py.File"):
