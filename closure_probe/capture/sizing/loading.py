@@ -81,7 +81,7 @@ def trips_over_getattr(cls: type) -> bool:
     """Whether unpickling fails as it looks up `__setstate__` on a blank instance of `cls`.
 
     That happens to a wrapper whose `__getattr__` forwards to `self.inner`: the blank instance has
-    no `inner` yet, so the lookup recurses.
+    no `inner` yet, so the lookup recurses. It also happens if `__getattr__` answers every name.
     """
     defined = {name for base in cls.__mro__ for name in vars(base)}
     if "__getattr__" not in defined or not defined.isdisjoint({"__setstate__", "__del__"}):
@@ -110,10 +110,9 @@ def _lookup_fails(blank: object) -> bool:
 
     sys.setprofile(count)
     try:
-        getattr(blank, "__setstate__", None)
+        return not callable(getattr(blank, "__setstate__", callable))
     except (Exception, _Endless):
         return True
-    return False
 
 
 def refuses_own_args(obj: Any) -> bool:
@@ -121,10 +120,10 @@ def refuses_own_args(obj: Any) -> bool:
     cls = type(obj)
     if not issubclass(cls, BaseException) or type(cls.__init__) is not types.FunctionType:
         return False
-    if cls.__reduce__ is not BaseException.__reduce__:
+    if type(cls.__reduce__) is not types.MethodDescriptorType:  # it is not one of Python's own
         return False
     try:
-        inspect.signature(cls.__init__).bind(obj, *obj.args)
+        inspect.signature(cls.__init__).bind(obj, *obj.__reduce__()[1])
     except TypeError:
         return True
     return False
