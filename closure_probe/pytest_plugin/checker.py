@@ -5,13 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pytest
 
+from closure_probe import routes
+from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.scripts import is_submitted_by
+from closure_probe.capture.objects.wrappers import layers
 from closure_probe.cluster import hooks
+from closure_probe.compat.picklers import by_value
 from closure_probe.display import printable
 from closure_probe.errors import FormatError
 from closure_probe.guards.measuring import measure
@@ -44,7 +50,7 @@ class Checker:
     ) -> Report:
         __tracebackhide__ = True
         allowed = self._budget(budget, parts, stored=stored)
-        report = dataclasses.replace(measure(trainable), budget_bytes=allowed.total_bytes)
+        report = dataclasses.replace(_as_launched(trainable), budget_bytes=allowed.total_bytes)
         if failure := self._failure(report, allowed):
             pytest.fail(failure)
         return report
@@ -123,6 +129,20 @@ class Checker:
         older = baselines.as_report(report.name, recorded)
         is_past = report.total_bytes > self._settings.largest_allowed(older.total_bytes)
         return report.diff(older) if is_past else None
+
+
+def _as_launched(trainable: object) -> Report:
+    """A test imports a script, whose code then goes by name. Launched, it goes with its globals."""
+    code: Any = layers(routes.as_it_would_go(trainable, "ray")[0])[-1]
+    code = code if hasattr(code, "__qualname__") else type(code)
+    script = sys.modules.get(getattr(code, "__module__", ""))
+    name = code.__qualname__.partition(".")[0]
+    if not (script and is_users_module(script.__name__) and is_submitted_by(script, name)):
+        return measure(trainable)
+    with by_value(script):
+        report = measure(trainable)
+    note = f"It is measured as {script.__name__} sends it when that is run as a script."
+    return dataclasses.replace(report, notes=(*report.notes, note))
 
 
 def _saved_page(shown: Report | Diff) -> str:

@@ -6,9 +6,11 @@ import ast
 import functools
 import inspect
 import os
+import re
 import types
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SUBMITS = re.compile(r"tune|Tuner|remote|serve|map_batches|(Torch|DataParallel|XGBoost)Trainer")
 
 
 def statements_of(module: types.ModuleType) -> list[ast.stmt]:
@@ -41,3 +43,17 @@ def names_in_children(script: types.ModuleType) -> frozenset[str]:
         elif isinstance(statement, ast.Assign):
             names.update(target.id for target in statement.targets if type(target) is ast.Name)
     return frozenset()
+
+
+def is_submitted_by(script: types.ModuleType, name: str) -> bool:
+    """Whether the main block, with the definitions that it uses, hands `name` to Ray."""
+    statements = statements_of(script)
+    unused = {each.name: each for each in statements if isinstance(each, _DEFINITIONS)}
+    reached, names = [*filter(is_main_block, statements)], set[str]()
+    for statement in reached:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name | ast.Attribute):
+                names.add(used := node.id if isinstance(node, ast.Name) else node.attr)
+                if used in unused:
+                    reached.append(unused.pop(used))
+    return name in names and any(map(_SUBMITS.fullmatch, names))
