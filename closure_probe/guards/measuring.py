@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
@@ -12,7 +13,11 @@ from closure_probe.advice.culprits import find_culprits
 from closure_probe.capture.naming.entries import Capture
 from closure_probe.capture.naming.nodes import freeze
 from closure_probe.capture.pickles.reading import graph_of
-from closure_probe.errors import FormatError
+from closure_probe.capture.sizing.counter import count
+from closure_probe.capture.sizing.reducer import StandardReducer
+from closure_probe.capture.sizing.reductions import Reductions
+from closure_probe.display import printable, shorten
+from closure_probe.errors import FormatError, describe_error
 from closure_probe.guards.examination import examine
 from closure_probe.report import Report
 from closure_probe.report.files import FilePath
@@ -45,7 +50,23 @@ def measure(
     obj, route = routes.as_it_would_go(obj, pickler)
     if param_space and pickler == "ray":
         route = routes.TRAINABLE
-    return examine(obj, route, None, param_space, memory=memory).report
+    record = Reductions()
+    report = examine(obj, route, None, param_space, memory=memory, record=record).report
+    is_for_any_pickler = pickler == "ray" and not route.is_rays
+    if is_for_any_pickler and not report.paths_with("unpicklable"):
+        return dataclasses.replace(report, notes=(*report.notes, *_if_pickle_fails(obj, record)))
+    return report
+
+
+def _if_pickle_fails(obj: object, record: Reductions) -> Iterator[str]:
+    try:
+        with record.applied():
+            count(obj, StandardReducer())
+    except Exception as error:
+        yield (
+            "This is cloudpickle's pickle. The standard one, which process pools use, fails: "
+            f"{shorten(printable(describe_error(error)), 160)}. Pass pickler='pickle' for the path."
+        )
 
 
 def explain(path: FilePath) -> Report:
