@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from closure_probe.cluster import hooks
 from closure_probe.compat import other_pools
-from closure_probe.guards import notices
+from closure_probe.guards import notices, tracebacks
 from closure_probe.guards.session import SESSION, Watch
 from closure_probe.report import Report
 from closure_probe.settings import OnOversize, Settings, is_off
@@ -33,8 +33,10 @@ class Guard:
         self._entries.append(entry)
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
         self._entries.pop().__exit__(None, None, None)
+        if error is not None and not is_off():
+            tracebacks.add_path(error)
 
     @contextlib.contextmanager
     def _watching(self, watch: Watch) -> Iterator[None]:

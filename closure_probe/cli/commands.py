@@ -20,6 +20,7 @@ from closure_probe.cli.programs import UsageError
 from closure_probe.cluster import dry_runs
 from closure_probe.display import printable
 from closure_probe.errors import ClosureProbeError
+from closure_probe.guards import tracebacks
 from closure_probe.guards.measuring import explain_file, measure, open_pickle
 from closure_probe.guards.session import SESSION
 from closure_probe.predict.plan import Plan
@@ -94,7 +95,11 @@ def run(options: argparse.Namespace) -> int:
         return _dry_run(start, options, output)
     if options.format:
         atexit.register(_write_all, guard.reports, options.format, output, os.getpid())
-    start()
+    try:
+        start()
+    except Exception as error:
+        tracebacks.add_path(error)
+        raise
     return 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import pickle
 import sys
 import types
 import weakref
@@ -124,3 +125,9 @@ def needs_own_pickler(cls: type) -> bool:
 def _is_rays_handle(cls: type) -> bool:
     is_named_so = cls.__name__.endswith(("Ref", "Handle", "Application"))
     return is_named_so and package_of(cls.__module__) == "ray"
+
+
+def is_pickling_error(error: BaseException) -> bool:
+    """Whether it says that something cannot be pickled. Python has no one class for that."""
+    text = error.args[0].lower() if error.args and type(error.args[0]) is str else ""
+    return isinstance(error, pickle.PicklingError) or "pickl" in text or "local object" in text
