@@ -127,7 +127,7 @@ def test_an_argument_of_a_deployment(cluster, job):
 
 
 HANDLES = """
-    import multiprocessing, pytest, h5py, lmdb, closure_probe as cp
+    import multiprocessing, h5py, lmdb, closure_probe as cp
 
     class Rows:
         def read(self, name):
@@ -145,9 +145,8 @@ HANDLES = """
         rows.hdf5, rows.lmdb = h5py.File("rows.h5"), lmdb.open("rows", readonly=True)
         read = cp.portable(rows.read)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            for name in ("hdf5", "lmdb"):
-                with pytest.raises(RuntimeError, match=f"self.{name}.*open it in the worker"):
-                    pool.apply(read, [name])
+            assert pool.map(read, ["hdf5", "lmdb"], chunksize=2) == [7, 8]
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
             cp.register_repair(h5py.File, lambda file: (h5py.File, (file.filename, "r")))
             reopen = lambda path: lmdb.open(path, readonly=True)
             cp.register_repair(lmdb.Environment, lambda store: (reopen, (store.path(),)))
@@ -155,7 +154,7 @@ HANDLES = """
 """
 
 
-def test_an_open_file_says_how_to_open_it_and_runs_with_a_repair(script):
+def test_an_open_file_is_opened_again_by_us_or_by_a_repair_of_the_users(script):
     pytest.importorskip("h5py"), pytest.importorskip("lmdb")
     script(HANDLES)
 

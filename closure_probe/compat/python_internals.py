@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import inspect
+import io
+import pickle
 import runpy
 import sys
 from types import FrameType
@@ -69,4 +72,32 @@ def is_at_zero(semaphore: Any) -> bool:
     return SEMAPHORES.works() and not semaphore._value
 
 
-NAMES = (*_RUNPY_NAMES, *_SEMAPHORE_NAMES)
+# How a file was opened.
+
+_COMPRESSED_NAMES = ("bz2:BZ2File.close@_closefp", "lzma:LZMAFile.close@_closefp")
+COMPRESSED = Feature("open a bz2 or xz file again", _COMPRESSED_NAMES)
+
+
+def owns_its_file(file: Any) -> bool:
+    """Whether a compressed file was opened by name, and so begins where that file begins."""
+    if hasattr(file, "myfileobj"):
+        return file.myfileobj is not None
+    return COMPRESSED.works() and bool(file._closefp)
+
+
+def newline_of(file: io.TextIOWrapper) -> str | None:
+    """The `newline` that a file was opened with. Only the collector is told.
+
+    It lists the decoder, then `newline` unless that is None, then any text that has been decoded.
+    """
+    parts = gc.get_referents(file)
+    at = next(n for n, part in enumerate(parts) if hasattr(part, "getstate"))
+    decoder, following, next_but_one = parts[at : at + 3]
+    if type(decoder) is not io.IncrementalNewlineDecoder:
+        return str(following)
+    if following == "" and type(next_but_one) is tuple and file.tell():
+        raise pickle.PicklingError("its way of reading newlines cannot be told")
+    return "" if following == "" else None
+
+
+NAMES = (*_RUNPY_NAMES, *_SEMAPHORE_NAMES, *_COMPRESSED_NAMES)

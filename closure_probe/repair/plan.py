@@ -141,8 +141,10 @@ class RepairPlan(Changes):
             if self._rebuilders.reconsider():
                 capture = self._again(capture, look)
             for _ in range(_MOST_ROUNDS):
+                broken = (capture.graph.objects[vertex] for vertex in capture.graph.failures)
                 if not (
                     self._send_modules(capture)
+                    or self._rebuilders.look_inside(broken)
                     or self._leave_broken(capture, spares_weak=True)
                     or self._keep_weak(capture)
                     or self._leave_broken(capture, spares_weak=False)

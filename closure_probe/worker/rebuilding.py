@@ -25,6 +25,8 @@ from closure_probe.shipping import Shipped, shipped
 
 STREAMS = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
 _WIDGETS = ("container", "disp", "displayed")
+_UNSET_IN_EXCEPTIONS = ("__suppress_context__", "obj", "message", "exceptions")
+"""Pickle leaves out the first two. An exception group gets the others from its `args`."""
 _weak_targets: list[object] = []
 
 
@@ -173,21 +175,30 @@ def new_weak(target: Any, is_kept: bool) -> Any:
 
 @shipped
 def reduce_exception(error: Any) -> Any:
-    return new_exception, (type(error), error.args), vars(error).copy()
+    cls, slots = type(error), slots_of(error)
+    for name, value in list(slots.items()):
+        is_pythons = getattr(getattr(cls, name), "__objclass__", cls).__module__ == "builtins"
+        if is_pythons and (value is None or name in _UNSET_IN_EXCEPTIONS):
+            del slots[name]
+    return new_exception, (cls, error.args), slots | vars(error)
 
 
 @shipped
 def new_exception(cls: Any, args: Any) -> Any:
-    return cls.__new__(cls, *args)
+    error = cls.__new__(cls, *args)
+    error.args = args
+    return error
 
 
 @shipped
 def reduce_wrapper(wrapper: Any, reduction: Any = None) -> Any:
-    _, args, state, *items = reduction or wrapper.__reduce_ex__(5)
+    _, args, state, items, pairs, *_ = *(reduction or wrapper.__reduce_ex__(5)), None, None
     if not hasattr(type(wrapper), "__getstate__"):  # Python 3.10 took the wrapped object's state
         state = getattr(wrapper, "__dict__", None), slots_of(wrapper)
-    can_wait = state and type(wrapper).__dictoffset__ and not any(items)
-    return (new_wrapper, args, state) if can_wait else None
+    if not state or not type(wrapper).__dictoffset__:
+        return None
+    in_dict, in_slots = state if type(state) is tuple else (state, {})
+    return new_wrapper, args, (in_dict, in_slots, list(items or ()), list(pairs or ()))
 
 
 def slots_of(obj: Any) -> dict[str, Any]:
@@ -207,7 +218,11 @@ def new_wrapper(cls: Any, *args: Any) -> Any:
 
     def set_state(state: Any) -> None:
         del attributes["__setstate__"]
-        in_dict, in_slots = state if type(state) is tuple else (state, {})
+        in_dict, in_slots, items, pairs = state
+        if items:
+            wrapper.extend(items)
+        for key, value in pairs:
+            wrapper[key] = value
         attributes.update(in_dict or {})
         for name, value in in_slots.items():
             object.__setattr__(wrapper, name, value)

@@ -11,7 +11,7 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
@@ -23,14 +23,26 @@ from closure_probe.compat import ray_core
 from closure_probe.compat.names import by_loaded_class
 from closure_probe.display import printable, shorten
 from closure_probe.errors import describe_error
-from closure_probe.repair.rebuilders import python_objects, torch_objects, tqdm_objects
+from closure_probe.repair.rebuilders import (
+    native_objects,
+    open_files,
+    python_objects,
+    torch_objects,
+    tqdm_objects,
+)
 from closure_probe.repair.rebuilders.rule import Rule
 from closure_probe.worker import rebuilding
 
 Repair = Callable[[Any], tuple[Callable[..., Any], tuple[Any, ...]] | None]
 Reduction = tuple[Any, ...]
 
-_BUILT_IN = {**python_objects.RULES, **torch_objects.RULES, **tqdm_objects.RULES}
+_BUILT_IN = {
+    **native_objects.RULES,
+    **open_files.RULES,
+    **python_objects.RULES,
+    **torch_objects.RULES,
+    **tqdm_objects.RULES,
+}
 _LOOKS, _PAUSE_SECONDS = 10, 0.002
 _LARGEST_REPAIR = 10**5
 _registered: dict[type, Repair] = {}
@@ -64,6 +76,7 @@ class Rebuilders:
         """What went wrong in users' own repairs."""
         self._by_class: dict[type, Rule | Repair] = {
             **by_loaded_class(_BUILT_IN),
+            **native_objects.for_unnamed_classes(),
             **python_objects.for_unnamed_classes(),
             **torch_objects.for_unnamed_classes(),
             **_registered,
@@ -91,8 +104,9 @@ class Rebuilders:
         """What rebuilds `obj`, or None to leave it to pickle. It raises if a rule refuses."""
         if id(obj) not in self._answers and id(obj) not in self.refusals:
             if isinstance(how := self.cover(type(obj)), Rule):
-                if how.applies(obj) and (how.is_always_needed or not self._ray_can_pickle(obj)):
-                    self._apply(how, obj)
+                rule = how.for_instance(obj)
+                if rule and (rule.is_always_needed or not self._ray_can_pickle(obj)):
+                    self._apply(rule, obj)
             elif how and (answer := self._apply_users(how, obj)):
                 self._answers[id(obj)] = obj, answer
         if id(obj) in self.refusals:
@@ -101,6 +115,13 @@ class Rebuilders:
             return None
         self.met[id(obj)] = obj
         return self._answers[id(obj)][1]
+
+    def look_inside(self, broken: Iterable[object]) -> bool:
+        """Go past any pickling code that fails only in a pickler of its own. Say if one is new."""
+        rule = python_objects.BY_ATTRIBUTES
+        classes = {type(obj) for obj in broken if not self.cover(type(obj)) and rule.applies(obj)}
+        self._resolved.update(dict.fromkeys(classes, rule))
+        return bool(classes)
 
     def reduce_weak(self, ref: weakref.ref[Any]) -> Reduction:
         """What rebuilds a weak reference. Only the plan knows whether its target travels."""
@@ -175,8 +196,10 @@ class Rebuilders:
         reducer = rule.reducer
         if isinstance(reducer, type):
             reducer = self._makers.setdefault(reducer, reducer())
-        reduce = rule.first or reducer
-        self._answers[id(obj)] = obj, reduce and self._rebuilder.loading(reducer, reduce(obj))
+        reduction = reduce(obj) if (reduce := rule.first or reducer) else None
+        if reducer:
+            reduction = self._rebuilder.loading(reducer, reduction)
+        self._answers[id(obj)] = obj, reduction
 
     def _apply_users(self, repair: Repair, obj: object) -> Reduction | None:
         """What a user's repair returns. A fault in it is noted, since measuring would hide it."""

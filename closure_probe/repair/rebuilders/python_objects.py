@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import re
 import sys
 import threading
+import traceback
 import types
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
-from closure_probe.capture.objects.pickling import pickles_its_own_way
+from closure_probe.capture.objects.pickling import is_pickling_error, pickles_its_own_way
 from closure_probe.capture.sizing import loading, reductions
 from closure_probe.capture.sizing.graph import Graph
 from closure_probe.compat import python_internals
+from closure_probe.compat.names import by_loaded_class
 from closure_probe.compat.picklers import PROTOCOL
 from closure_probe.display import counted
-from closure_probe.repair.rebuilders import torch_objects
+from closure_probe.repair.rebuilders import open_files, torch_objects
 from closure_probe.repair.rebuilders.rule import Rule
 from closure_probe.worker import rebuilding
 
@@ -57,6 +60,36 @@ def _own_reduction(obj: Any) -> Any:
     return obj.__reduce_ex__(PROTOCOL) if recorded is NotImplemented else recorded
 
 
+def _fails_in_its_own_pickler(obj: Any) -> bool:
+    """Whether its `__getstate__` hands its parts to another pickler, as a datapipe's does."""
+    cls: Any = type(obj)
+    if cls.__new__ is not object.__new__ or not cls.__dictoffset__:
+        return False
+    try:
+        _own_reduction(obj)
+    except Exception as error:
+        frames = itertools.dropwhile(
+            lambda frame: not frame.name.startswith(("__getstate__", "__reduce")),
+            traceback.extract_tb(error.__traceback__),
+        )
+        return is_pickling_error(error) and any(".dump" in (frame.line or "") for frame in frames)
+    return False
+
+
+def _by_attributes(obj: Any) -> tuple[Any, ...]:
+    state = vars(obj).copy(), rebuilding.slots_of(obj), (), ()
+    return rebuilding.new_wrapper, (type(obj),), state
+
+
+BY_ATTRIBUTES = Rule(
+    first=_by_attributes,
+    applies=_fails_in_its_own_pickler,
+    difference=lambda obj, graph: (
+        f"has its {type(obj).__name__} as it is here, without the work of that class's own "
+        "pickling code"
+    ),
+    is_always_needed=True,
+)
 LOCK = Rule(rebuilding.reduce_lock, obstacle=lambda lock: HELD if is_held(lock) else None)
 WRAPPER = Rule(
     rebuilding.reduce_wrapper,
@@ -79,10 +112,15 @@ def for_unnamed_classes() -> dict[type, Rule]:
         is_always_needed=True,
     )
     stream = Rule(rebuilding.reduce_stream, applies=rebuilding.reduce_stream)
+    files = by_loaded_class(open_files.RULES)
+    streams = {
+        cls: stream._replace(otherwise=files.get(cls))
+        for cls in map(type, rebuilding.streams().values())
+    }
+    if type(sys.stdin) is not io.TextIOWrapper:  # a copy of what stands in for it reads nothing
+        streams[type(sys.stdin)] = stream._replace(is_always_needed=True)
     return {
-        **dict.fromkeys(map(type, rebuilding.streams().values()), stream),
-        # A copy of what stands in for standard input would read nothing.
-        type(sys.stdin): stream._replace(is_always_needed=type(sys.stdin) is not io.TextIOWrapper),
+        **streams,
         type(threading.Lock()): LOCK,
         type(threading.RLock()): LOCK,
         type(functools.cache(len)): cached,

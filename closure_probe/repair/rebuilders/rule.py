@@ -23,6 +23,13 @@ class Rule(NamedTuple):
     difference: Callable[[Any, Graph], str | None] = lambda obj, graph: None
     """How the worker's object differs by design, in words that follow its path. None if not."""
     first: Callable[[Any], tuple[Any, ...]] | None = None
-    """What pickles it here, if `reducer` can only pickle the worker's object."""
+    """What pickles it here, if there is no `reducer`, or one only for the worker's object."""
     is_always_needed: bool = False
     """Whether the rule holds even if Ray can pickle the object, as when loading it would fail."""
+    otherwise: Rule | None = None
+    """The rule for an instance that this one is not for."""
+
+    def for_instance(self, obj: object) -> Rule | None:
+        if self.applies(obj):
+            return self
+        return self.otherwise.for_instance(obj) if self.otherwise else None
