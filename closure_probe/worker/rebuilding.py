@@ -192,7 +192,8 @@ def new_exception(cls: Any, args: Any) -> Any:
 
 @shipped
 def reduce_wrapper(wrapper: Any, reduction: Any = None) -> Any:
-    _, args, state, items, pairs, *_ = *(reduction or wrapper.__reduce_ex__(5)), None, None
+    reduction = (*(reduction or wrapper.__reduce_ex__(5)), None, None)
+    _, args, state, items, pairs = reduction[:5]
     if not hasattr(type(wrapper), "__getstate__"):  # Python 3.10 took the wrapped object's state
         state = getattr(wrapper, "__dict__", None), slots_of(wrapper)
     if not state or not type(wrapper).__dictoffset__:
