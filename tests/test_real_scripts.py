@@ -22,6 +22,7 @@ def said(error):
     return "\n".join([str(error), *getattr(error, "__notes__", [])])
 
 
+@pytest.mark.slow
 def test_a_datapipe_with_a_lambda_keeps_its_data(script):
     script("""
         import pickle, sys, warnings

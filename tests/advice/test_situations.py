@@ -31,6 +31,7 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.slow
 def test_every_offer_fits_the_route_and_the_settings(name):
     route, mistakes = ROUTES[name], [make() for make in MAKERS]
     for settings in SETTINGS[route.is_nested :]:  # `portable` always has settings

@@ -174,6 +174,7 @@ def test_the_signature_of_run_stays():
         assert inspect.signature(tune.run) == before
 
 
+@pytest.mark.slow
 def test_leaving_restores_ray_exactly_and_a_guard_can_come_before_init(script, running_ray):
     script("""
         import contextlib, numpy as np, ray, closure_probe as cp

@@ -75,6 +75,7 @@ def test_a_users_folder_may_be_called_anything(tmp_path, monkeypatch, name, fold
     assert_is_treated_as("user", importlib.import_module(name))
 
 
+@pytest.mark.slow
 def test_a_target_install_is_a_library_and_a_file_beside_it_is_not(tmp_path, monkeypatch, name):
     pip_install(tmp_path, name, {f"{name}/__init__.py": SOURCE}, tmp_path / "project")
     (tmp_path / "project" / "train.py").write_text("")
@@ -90,6 +91,7 @@ def test_a_systems_dist_packages_need_no_list_of_files(tmp_path, monkeypatch, na
     assert_is_treated_as("library", importlib.import_module(name))
 
 
+@pytest.mark.slow
 def test_an_editable_install_is_the_users(tmp_path):
     """The wheel is what a build backend makes for `pip install -e`."""
     project, home = tmp_path / "project", tmp_path / "linked"

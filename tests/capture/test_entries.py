@@ -308,6 +308,7 @@ def test_an_unknown_path_suggests_a_near_one():
         cp.measure(Learner().train)["self.fishr"]
 
 
+@pytest.mark.slow
 def test_parameters_are_not_counted_before_or_after_ray_starts(script, running_ray):
     script("""
         import numpy as np, ray, closure_probe as cp

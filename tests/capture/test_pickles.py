@@ -131,6 +131,7 @@ OPCODES = b"(]})0 12NRabeshqrtu\x81\x85\x86\x87\x8c\x8e\x8f\x90\x93\x94.K\x00\x0
     st.lists(st.tuples(st.floats(0, 1), st.sampled_from(OPCODES)), max_size=3),
 )
 @settings(max_examples=400)
+@pytest.mark.slow
 def test_fuzzed_files_give_a_report_or_a_format_error(explained, seed, edits):
     data = bytearray(seed)
     for where, value in edits:
@@ -150,6 +151,7 @@ def test_fuzzed_files_give_a_report_or_a_format_error(explained, seed, edits):
     )
 )
 @settings(max_examples=1000)
+@pytest.mark.slow
 def test_any_sequence_of_opcodes_gives_a_report_or_a_format_error(explained, opcodes):
     with contextlib.suppress(cp.FormatError):
         explained(b"\x80\x04(]\x94}\x94N\x85\x94" + b"".join(opcodes) + b"t.")

@@ -170,6 +170,7 @@ HOLDERS = [list, tuple, collections.deque, lambda items: dict(enumerate(items))]
 
 @given(st.lists(st.tuples(*map(st.sampled_from, (HOLDERS, ITEMS, [300, 700, 3000]))), max_size=3))
 @settings(max_examples=40)
+@pytest.mark.slow
 def test_each_of_several_long_containers_is_charged_its_own_bytes(plans):
     held = [holder(map(item, range(count))) for holder, item, count in plans]
     report = measured(held)

@@ -128,6 +128,7 @@ def test_run_is_as_python_would_run_it(tmp_path, command, target):
     assert "statistics own" in plain[1]
 
 
+@pytest.mark.slow
 def test_run_rescues_an_unchanged_script_and_saves_its_report(cli, running_ray, tmp_path):
     train = """
         import numpy as np, ray

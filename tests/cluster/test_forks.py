@@ -70,6 +70,7 @@ def test_one_process_drops_the_data_and_the_other_reads_it(cluster, churn, route
 
 
 @pytest.mark.parametrize("route", ["trial", "actor"])
+@pytest.mark.slow
 def test_a_child_that_outlives_its_worker_keeps_the_pages_and_then_frees_them(
     cluster, churn, tmp_path, route
 ):

@@ -59,6 +59,7 @@ def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script)
 
 
 @pytest.mark.ray_from("2.43")  # for py_executable
+@pytest.mark.slow
 def test_workers_do_not_need_closure_probe(script, running_ray, tmp_path):
     venv.create(tmp_path / "bare")
     paths = sysconfig.get_paths(vars={"base": tmp_path / "bare", "platbase": tmp_path / "bare"})

@@ -174,6 +174,7 @@ def test_a_task_that_failed_to_load_is_loaded_again(cluster, tmp_path):
     assert ray.get([task.remote() for _ in range(8)]) == [("back", 3)] * 8
 
 
+@pytest.mark.slow
 def test_a_worker_needs_no_numpy(cluster, tmp_path):
     (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError('numpy', name='numpy')")
     weights = torch.ones(10**6)

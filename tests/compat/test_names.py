@@ -22,6 +22,7 @@ OPTIONAL |= {"_ZN9libkineto6Logger14severityLevel_E"}
 OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
 
 
+@pytest.mark.slow
 def test_rays_names_are_in_place(script):
     script("""
         import contextlib, importlib, warnings, closure_probe as cp

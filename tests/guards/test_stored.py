@@ -35,6 +35,7 @@ def test_without_any_there_is_no_tree():
     assert "stored" not in report.to_dict()
 
 
+@pytest.mark.slow
 def test_before_ray_starts_with_findings(script):
     script("""
         import torch, ray, closure_probe as cp

@@ -55,7 +55,7 @@ def moving_peak(size):
         pytest.param(step_faults.retained_graph, 128, marks=slow),
         (attention, 1024),
         (unrolled, 128),
-        (moving_peak, 512),
+        pytest.param(moving_peak, 512, marks=slow),
         pytest.param(
             lambda size: training(resnet18(), torch.randn(size, 3, 64, 64)), 256, marks=slow
         ),
@@ -245,6 +245,7 @@ def language_model(size):
     [(mlp, 16), (mlp, 256), (language_model, (24, 128)), (language_model, (1, 512))],
     ids=["optimizer", "activations", "batch and length", "one long sequence"],
 )
+@pytest.mark.slow
 def test_the_total_and_its_parts_are_those_of_a_real_run(make_step, size, device):
     prediction, real = cp.predict_memory(make_step, size), real_total(make_step, size)
     assert prediction.reliable or device == "cuda", prediction.doubt
@@ -267,6 +268,7 @@ def test_the_total_and_its_parts_are_those_of_a_real_run(make_step, size, device
     [(mlp, 256, int), (language_model, (24, 128), lambda batch: (batch, 128))],
     ids=["batch", "batch and length"],
 )
+@pytest.mark.slow
 def test_the_largest_size_really_fits(make_step, size, with_first, device):
     largest = cp.predict_memory(make_step, size).largest_size_within("40MiB")
     assert 35 * MIB < real_total(make_step, with_first(largest)).peak_bytes <= 40 * MIB

@@ -150,6 +150,7 @@ def test_a_released_baseline_works_however_it_was_saved(run, pytester, encoding)
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_baseline_is_named_and_never_overwritten(run, pytester, text, cause):
     baseline = pytester.path / "closure-baseline.json"
     baseline.write_text(text)
@@ -158,6 +159,7 @@ def test_a_bad_baseline_is_named_and_never_overwritten(run, pytester, text, caus
     assert baseline.read_text() == text
 
 
+@pytest.mark.slow
 def test_xdist_loses_no_update_and_junit_gets_sizes_as_text(run, pytester):
     tests = """
 @pytest.mark.parametrize("n", range(20))
@@ -215,6 +217,7 @@ def trainable():
 """
 
 
+@pytest.mark.slow
 def test_stored_data_has_a_budget_of_its_own_from_the_call_the_marker_or_the_flag(run):
     tests = """
 def test_flag(closure_budget): closure_budget(trainable(), "20kB")
@@ -230,6 +233,7 @@ def test_marker(closure_budget): closure_budget(trainable())
     )
 
 
+@pytest.mark.slow
 def test_a_baseline_records_stored_data_and_one_without_it_passes(run, pytester):
     tests, path = STORED + "def test_it(closure_budget): closure_budget(trainable())", "base.json"
     run(tests, "--closure-update", "--closure-baseline", path).assert_outcomes(passed=1)

@@ -165,6 +165,7 @@ def test_a_column_cannot_be_left_and_the_warning_says_so(cluster):
         assert ray.get(ray.remote(lambda: frame["price"][3]).remote()) == 3
 
 
+@pytest.mark.slow
 def test_a_weak_reference_to_an_unsampled_item_is_rebuilt():
     items = [np.array([n]) for n in range(COUNT * 10)]
     copy, _ = arrived({"items": items, "ref": weakref.ref(items[17_777])})

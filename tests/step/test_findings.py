@@ -441,7 +441,12 @@ def as_wide_as_a_hidden_layer(repaired):
             kept.append(model(torch.rand(512, 8)).mean() if repaired else model(torch.rand(512, 8)))
 
 
-@pytest.mark.parametrize("name", CASES)
+LONG = ("checkpointed_resnet", "accumulated_gradients")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in LONG else name for name in CASES]
+)
 def test_the_fix_saves_what_was_promised_and_ends_the_finding(name):
     check(name)
 

@@ -243,6 +243,7 @@ def test_plain_python_is_let_go_and_the_lines_around_it_stay_right(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there is Kineto's level within reach")
+@pytest.mark.slow
 def test_a_trace_prints_nothing_also_after_a_profiler_of_the_users(script):
     done = script("""
         import sys, torch, closure_probe as cp
@@ -255,6 +256,7 @@ def test_a_trace_prints_nothing_also_after_a_profiler_of_the_users(script):
     assert done.stderr.endswith("from here\n")
 
 
+@pytest.mark.slow
 def test_a_profiler_after_a_trace_is_not_made_talkative(script):
     done = script("""
         import torch, closure_probe as cp

@@ -35,10 +35,12 @@ ORDERS = """
 """
 
 
+@pytest.mark.slow
 def test_every_order_on_one_thread_and_on_two(script):
     script(ORDERS)
 
 
+@pytest.mark.slow
 def test_emit_itt_works_inside_and_around_a_trace(script):
     script("""
         import torch, closure_probe as cp
@@ -51,6 +53,7 @@ def test_emit_itt_works_inside_and_around_a_trace(script):
     """)
 
 
+@pytest.mark.slow
 def test_a_first_trace_in_a_thread_prints_nothing(script):
     done = script("""
         import threading, torch, closure_probe as cp

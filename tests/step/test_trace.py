@@ -198,6 +198,7 @@ def test_lines_and_modules_with_backward_on_its_forward_line(device):
     assert (trace.modules[0].name, trace.modules[0].bytes // MIB) == ("Sequential[1]", 4)
 
 
+@pytest.mark.slow
 def test_tiny_operators_on_neighbouring_lines_are_told_apart():
     with cp.trace_memory() as trace:
         kept = []
@@ -279,6 +280,7 @@ def test_under_torch_compile():
     assert trace.lines[0].source == "result = compiled(inputs)"
 
 
+@pytest.mark.slow
 def test_a_long_trace_keeps_its_peak_and_little_else():
     model, deadline = nn.Linear(8, 8), time.monotonic() + 5
     with cp.trace_memory() as trace:
@@ -395,6 +397,7 @@ def test_the_report_reaches_the_driver_from_a_trial(cluster, kind, budget):
     assert report.lines[0].source.endswith("kept = torch.ones(2**20)")
 
 
+@pytest.mark.slow
 def test_the_fixture(pytester):
     pytester.makepyfile("""
         import pytest, torch

@@ -26,6 +26,7 @@ IN_A_CYCLE = """
         "contents_of(data)",
     ],
 )
+@pytest.mark.slow
 def test_collecting_our_buffers_does_not_crash_python(script, made):
     assert (
         "BufferError"
