@@ -14,24 +14,25 @@ FETCH := $(BIN)/hf download --include '*.json' --include '*.txt' --include model
 # Collecting the others would need packages that a bare machine lacks.
 CUDA_TESTS := $(shell grep -rlE 'mark\.cuda|def test.*\bdevice\b' tests --include 'test_*.py')
 
-.PHONY: demo test test-slow test-all integrations matrix cuda lint docs bench clean
+.PHONY: demo test test-slow test-long test-all integrations matrix cuda lint docs bench clean
 .SECONDARY:
 
 demo: $(VENV)/.demo
 	$(LOCAL) docs/examples/continual_learning.py
 
 # Two processes that each spin a thread for every core take several times as long.
-test test-slow: export OMP_NUM_THREADS = 1
+test test-slow test-long: export OMP_NUM_THREADS = 1
 # The tests start hundreds of processes, and each would compile the library anew.
-test test-slow: export PYTHONDONTWRITEBYTECODE =
+test test-slow test-long: export PYTHONDONTWRITEBYTECODE =
 
-test: WHICH = not slow
-test-slow: WHICH = slow and not integration
-test test-slow: $(VENV)/.test
+test: WHICH = not slow and not long
+test-slow: WHICH = slow and not long and not integration
+test-long: WHICH = long
+test test-slow test-long: $(VENV)/.test
 	$(IN_PARALLEL) -m "$(WHICH) and not cuda"
 	$(IN_PARALLEL) -m "$(WHICH) and cuda" --simulated-cuda $(CUDA_TESTS)
 
-test-all: test test-slow
+test-all: test test-slow test-long
 
 # The tests run without a network, so the models are fetched first.
 integrations: $(VENV)/.integrations

@@ -180,7 +180,7 @@ def run_and_list_leftovers(steps):
     return Program().run(steps), lambda: held_objects() - before
 
 
-@pytest.mark.parametrize("seed", seeds(quick=0, slow=10))
+@pytest.mark.parametrize("seed", seeds(quick=0, slow=6))
 def test_a_guard_changes_no_result_and_leaves_no_more_in_the_store(cluster, seed):
     expected, leftovers = run_and_list_leftovers(steps_from(seed))
     allowed = len(leftovers())

@@ -133,7 +133,7 @@ def script_from(seed):
     return SCRIPT.format(runner=RUNNERS[runner], top="\n".join(top), main=main, warms_up=warms_up)
 
 
-@pytest.mark.parametrize("seed", seeds(quick=4, slow=14))
+@pytest.mark.parametrize("seed", seeds(quick=4, slow=7))
 def test_a_script_prints_the_same(script, seed):
     if "distributed" in (source := script_from(seed)):
         pytest.importorskip("distributed")

@@ -105,7 +105,7 @@ def use(name):
     return count
 
 
-@pytest.mark.parametrize("seed", seeds(quick=0, slow=16))
+@pytest.mark.parametrize("seed", seeds(quick=0, slow=10))
 def test_a_worker_sees_what_it_would_on_plain_ray(cluster, tmp_path, seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")

@@ -16,7 +16,7 @@ def run(example):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo():
     shown = run("continual_learning")
     assert all(f"self.{part}" in shown for part in ("_network", "fisher", "mean", "train_loader"))

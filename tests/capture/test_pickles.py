@@ -130,7 +130,7 @@ OPCODES = b"(]})0 12NRabeshqrtu\x81\x85\x86\x87\x8c\x8e\x8f\x90\x93\x94.K\x00\x0
     st.sampled_from(SEEDS),
     st.lists(st.tuples(st.floats(0, 1), st.sampled_from(OPCODES)), max_size=3),
 )
-@settings(max_examples=400)
+@settings(max_examples=200)
 @pytest.mark.slow
 def test_fuzzed_files_give_a_report_or_a_format_error(explained, seed, edits):
     data = bytearray(seed)

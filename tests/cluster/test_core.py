@@ -209,7 +209,7 @@ def test_nested_and_recursive_tasks():
         assert ray.get(outer.remote(1)) == 111
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_function_is_offloaded_again_on_a_new_cluster(script):
     script("""
         import numpy as np, closure_probe as cp

@@ -102,7 +102,7 @@ def test_the_older_train_api(script):
     script(source, env={"RAY_TRAIN_V2_ENABLED": "0"})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_under_ray_client_the_check_comes_before_the_upload(script):
     pytest.importorskip("grpc")
     script("""

@@ -10,7 +10,7 @@ from helpers import IS_MAPPED
 WITH_HELPERS = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.ray_from("2.43")
 def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script):
     script("""
@@ -84,7 +84,7 @@ def test_workers_do_not_need_closure_probe(script, running_ray, tmp_path):
     script(source, Path(paths["scripts"], "python"), IS_MAPPED)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_store_that_spills_gives_the_right_data(script):
     script("""
         import numpy as np, ray, closure_probe as cp
@@ -152,7 +152,7 @@ RESTORABLE = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["guard", "probe"])
 @pytest.mark.ray_from("2.43")
 def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, ray_address, how):
@@ -160,7 +160,7 @@ def test_an_interrupted_experiment_is_restored_on_a_new_cluster(script, ray_addr
     script(RESTORABLE, how, "restore")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_payload_above_four_gibibytes(script):
     script("""
         import ray, torch, closure_probe as cp
@@ -174,7 +174,7 @@ def test_a_payload_above_four_gibibytes(script):
     """)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.ray_from("2.60")  # an older agent does not come up on the port that this gives it
 def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
     pytest.importorskip("aiohttp")
@@ -204,7 +204,7 @@ def test_the_command_is_a_ray_jobs_entry_point(script, tmp_path):
     """)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_payload_larger_than_the_store_goes_to_disk_as_rays_own_objects_do(script):
     script("""
         import ray, torch, closure_probe as cp
@@ -219,7 +219,7 @@ def test_a_payload_larger_than_the_store_goes_to_disk_as_rays_own_objects_do(scr
     """)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_where_the_disk_is_full_too_ray_gets_what_it_accepts_and_the_rest_is_refused(script):
     script("""
         import numpy as np, pytest, ray, closure_probe as cp
@@ -235,7 +235,7 @@ def test_where_the_disk_is_full_too_ray_gets_what_it_accepts_and_the_rest_is_ref
     """)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
     source = """
         import gc, numpy as np, ray, closure_probe as cp
@@ -263,7 +263,7 @@ def test_a_lost_result_is_rebuilt_after_its_function_is_gone(script):
     script(source, env=WITH_HELPERS)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.ray_from("2.60")
 def test_with_rays_zero_copy_flag_all_promises_hold(script):
     source = """

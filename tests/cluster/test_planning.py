@@ -178,6 +178,7 @@ def test_the_command(running_ray, tmp_path, memory, status):
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_a_card_that_no_config_fits_can_still_plan(cluster, simulated):
     train = trainable(10**9, "cuda")
 

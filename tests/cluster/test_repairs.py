@@ -191,7 +191,7 @@ def test_a_module_without_a_source_travels_by_value(cluster, monkeypatch):
         assert scores(module.train) == [6]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_command_repairs_a_script_that_has_not_started_ray(script, tmp_path):
     (tmp_path / "library").mkdir()
     (tmp_path / "library" / "far.py").write_text("def one(): return 1")

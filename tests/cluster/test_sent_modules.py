@@ -135,7 +135,7 @@ def test_a_module_reaches_a_child_process(write, method):
     assert in_worker(start, without=write.folder)[0] == 7
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_module_beside_the_script_on_a_node_that_cannot_see_it(script, tmp_path):
     (tmp_path / "my_model.py").write_text("def score(): return 7")
     script("""

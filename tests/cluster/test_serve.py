@@ -169,7 +169,7 @@ USER = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_both_fixes_survive_a_restart_after_the_deployer_has_gone(script, running_ray):
     fix = script(DEPLOYER).stdout
     assert "in the deployment's constructor, or keep it in a named actor" in fix

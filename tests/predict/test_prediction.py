@@ -13,7 +13,7 @@ from torch import nn
 
 import closure_probe as cp
 
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 def real_peak(make_step, size):
@@ -51,13 +51,13 @@ def moving_peak(size):
     ("make_step", "size"),
     [
         (lambda size: lambda: torch.ones(MIB), 512),
-        pytest.param(step_faults.mask_indexing, 64, marks=slow),
-        pytest.param(step_faults.retained_graph, 128, marks=slow),
+        pytest.param(step_faults.mask_indexing, 64, marks=long),
+        pytest.param(step_faults.retained_graph, 128, marks=long),
         (attention, 1024),
-        (unrolled, 128),
+        pytest.param(unrolled, 128, marks=long),
         pytest.param(moving_peak, 512, marks=slow),
         pytest.param(
-            lambda size: training(resnet18(), torch.randn(size, 3, 64, 64)), 256, marks=slow
+            lambda size: training(resnet18(), torch.randn(size, 3, 64, 64)), 256, marks=long
         ),
     ],
     ids=["constant", "linear", "rnn", "quadratic", "longer loop", "moving peak", "resnet"],

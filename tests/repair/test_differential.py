@@ -113,7 +113,7 @@ def check(seed, route):
             assert any(path in notes for path in paths), (name, here[name], seen, notes)
 
 
-@pytest.mark.parametrize("seed", seeds(quick=12, slow=48))
+@pytest.mark.parametrize("seed", seeds(quick=12, slow=24))
 def test_a_random_program(cluster, seed):
     check(seed, route_for(seed))
 

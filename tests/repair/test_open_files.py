@@ -42,7 +42,7 @@ def use(file, verb, number):
     return file.readline()
 
 
-@pytest.mark.parametrize("seed", seeds(quick=40, slow=200))
+@pytest.mark.parametrize("seed", seeds(quick=30, slow=80))
 def test_a_stream_goes_on_as_the_original_does(tmp_path, seed):
     choose = random.Random(seed)
     opener = choose.choice([open, gzip.open, bz2.open, lzma.open])

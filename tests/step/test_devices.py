@@ -76,7 +76,7 @@ def test_freeing_older_tensors_lowers_the_level():
     [
         step_faults.temporaries,
         step_faults.mask_indexing,
-        pytest.param(step_faults.retained_graph, marks=pytest.mark.slow),
+        pytest.param(step_faults.retained_graph, marks=pytest.mark.long),
     ],
 )
 def test_the_peak_of_a_step(make):

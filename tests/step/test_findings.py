@@ -445,7 +445,7 @@ LONG = ("checkpointed_resnet", "accumulated_gradients")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if name in LONG else name for name in CASES]
+    "name", [pytest.param(name, marks=pytest.mark.long) if name in LONG else name for name in CASES]
 )
 def test_the_fix_saves_what_was_promised_and_ends_the_finding(name):
     check(name)

@@ -151,7 +151,12 @@ def test_the_peak_is_the_allocators_and_nothing_changes(make, device):
     [
         (step_faults.temporaries, "large-temporary", "loss = -(y *"),
         (step_faults.mask_indexing, "mask-indexing", "x[x > 1] *= 0.1"),
-        (step_faults.retained_graph, "retained-graph", "state = rnn(chunk)[1]"),
+        pytest.param(
+            step_faults.retained_graph,
+            "retained-graph",
+            "state = rnn(chunk)[1]",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_each_fault_is_named_and_its_fix_works(make, code, source, device):
