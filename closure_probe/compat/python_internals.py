@@ -90,7 +90,7 @@ def newline_of(file: io.TextIOWrapper) -> str | None:
 
     It lists the decoder, then `newline` unless that is None, then any text that has been decoded.
     """
-    parts = gc.get_referents(file)
+    parts = [*gc.get_referents(file), None, None]
     at = next(n for n, part in enumerate(parts) if hasattr(part, "getstate"))
     decoder, following, next_but_one = parts[at : at + 3]
     if type(decoder) is not io.IncrementalNewlineDecoder:

@@ -64,6 +64,7 @@ def test_these_tests_remove_every_name():
     removals = {*OF_CORE_AND_TUNE, *OF_LIBRARIES, *OF_TRACING, *OF_MEASURING, *OF_REPAIR}
     only_read_from_files = listed_in("pickled_names")
     removals.update(other_pools.NAMES, python_internals._RUNPY_NAMES)
+    removals.update(python_internals.COMPRESSED.names)
     assert removals.union(only_read_from_files) == set(ALL_NAMES)
 
 
@@ -168,6 +169,14 @@ def test_the_other_repairs_go_on(name):
         report = examined(held, repair=True).report
     assert "obj['lock']" in report.rebuilt
     assert ("obj['semaphore']" in report.left_behind) == name.startswith("threading")
+
+
+@pytest.mark.parametrize("name", python_internals.COMPRESSED.names)
+def test_a_compressed_file_is_left_behind(name, tmp_path):
+    module = importlib.import_module(name.partition(":")[0])
+    (tmp_path / "corpus").write_bytes(module.compress(b"abc"))
+    with module.open(tmp_path / "corpus") as file, lost(name):
+        assert examined({"file": file}, repair=True).report.left_behind == ("obj['file']",)
 
 
 @pytest.mark.parametrize("name", other_pools.NAMES)

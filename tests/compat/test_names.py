@@ -14,10 +14,13 @@ from .listed import ALL_NAMES, listed_in
 PACKAGE = Path(cp.__file__).parent
 # Our own, and those of Python's that are documented or part of pickle's format.
 NOT_A_LIBRARYS = {"_codecs", "_fields", "_getframe", "_replace", "_GLOBAL", "_real", "_usage"}
+NOT_A_LIBRARYS |= {"_FuncPtr", "_fields_", "_handle", "_length_", "_name", "_objects", "_type_"}
 # These are read with a default, or are mere endings of names.
 OPTIONAL = {"_connect_or_shutdown_lock", "_rebuild"}
 OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
 OPTIONAL |= {"_log_softmax", "_scaled_dot_product_attention_math"}  # test_findings.py has these
+# Types that ctypes and NumPy make at run time have these. test_open_files.py needs them.
+OPTIONAL |= {"_argtypes_", "_dtype_", "_flags_", "_ndim_", "_restype_", "_shape_"}
 OPTIONAL |= {"_ZN9libkineto6Logger14severityLevel_E"}
 OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
 

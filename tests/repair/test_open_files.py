@@ -167,6 +167,14 @@ def test_a_c_library_keeps_its_prototypes(caplog):
     assert "its C state starts afresh" in caplog.text
 
 
+def test_a_callback_among_the_prototypes():
+    compare = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.POINTER(ctypes.c_int)] * 2)
+    sort = ctypes.CDLL(ctypes.util.find_library("c")).qsort
+    sort.argtypes = [ctypes.c_int * 3, ctypes.c_size_t, ctypes.c_size_t, compare]
+    sent(sort)(numbers := (ctypes.c_int * 3)(2, 3, 1), 3, 4, compare(lambda a, b: a[0] - b[0]))
+    assert list(numbers) == [1, 2, 3]
+
+
 def test_a_structure_of_the_script_goes_with_its_library(script):
     script("""
         import ctypes, ctypes.util, joblib, closure_probe as cp

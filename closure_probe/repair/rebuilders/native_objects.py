@@ -6,8 +6,8 @@ import ctypes
 from typing import Any
 
 from closure_probe.capture.objects.importable import goes_by_name
+from closure_probe.compat import c_libraries
 from closure_probe.repair.rebuilders.rule import Rule
-from closure_probe.worker import c_libraries
 
 
 def _if_raw_data_is_freed(dataset: Any) -> str | None:

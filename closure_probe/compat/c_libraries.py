@@ -1,4 +1,7 @@
-"""Load a `ctypes` library again, and give its functions the prototypes that they had."""
+"""Load a `ctypes` library again, and give its functions the prototypes that they had.
+
+This code travels to workers. A type that it does not know is left to pickle.
+"""
 
 import ctypes
 import operator
