@@ -14,12 +14,15 @@ from closure_probe.sizes import parse_size
 from closure_probe.step.analysis.allocation_log import FailedAllocation
 from closure_probe.step.recording.places import statement_at
 
-_WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
+_WORDS = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc"
+    r"|_ALLOC(ATION)?_FAILED"  # a status of cuBLAS, cuDNN, cuFFT and their like
+)
 _SIZE = r"([\d.]+) (bytes|[KMGT]i?B)"
 _ASKED = re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}")
 _FREE = re.compile(rf"of which {_SIZE} is free")
 _ALLOWED = re.compile(rf"{_SIZE} allowed")
-_DEVICE_WORDS = {"CUDA": "cuda", "HIP": "cuda", "XPU": "xpu", "MPS": "mps"}
+_DEVICE_WORDS = {r"CUDA|HIP|CU[A-Z]+_\w*ALLOC\w+": "cuda", "XPU": "xpu", "MPS": "mps"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
@@ -66,7 +69,7 @@ def device_of(error: BaseException, used: Sequence[str]) -> str:
 
     `used` lists the devices that the trace saw, the most recently used first.
     """
-    words = (kind for word, kind in _DEVICE_WORDS.items() if re.search(rf"\b{word}\b", str(error)))
+    words = (kind for word, kind in _DEVICE_WORDS.items() if re.search(rf"\b({word})\b", str(error)))
     kind = next(words, "")
     if not kind and not _has_the_type(error):
         return "cpu"

@@ -159,6 +159,10 @@ def test_a_shortage_that_was_recovered_from_is_forgotten(device, later):
         (RuntimeError("MPS backend out of memory. Tried to allocate 2.00 GB on"), "mps:0"),
         (torch.OutOfMemoryError("Allocation on device"), "cuda:0"),
         (RuntimeError("std::bad_alloc"), "cpu"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), "cuda:0"),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), "cuda:0"),
+        (RuntimeError("CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), "cuda:0"),
+        (RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"), "cuda:0"),
     ],
 )
 def test_the_device_of_an_error_that_the_profiler_did_not_see(error, device):
@@ -180,8 +184,9 @@ def test_a_silent_allocator_is_a_gap(simulated, is_kept):
 
 @cuda
 def test_a_gpu_that_the_block_leaves_alone_is_no_gap():
-    held = torch.ones(8, device="cuda")
+    held = torch.ones(MIB, device="cuda")[:8].clone()
     with cp.trace_memory() as trace:
+        torch.cuda.reset_peak_memory_stats()
         torch.empty(0), torch.ones(MIB)
     assert (trace.gaps, list(trace.devices), len(held)) == ((), ["cpu"], 8)
 

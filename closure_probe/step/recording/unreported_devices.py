@@ -33,7 +33,9 @@ class Counters:
         for device, (allocated, peak) in _read().items():
             if device in reported:
                 continue
-            has_moved = (allocated, peak) != self._start.get(device, (0, 0))
+            was_allocated, old_peak = self._start.get(device, (0, 0))
+            # `reset_peak_memory_stats` brings the peak down to what is allocated.
+            has_moved = allocated != was_allocated or peak not in (old_peak, allocated)
             if has_moved or (peak and is_suspicious and not _reports(device)):
                 yield f"Memory on {device} is in use, and its allocator reported none of it."
 
