@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from closure_probe.capture.objects.authors import is_users_file
 from closure_probe.compat.names import is_a
-from closure_probe.compat.torch_events import MemoryRecord
+from closure_probe.compat.torch_events import LARGEST_SMALL, MemoryRecord
 from closure_probe.sizes import parse_size
 from closure_probe.step.analysis.allocation_log import FailedAllocation
 from closure_probe.step.recording.places import statement_at
@@ -24,6 +24,8 @@ _FREE = re.compile(rf"of which {_SIZE} is free")
 _ALLOWED = re.compile(rf"{_SIZE} allowed")
 _DEVICE_WORDS = {r"CUDA|HIP|CU[A-Z]+_\w*ALLOC\w+": "cuda", "XPU": "xpu", "MPS": "mps"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_SMALL_PAGE, _LARGE_PAGE = 2 * 2**20, 20 * 2**20
+_USUAL_WASTE = 0.02
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -81,17 +83,27 @@ def device_of(error: BaseException, used: Sequence[str]) -> str:
 
 def is_fragmentation(error: BaseException, failure: MemoryRecord) -> bool:
     """Whether a CUDA allocation failed only because the free memory was in small pieces."""
-    is_tried = any("expandable_segments:True" in os.getenv(n, "") for n in _ALLOCATOR_SETTINGS)
-    fits = 0 < failure.size <= room_left(error, failure)
-    return failure.device.startswith("cuda") and not is_tried and fits
+    settings = "".join(os.getenv(name, "") for name in _ALLOCATOR_SETTINGS).replace(" ", "")
+    if not failure.device.startswith("cuda") or "expandable_segments:True" in settings:
+        return False
+    unused = failure.reserved - failure.total
+    # Even an expandable segment grows by whole pages, so less than a page is of no use.
+    page = _LARGE_PAGE if failure.size > LARGEST_SMALL else _SMALL_PAGE
+    fits = 0 < failure.size <= unused + _obtainable(error, failure) // page * page
+    return fits and unused > failure.reserved * _USUAL_WASTE
 
 
 def room_left(error: BaseException, failure: MemoryRecord) -> int:
-    """What was reserved and unused, and what more the device and the process's cap allowed."""
+    """What was reserved and unused, and what more the process could have reserved."""
+    return failure.reserved - failure.total + _obtainable(error, failure)
+
+
+def _obtainable(error: BaseException, failure: MemoryRecord) -> int:
+    """What the device had free, as far as the process's cap allowed."""
     free = _size_in(error, _FREE)
     if allowed := _size_in(error, _ALLOWED):
-        free = max(min(free, allowed - failure.reserved), 0)
-    return failure.reserved - failure.total + free
+        return max(min(free, allowed - failure.reserved), 0)
+    return free
 
 
 def binding_cap(error: BaseException) -> int:

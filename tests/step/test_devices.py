@@ -130,9 +130,16 @@ def test_fragmentation(simulated, monkeypatch):
 
     simulated.set_capacity(40 * MIB)
     assert "expandable_segments:True" in run_out(step).findings[0].fix
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments : True")
     gc.collect()
     assert found(run_out(step), "fragmentation") == []
+
+
+@cuda
+def test_room_for_a_tensor_and_not_for_its_segment_is_no_fragmentation(simulated):
+    simulated.set_capacity(50 * MIB)
+    held = torch.empty(10 * MIB, device="cuda:1")
+    assert found(run_out(lambda: torch.empty_like(held[:MIB])), "fragmentation") == []
 
 
 @pytest.mark.parametrize(
