@@ -86,6 +86,11 @@ def optimizer_step() -> types.CodeType:
     return code
 
 
+def scaler_step() -> types.CodeType:
+    code: types.CodeType = _torch().amp.GradScaler.step.__code__
+    return code
+
+
 def graph_replay() -> types.CodeType:
     code: types.CodeType = _torch().cuda.CUDAGraph.replay.__code__
     return code

@@ -170,6 +170,8 @@ def predict_memory(
     doubt = explored.doubt_at(target, scaled)
     if largest.second_error and largest.log.optimizer_steps:
         doubt = f"a second call of the step raised {largest.second_error}"
+    if largest.log.scaler_steps and not largest.log.optimizer_steps:
+        doubt = "its GradScaler skipped every step, so the optimizer's state is missing"
     return Prediction(
         size,
         scaled.first_peak,

@@ -28,6 +28,7 @@ from closure_probe.usage import Role
 
 _BEFOREHAND = Place("(already in memory)", 0)
 _WORTH_COLLECTING_BYTES = 2**26
+MOST_SKIPPED_STEPS = 32
 
 
 class SampleRun:
@@ -54,10 +55,19 @@ class SampleRun:
                 with recorded(first := AllocationLog(), file_of(step)):
                     self._built = self._positions()
                     step()
+                self._call_until_stepped(step)
                 self.device, self._stepped = main_device(first), self._positions()
                 self._call_again(step)
         self.log.gaps |= first.gaps
         return list(self._unrecorded(step))
+
+    def _call_until_stepped(self, step: Callable[[], object]) -> None:
+        """A `GradScaler` skips the optimizer, and so makes no state, until its scale is low enough."""
+        for _ in range(MOST_SKIPPED_STEPS):
+            if not self.log.scaler_steps or self.log.optimizer_steps:
+                return
+            with recorded(AllocationLog()):  # its end brings the counts up to date
+                step()
 
     def _call_again(self, step: Callable[[], object]) -> None:
         try:

@@ -303,6 +303,7 @@ class _Recording:
                 log.enter(joined.events, trail.handed, trail.places[-1].time_ns)
                 log.backward_passes += joined.backward_passes
                 log.optimizer_steps += trail.optimizer_steps
+                log.scaler_steps += trail.scaler_steps
                 log.has_unreported |= joined.has_unreported
         return joined.events
 

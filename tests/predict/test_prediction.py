@@ -361,3 +361,22 @@ def test_it_shows_itself_and_survives_pickling():
     again = pickle.loads(pickle.dumps(prediction))
     assert (again, str(again)) == (prediction, str(prediction))
     assert again.largest_size_within("1GiB") == prediction.largest_size_within("1GiB") > 0
+
+
+@pytest.mark.parametrize("target", [5.0, pytest.param(float("inf"), marks=pytest.mark.slow)])
+def test_a_grad_scaler_that_skips_steps(target):
+    def make_step(size):
+        net, scaler = nn.Linear(256, 256), torch.amp.GradScaler("cpu")
+        optimizer, x = torch.optim.Adam(net.parameters()), torch.ones(size, 256)
+
+        def step():
+            scaler.scale((net(x).half().mean() - target).float().square()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        return step
+
+    prediction = cp.predict_memory(make_step, 32)
+    assert prediction.reliable == (target == 5), prediction.doubt
+    assert prediction.parts["optimizer"] >= 2 * 256 * 256 * 4 or "GradScaler" in prediction.doubt

@@ -131,7 +131,7 @@ class AllocationLog:
         self.searched_at = 0
         """The peak at which we last had garbage collected."""
         self.still_needed: dict[str, StillNeeded] = {}
-        self.backward_passes = self.optimizer_steps = 0
+        self.backward_passes = self.optimizer_steps = self.scaler_steps = 0
         self._keeps_history = keeps_history
 
     def enter(self, events: Sequence[Event], handed: Handed, end_ns: int) -> None:

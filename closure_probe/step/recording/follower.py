@@ -60,6 +60,7 @@ class Trail:
     handed: dict[int, list[int]] = field(default_factory=dict)
     """By address, the times at which a tensor was an argument of a whole model."""
     optimizer_steps: int = 0
+    scaler_steps: int = 0
 
 
 class Follower:
@@ -80,6 +81,7 @@ class Follower:
         self._landmarks = {
             id(torch_calls.module_call()): Kind.MODULE,
             id(torch_calls.optimizer_step()): Kind.OPTIMIZER,
+            id(torch_calls.scaler_step()): Kind.SCALER,
             id(torch_calls.tensor_swap()): Kind.SWAP,
             id(torch_calls.graph_replay()): Kind.REPLAY,
         }
@@ -147,6 +149,8 @@ class Follower:
             self._listener.on_replay()
         elif kind is Kind.SWAP:
             self._listener.hold(frame)
+        elif kind is Kind.SCALER:
+            self.trail.scaler_steps += 1
         elif kind is Kind.OPTIMIZER:
             self._optimizers.update(
                 (id(optimizer), optimizer) for optimizer in frame.f_locals["args"][:1]

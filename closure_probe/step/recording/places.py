@@ -35,6 +35,8 @@ class Kind(enum.Enum):
     """A function of an installed package, in a file that imports torch."""
     MODULE = enum.auto()
     OPTIMIZER = enum.auto()
+    SCALER = enum.auto()
+    """A `GradScaler`'s step, which skips the optimizer's while the gradients overflow."""
     SWAP = enum.auto()
     """`torch.utils.swap_tensors`, which refuses a tensor that the profiler has seen."""
     REPLAY = enum.auto()
