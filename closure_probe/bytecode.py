@@ -87,16 +87,18 @@ def loaded_from(code: types.CodeType, first: int, last: int) -> frozenset[str]:
     """What `code` can load from those lines on, in a loop around them, or in an inner function."""
     steps = _steps(code)
     here = [start for start, _, at in code.co_lines() if at and first <= at <= last] or [0]
-    loops = (
+    loops = [
         step.argval
         for step in steps
         if step.opcode in dis.hasjrel + dis.hasjabs
         if step.argval <= max(here) and min(here) <= step.offset
-    )
-    # A loop holds what it goes through, so its whole first line counts.
+    ]
+    # A loop holds what it goes through, so its whole first line counts. A range holds nothing.
     spans = [span for span in code.co_lines() if span[2]]
     heads = {at for offset in loops for start, end, at in spans if start <= offset < end}
-    start = min([*here, *(start for start, _, at in spans if at in heads)])
+    ranges = [step.offset for step in steps if step.argval == "range"]
+    heads -= {at for offset in ranges for start, end, at in spans if start <= offset < end}
+    start = min([*here, *loops, *(start for start, _, at in spans if at in heads)])
     loads = (s.argval for s in steps if s.offset >= start and "LOAD" in s.opname)
     names = (name for loaded in loads for name in (loaded if type(loaded) is tuple else [loaded]))
     inner = (name for part in list(nested_code(code))[1:] for name in global_names(part))
