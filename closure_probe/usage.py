@@ -103,3 +103,5 @@ class Usage:
     """Where memory ran out. Its `bytes` are what was asked for, or 0 if that is not known."""
     gaps: tuple[str, ...] = ()
     """One sentence for each reason why part of the traced code was not recorded."""
+    notes: tuple[str, ...] = ()
+    """Other sentences for the reader, as on memory from before the trace."""

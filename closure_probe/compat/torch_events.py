@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,8 +48,6 @@ class MemoryRecord:
     """Whether it is a copy of a view that shows the same elements several times."""
     is_broadcast: bool = False
     """Whether an elementwise operator made it from arguments that are all far smaller."""
-    is_collected: bool = False
-    """For a free, whether Python's garbage collector did it, so that only a cycle held it."""
 
 
 # The shapes and dtypes of allocations, from the arguments of operators.
@@ -79,6 +79,13 @@ def name_of(dtype: Any) -> str:
 
 def slack_of(size: int) -> int:
     return ROUNDING + LARGEST_SMALL if size > LARGEST_SMALL else ROUNDING
+
+
+def is_workspace_size(size: int) -> bool:
+    """Whether cuBLAS or cuBLASLt may have asked for `size`: by default, on Hopper, or as told."""
+    told = re.findall(r":(\d+):(\d+)", os.getenv("CUBLAS_WORKSPACE_CONFIG", ""))
+    kibibytes = (4096 * 2 + 16 * 8, 4096 * 8, 1024, sum(int(a) * int(b) for a, b in told))
+    return any(0 <= size - 1024 * asked < slack_of(size) for asked in kibibytes if asked)
 
 
 class Forms:

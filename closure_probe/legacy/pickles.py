@@ -45,6 +45,7 @@ def register() -> None:
     vars(trials)["tracer"] = trials.Tracer  # stored experiments import it by this name
     loaders = {
         DeviceUse: _load_with_defaults,
+        Usage: _load_with_defaults,
         Wording: _load_with_defaults,
         Line: _load_with_defaults,
         Growth: _load_growth,

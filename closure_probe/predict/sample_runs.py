@@ -62,7 +62,7 @@ class SampleRun:
         return list(self._unrecorded(step))
 
     def _call_until_stepped(self, step: Callable[[], object]) -> None:
-        """A `GradScaler` skips the optimizer, and so makes no state, until its scale is low enough."""
+        """A `GradScaler` skips the optimizer, which so has no state, until its scale is low."""
         for _ in range(MOST_SKIPPED_STEPS):
             if not self.log.scaler_steps or self.log.optimizer_steps:
                 return

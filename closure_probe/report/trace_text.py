@@ -119,6 +119,8 @@ def headline(usage: Usage) -> list[str]:
     sentences = [
         f"The peak on {main.device} was {format_size(main.peak_bytes)} above {start}the start."
     ]
+    if not (main.peak_bytes or main.timeline or usage.failure):
+        sentences = ["No memory of torch's was seen."]
     if failure := usage.failure:
         asked = f", which asked for {format_size(failure.bytes)}" if failure.bytes else ""
         phase = "in the backward pass of" if failure.backward_bytes else "at"
@@ -131,7 +133,7 @@ def headline(usage: Usage) -> list[str]:
         sentences.append(
             " ".join(f"On {o.device} it was {format_size(o.peak_bytes)}." for o in others)
         )
-    return sentences + [f"Some allocations were missed. {gap}" for gap in usage.gaps]
+    return [*sentences, *usage.notes, *(f"Some allocations were missed. {g}" for g in usage.gaps)]
 
 
 def live_title(usage: Usage) -> str:

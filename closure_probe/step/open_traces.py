@@ -8,7 +8,7 @@ share one recording, and each has a log of its own.
 from __future__ import annotations
 
 import contextlib
-import gc
+import functools
 import os
 import sys
 import threading
@@ -19,10 +19,12 @@ from types import FrameType
 
 from closure_probe.capture.sizing import collector
 from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
-from closure_probe.step.analysis import holders, still_needed, tensors
+from closure_probe.paths import Path
+from closure_probe.step.analysis import census, holders, still_needed
 from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.variable_scan import VariableScan
+from closure_probe.step.out_of_memory import is_out_of_memory
 from closure_probe.step.recording import tracers
 from closure_probe.step.recording.follower import Follower, identity, stack
 from closure_probe.step.recording.places import Event
@@ -93,7 +95,6 @@ class _Recording:
         self._base_pass = torch_calls.backward_pass()
         self._until_retired = contextlib.ExitStack()
         self._until_retired.enter_context(self._segments.rivals.watched(self._give_way))
-        self._until_retired.enter_context(self._segments.collections.watched())
         _thread_state.token = token = _ThreadMarker()
         self._at_thread_end = weakref.finalize(token, self._end_with_thread)
         self._at_thread_end.atexit = False
@@ -126,8 +127,8 @@ class _Recording:
         if self.is_ours and log in self._logs:
             with self._paused(leaving=log):
                 failed = dict(traceback.walk_tb(sys.exc_info()[2]))
-                self._scan_variables(_lines(sys._getframe()) | failed, has_failed=bool(failed))
-                self._look_for_cycles(log)
+                has_failed = is_out_of_memory(sys.exc_info()[1])
+                self._scan_variables(_lines(sys._getframe()) | failed, has_failed=has_failed)
                 self._settle(log)
             return
         with _lock:
@@ -212,29 +213,30 @@ class _Recording:
             self._scan_variables(_lines(frame))
 
     def _scan_variables(self, lines: dict[FrameType, int], *, has_failed: bool = False) -> None:
-        """Find the variables that hold tensors, given some frames and the line that each is on.
+        """Find what holds the tensors, given some frames and the line that each is on.
 
         If a user's object breaks this, only names are lost.
         """
-        if not any(device_log.live for device_log in self._device_logs):
+        if not (has_failed or any(device_log.live for device_log in self._device_logs)):
             return
-        follower = self.follower
+        users = list(self.follower.users_among(lines))
+        variables = functools.partial(holders.paths_by_id, list(lines), users)
         with contextlib.suppress(Exception), collector.paused(), torch_calls.unobserved():
-            frames = list(follower.users_among(lines))
-            unread = holders.unread_names({frame: lines[frame] for frame in frames})
-            roots = holders.variables_of(frames)
-            scan = VariableScan(roots, follower.owners, follower.is_users, unread)
-            scan.enter(list(self._logs), self._segments.origins)
-            if has_failed:
-                for log in self._logs:
-                    log.still_needed = still_needed.by_device(scan.owners, scan.roles)
+            named = self._search_down({frame: lines[frame] for frame in users}, has_failed)
+            for log in self._logs:
+                census.find_keepers(log, variables)
+                if has_failed:
+                    census.find_stocks(log, named, variables())
 
-    def _look_for_cycles(self, log: AllocationLog) -> None:
-        """If memory piles up that no variable holds, record what a collection frees."""
-        if tensors.suspects_cycles(log):
-            self._begin_segment()
-            gc.collect()
-            self._end_segment()
+    def _search_down(self, lines: dict[FrameType, int], has_failed: bool) -> dict[int, Path]:
+        """Enter a scan of these frames' variables in the logs. Return its paths, by address."""
+        roots, unread = holders.variables_of(lines), holders.unread_names(lines)
+        scan = VariableScan(roots, self.follower.owners, self.follower.is_users, unread)
+        scan.enter(list(self._logs), self._segments.origins)
+        if has_failed:
+            for log in self._logs:
+                log.still_needed = still_needed.by_device(scan.owners, scan.roles)
+        return {torch_calls.address_of(tensor): path for tensor, path in scan.tensors}
 
     def _give_way(self) -> bool:
         """Stop for a profiler that is starting on this thread. One on another can run beside us."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import traceback
 from collections.abc import Sequence
 
@@ -21,11 +22,15 @@ _WORDS = re.compile(
 _SIZE = r"([\d.]+) (bytes|[KMGT]i?B)"
 _ASKED = re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}")
 _FREE = re.compile(rf"of which {_SIZE} is free")
+_CAPACITY = re.compile(rf"total capacity of {_SIZE}")
+_OWN = re.compile(rf"this process has {_SIZE}")
+_ALLOCATED = re.compile(rf"{_SIZE} is allocated by PyTorch")
+_UNUSED = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
 _ALLOWED = re.compile(rf"{_SIZE} allowed")
 _DEVICE_WORDS = {r"CUDA|HIP|CU[A-Z]+_\w*ALLOC\w+": "cuda", "XPU": "xpu", "MPS": "mps"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _SMALL_PAGE, _LARGE_PAGE = 2 * 2**20, 20 * 2**20
-_USUAL_WASTE = 0.02
+_USUAL_WASTE, _LARGEST_CONTEXT = 0.02, 2**30
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -71,7 +76,9 @@ def device_of(error: BaseException, used: Sequence[str]) -> str:
 
     `used` lists the devices that the trace saw, the most recently used first.
     """
-    words = (kind for word, kind in _DEVICE_WORDS.items() if re.search(rf"\b({word})\b", str(error)))
+    words = (
+        kind for word, kind in _DEVICE_WORDS.items() if re.search(rf"\b({word})\b", str(error))
+    )
     kind = next(words, "")
     if not kind and not _has_the_type(error):
         return "cpu"
@@ -104,6 +111,18 @@ def _obtainable(error: BaseException, failure: MemoryRecord) -> int:
     if allowed := _size_in(error, _ALLOWED):
         return max(min(free, allowed - failure.reserved), 0)
     return free
+
+
+def held_by_others(error: BaseException, device: str) -> int:
+    """What other processes have of a GPU that ran out, or 0 unless that is much."""
+    if not (device.startswith("cuda") and (capacity := _size_in(error, _CAPACITY))):
+        return 0
+    # In a container torch cannot tell which of the card's processes is this one.
+    own = _size_in(error, _OWN) or _size_in(error, _ALLOCATED) + _size_in(error, _UNUSED)
+    own = own or sys.modules["torch"].cuda.memory_reserved(device)
+    others = capacity - _size_in(error, _FREE) - own
+    context = 0 if _OWN.search(str(error)) else _LARGEST_CONTEXT
+    return others if others > max(capacity / 10, context) else 0
 
 
 def binding_cap(error: BaseException) -> int:

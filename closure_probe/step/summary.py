@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from closure_probe.capture.objects.referrers import Holder
+from closure_probe.report import trace_text
 from closure_probe.sizes import format_size
 from closure_probe.step import out_of_memory
 from closure_probe.step.analysis import tensors
-from closure_probe.step.analysis.allocation_log import AllocationLog
+from closure_probe.step.analysis.allocation_log import AllocationLog, Stock
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import Failure, PeakSnapshot
 from closure_probe.step.analysis.tensors import grouped, line_of
-from closure_probe.step.findings import diagnose, statements
+from closure_probe.step.findings import diagnose, is_leak, statements
 from closure_probe.step.recording.places import shown_name
 from closure_probe.tree import Finding
 from closure_probe.usage import DeviceUse, Line, ModuleUse, Usage
 
-_NEGLIGIBLE_BYTES = 2**20
+_NEGLIGIBLE_BYTES, _MOST_HOLDERS = 2**20, 5
 _OF_THE_DEVICE = ("fragmentation", "memory-cap")
 
 
@@ -37,6 +40,8 @@ def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
     snapshot = snapshots.setdefault(main, PeakSnapshot(log))
     known = {finding.path for finding in findings if finding.code not in _OF_THE_DEVICE}
     findings += (finding for finding in diagnose(snapshot) if finding.path not in known)
+    if any(map(is_leak, findings)):  # it would fill the pieces too
+        findings = [finding for finding in findings if finding.code != "fragmentation"]
     order = sorted(snapshots, key=lambda name: (name != main, name))
     first, *others = (_traced_use(name, snapshots[name]) for name in order)
     return Usage(
@@ -44,6 +49,7 @@ def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
         tuple(sorted([*findings, *log.models.findings.values()], key=lambda f: f.is_choice)),
         failure,
         tuple(sorted({*log.gaps, *_unseen_memory(log)})),
+        tuple(_notes(log, main, snapshot, error)),
     )
 
 
@@ -63,7 +69,8 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
     """
     asked, devices = out_of_memory.asked_bytes(error), log.devices
     if not (log.failure and out_of_memory.is_caused_by(error, log.failure)):
-        latest_first = sorted(devices, key=lambda name: -devices[name].timeline.points[-1].time_ns)
+        used = (name for name in devices if devices[name].peak)
+        latest_first = sorted(used, key=lambda name: -devices[name].timeline.points[-1].time_ns)
         device, line = out_of_memory.device_of(error, latest_first), out_of_memory.users_line(error)
         now = devices[device].position if device in devices else 0, log.end_ns
         return _RanOut(device, PeakSnapshot.of(log, device, now), line_of(line, asked), None, [])
@@ -90,6 +97,35 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
     inner = (line_of(event.place.inner, asked),) if event.place.inner else ()
     failure = line_of(line, asked, asked if event.is_backward else 0, inner)
     return _RanOut(failed.device, snapshot, failure, unused, findings)
+
+
+def _notes(
+    log: AllocationLog, device: str, snapshot: PeakSnapshot, error: BaseException | None
+) -> Iterator[str]:
+    if log.failure and not (error and out_of_memory.is_caused_by(error, log.failure)):
+        where = trace_text.where(line_of(log.failure.event.place.line, 0))
+        yield f"Memory ran out at {where}, and the program went on."
+    if error and (size := out_of_memory.held_by_others(error, device)):
+        yield f"Other processes have about {format_size(size)} of this GPU."
+    if held := _by_variable([stock for stock in log.stocks if stock.device == device], snapshot):
+        yield f"Not made inside the trace: {held}."
+
+
+def _by_variable(stocks: Sequence[Stock], snapshot: PeakSnapshot) -> str:
+    """The few variables that hold most of `stocks`, each with its bytes."""
+    by_root = collections.defaultdict(list)
+    for stock in stocks:
+        by_root[stock.holder.how, stock.holder.path.start].append(stock)
+    sizes: collections.Counter[Holder] = collections.Counter()
+    for (how, _), group in by_root.items():
+        paths = [stock.holder.path for stock in group]
+        shared = max(
+            n for n in range(len(paths[0].steps) + 1) if len({p.up_to(n) for p in paths}) == 1
+        )
+        sizes[Holder(how, paths[0].up_to(shared))] = sum(stock.size for stock in group)
+    enough = max((snapshot.bytes + sizes.total()) / 50, _NEGLIGIBLE_BYTES)
+    largest = [pair for pair in sizes.most_common(_MOST_HOLDERS) if pair[1] >= enough]
+    return ", ".join(f"{holder} holds {format_size(size)}" for holder, size in largest)
 
 
 def _unseen_memory(log: AllocationLog) -> Iterator[str]:

@@ -12,9 +12,10 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from closure_probe.capture.objects.referrers import Holder
 from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation
@@ -46,6 +47,8 @@ class DeviceLog:
         """How many events there have been, now and at the peak."""
         self.unseen = self.most_unseen = 0
         """How far a GPU's own total is above what was reported to us, now and at most."""
+        self.searched_bytes = 0
+        """How much was left over from earlier passes when its holders were last searched for."""
         self.timeline = Timeline()
         self.reach = math.inf if keeps_history else _NEAR_EVENTS
         """Freed allocations are kept if they lived within so many events of the peak, or of now."""
@@ -110,6 +113,14 @@ class FailedAllocation(NamedTuple):
     positions: dict[str, int]
 
 
+class Stock(NamedTuple):
+    """The tensors that one holder has on one device."""
+
+    device: str
+    holder: Holder
+    size: int
+
+
 class AllocationLog:
     """All that one trace has recorded. With `keeps_history`, no freed allocation is forgotten."""
 
@@ -128,8 +139,12 @@ class AllocationLog:
         """The variables that kept graphs on purpose, for one backward pass through them all."""
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The modules and optimizers that ran."""
-        self.searched_at = 0
-        """The peak at which we last had garbage collected."""
+        self.keepers: dict[Hashable, Holder] = {}
+        """By `maker`, what a census has found to hold the leftovers of earlier passes."""
+        self.graph_keepers: dict[Hashable, Holder] = {}
+        """The same for leftovers that only a graph holds: what holds that graph."""
+        self.stocks: list[Stock] = []
+        """The tensors that were not seen being made, as of the latest census of those."""
         self.still_needed: dict[str, StillNeeded] = {}
         self.backward_passes = self.optimizer_steps = self.scaler_steps = 0
         self._keeps_history = keeps_history

@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from closure_probe.compat import torch_events
 from closure_probe.compat.torch_events import Form
 from closure_probe.paths import Path
 from closure_probe.step.recording.places import Event, Place
@@ -18,6 +19,9 @@ _FORWARD_ONLY = frozenset(
         *("addmm", "batch_norm", "conv1d", "conv2d", "conv3d", "cross_entropy_loss", "gru"),
         *("layer_norm", "linear", "lstm", "scaled_dot_product_attention"),
     )
+)
+_PRODUCTS = frozenset(
+    f"aten::{name}" for name in ("addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv")
 )
 
 
@@ -36,6 +40,8 @@ class Allocation:
     known_form: Form | None = None
     is_scanned: bool = False
     """Whether a variable scan has looked for it."""
+    is_reached: bool = False
+    """Whether the latest scan has found it."""
     viewed_bytes: int = 0
     """How much of it the user's variables showed at the last scan that found it."""
     pinned_from: float = math.inf
@@ -48,6 +54,19 @@ class Allocation:
     @property
     def place(self) -> Place:
         return self.event.place
+
+    @property
+    def address(self) -> int:
+        return self.event.record.address or 0
+
+    @property
+    def round(self) -> object:
+        """A key that tells a loop's passes apart.
+
+        A loop that builds layers or batches is one pass, unless a model runs meanwhile.
+        """
+        is_prepared = self.known_role in (Role.WEIGHTS, Role.INPUTS)
+        return ("after", self.place.model_calls) if is_prepared else self.place.round
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -84,6 +103,15 @@ class Allocation:
         return self.end is not None and self.end.record.operator is self.event.record.operator
 
     @property
+    def is_workspace(self) -> bool:
+        """Whether it is what cuBLAS takes for good, at the first product on a thread and stream."""
+        if self.end or self.holder or self.event.record.device == "cpu":
+            return False
+        is_raw = self.form is None or self.form.dtype == "uint8"
+        is_in_product = not _PRODUCTS.isdisjoint(self.operators)
+        return is_raw and is_in_product and torch_events.is_workspace_size(self.size)
+
+    @property
     def is_recomputed(self) -> bool:
         """Whether a checkpoint made it, running forward again inside the backward pass."""
         return self.event.is_backward and not _FORWARD_ONLY.isdisjoint(self.operators)
@@ -94,6 +122,8 @@ class Allocation:
         end, place = self.end, self.place
         if self.known_role:
             return self.known_role
+        if self.is_workspace:
+            return Role.OTHER
         if self.event.is_backward:
             if end is None or not end.is_backward:
                 return Role.GRADIENTS

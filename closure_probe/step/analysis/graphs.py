@@ -59,9 +59,8 @@ def kept_graphs(
                 yield KeptGraph(path, place.line, True, terms, *contents([root]))
     for line, held in by_line.items():
         rounds = {place.round: torch_calls.sequence_of(root) for root, place, _ in held}
-        if len(rounds) >= SEVERAL and (
-            holder := common_holder([allocation for *_, allocation in held])
-        ):
+        paths = list({path for *_, path in held})
+        if min(len(rounds), len(paths)) >= SEVERAL and (holder := common_holder(paths)):
             latest = [root for root, *_ in held[-SEVERAL:]]
             yield KeptGraph(holder, line, False, tuple(rounds.values()), *contents(latest))
 

@@ -1,7 +1,8 @@
 """The paths from the user's variables to tensors.
 
 Pickling is too slow to do inside a step. So this search follows the live objects' members, looks
-only at the two ends of a long container, and stops after a fixed number of objects.
+only at the two ends of a long container, and stops after a fixed number of objects. It is quick
+enough to repeat, and `census` finds what it has missed.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.bytecode import READS_VARIABLES, global_names, loaded_from
 from closure_probe.capture.objects import variables
-from closure_probe.capture.objects.authors import is_users_module
+from closure_probe.capture.objects.authors import Author, is_users_module, of_file
 from closure_probe.capture.objects.members import Columns, Item, View, members, rows_of
 from closure_probe.capture.objects.variables import Member, namespace_of
 from closure_probe.capture.objects.wrappers import is_class, layers
@@ -28,6 +29,7 @@ from closure_probe.step.recording.places import statement_at
 
 LAST_ITEMS, _FIRST_ITEMS = 64, 16
 _MOST_OBJECTS = 10_000
+_LIBRARIES = (Author.LIBRARY, Author.ADDED_LIBRARY)
 _WITHOUT_TENSORS = frozenset({str, bytes, int, float, bool, type(None), types.BuiltinFunctionType})
 
 
@@ -37,6 +39,20 @@ def variables_of(frames: Iterable[types.FrameType]) -> list[tuple[str, Any]]:
     scopes = [*map(python_internals.variables, frames)]
     scopes += map(dict, {id(frame.f_globals): frame.f_globals for frame in frames}.values())
     return [pair for scope in scopes for pair in scope.items() if variables.is_plain_name(pair[0])]
+
+
+def paths_by_id(
+    frames: Sequence[types.FrameType], users: Iterable[types.FrameType]
+) -> dict[int, Path]:
+    """A path for the value of each variable of `frames`, by its `id`. The user's names win."""
+    outside_torch = (f for f in frames if not f.f_code.co_filename.startswith(torch_calls.folder()))
+    theirs = (frame for frame in outside_torch if of_file(frame.f_code.co_filename) in _LIBRARIES)
+    found = {
+        id(value): paths.variable(name, frame.f_code.co_name)
+        for frame in theirs
+        for name, value in python_internals.variables(frame).items()
+    }
+    return found | {id(value): paths.variable(name) for name, value in variables_of(users)[::-1]}
 
 
 def walk(

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from closure_probe.paths import Path
 from closure_probe.step.analysis import holders
-from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, any_layer, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
-from closure_probe.step.analysis.snapshot import PeakSnapshot
+from closure_probe.step.analysis.snapshot import Life, PeakSnapshot
 from closure_probe.step.recording.places import shown_name, source_at
 from closure_probe.usage import Line, Role, TensorUse
 
@@ -40,7 +40,7 @@ def by_maker(allocations: Iterable[Allocation]) -> Iterable[list[Allocation]]:
 def rounds(allocations: Iterable[Allocation]) -> int:
     """How many passes of a loop made `allocations`: the median over their makers and modules."""
     by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
-    return statistics.median_low(len({a.place.round for a in group}) for group in by_place.values())
+    return statistics.median_low(len({a.round for a in group}) for group in by_place.values())
 
 
 def piled(allocations: Iterable[Allocation]) -> list[Allocation]:
@@ -49,14 +49,23 @@ def piled(allocations: Iterable[Allocation]) -> list[Allocation]:
     That tells a pile of outputs from a hidden layer's tensor that has the same shape.
     """
     by_place = grouped(allocations, lambda allocation: (allocation.maker, allocation.place.module))
-    piles = (group for group in by_place.values() if len({a.place.round for a in group}) >= SEVERAL)
+    piles = (group for group in by_place.values() if len({a.round for a in group}) >= SEVERAL)
     return [allocation for pile in piles for allocation in pile]
 
 
-def unheld(allocations: Iterable[Allocation]) -> list[Allocation]:
-    """The step's piles that no variable was seen to hold."""
-    piles = by_maker(piled(a for a in allocations if a.role in (*MADE_BY_THE_STEP, Role.INPUTS)))
-    return [allocation for pile in piles if not container_of(pile) for allocation in pile]
+def leftovers(allocations: Iterable[Allocation]) -> dict[Allocation, float]:
+    """Those that were still live when a later pass made their like, each with that position."""
+    found: dict[Allocation, float] = {}
+    for group in grouped(allocations, lambda a: (a.maker, a.place.module)).values():
+        passes = [list(made) for _, made in itertools.groupby(group, lambda a: a.round)]
+        for made, (following, *_) in itertools.pairwise(passes):
+            found.update((a, following.born) for a in made if a.died > following.born)
+    return found
+
+
+def freed_in_time(allocations: Iterable[Allocation]) -> dict[Allocation, Life]:
+    """The changes that free each leftover among them before a later pass makes its like."""
+    return {a: Life(a.size, a.born, at - 0.5) for a, at in leftovers(allocations).items()}
 
 
 def container_of(allocations: Sequence[Allocation]) -> Path | None:
@@ -91,9 +100,12 @@ def largest(snapshot: PeakSnapshot) -> tuple[TensorUse, ...]:
 
 def _use(allocations: list[Allocation], snapshot: PeakSnapshot) -> TensorUse:
     first, size, passes = allocations[0], total(allocations), rounds(allocations)
-    held_by = container_of(allocations)
+    log = snapshot.log
+    keeper = log.keepers.get(first.maker)
+    held_by = keeper if keeper and keeper.path.root else container_of(allocations)
     if passes >= SEVERAL and not held_by:
         held_by = next((g.holder for g in snapshot.kept_graphs if is_in_graph(first, g)), None)
+    held_by = held_by or log.graph_keepers.get(first.maker)
     modules = {allocation.place.module for allocation in allocations}
     module = any_layer(first.place.module) if len(modules) > 1 else first.place.module
     inner = (line_of(first.place.inner, size),) if first.place.inner else ()
@@ -117,19 +129,3 @@ def line_of(
     line: tuple[str, int], size: int, backward: int = 0, inner: tuple[Line, ...] = ()
 ) -> Line:
     return Line(shown_name(line[0]), line[1], size, backward, source_at(*line), inner)
-
-
-# Notice memory that piles up where no variable holds it.
-
-
-def suspects_cycles(log: AllocationLog) -> bool:
-    """Whether to collect garbage. That is slow, so it is done again only once the peak doubles."""
-    if log.kept_graphs:
-        return False
-    for device_log in log.devices.values():
-        enough = device_log.peak / 4
-        is_large = device_log.level >= enough and device_log.peak > 2 * log.searched_at
-        if is_large and total(unheld(device_log.live.values())) >= enough:
-            log.searched_at = device_log.peak
-            return True
-    return False

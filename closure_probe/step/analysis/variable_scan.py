@@ -63,12 +63,12 @@ class VariableScan:
                 if allocation := allocation_at(address):
                     allocation.known_role = role
                     _note_form(allocation, tensor)
+            for allocation in live.values():
+                allocation.is_scanned, allocation.is_reached = True, False
             for address, tensor, path in holding:
                 if allocation := live.get(address):
-                    allocation.holder = path
+                    allocation.holder, allocation.is_reached = path, True
                     _note_form(allocation, tensor)
-            for allocation in live.values():
-                allocation.is_scanned = True
             self._note_idle(log, [(live[at], t, path) for at, t, path in holding if at in live])
 
     def _note_idle(self, log: AllocationLog, held: list[tuple[Allocation, Any, Path]]) -> None:
@@ -100,10 +100,10 @@ class VariableScan:
 
         in_use = reached(pair for pair in self._roots if pair[0] not in self._unread)
         by_name = {pair[0]: reached([pair]) for pair in self._roots if pair[0] in self._unread}
-        for suspect in (suspect for suspect in suspects if _start(suspect) not in in_use):
+        for suspect in (suspect for suspect in suspects if suspect.address not in in_use):
             suspect.unread_from = log.devices[suspect.event.record.device].position
             suspect.unread_names = tuple(
-                name for name in by_name if _start(suspect) in by_name[name]
+                name for name in by_name if suspect.address in by_name[name]
             )
 
 
@@ -112,18 +112,15 @@ def allocation_finder(allocations: Iterable[Allocation]) -> Callable[[int], Allo
 
     An address need not be an allocation's first: a mapped file is one allocation for many storages.
     """
-    ordered = sorted(allocations, key=_start)
+    by_address = {allocation.address: allocation for allocation in allocations}
+    starts = sorted(by_address)
 
     def allocation_at(address: int) -> Allocation | None:
-        position = bisect.bisect(ordered, address, key=_start) - 1
-        is_inside = position >= 0 and address < _start(ordered[position]) + ordered[position].size
-        return ordered[position] if is_inside else None
+        position = bisect.bisect(starts, address)
+        nearest = by_address[starts[position - 1]] if position else None
+        return nearest if nearest and address < nearest.address + nearest.size else None
 
     return allocation_at
-
-
-def _start(allocation: Allocation) -> int:
-    return allocation.event.record.address or 0
 
 
 def _note_form(allocation: Allocation, tensor: Any) -> None:

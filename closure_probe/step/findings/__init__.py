@@ -27,20 +27,21 @@ _MISTAKES: tuple[Finder, ...] = (
     statements.copied_views,
     statements.reduced_broadcasts,
     retained.pinning_views,
-    retained.cycles,
+    piles.in_cycles_and_tracebacks,
     retained.graphs_with_tensors,
-    piles.gathered_by_library,
+    piles.ever_longer,
     piles.in_containers,
+    piles.in_graphs,
     retained.unread_variables,
     checkpointing.inactive,
     retained.unused_graphs,
 )
 _DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
-_EXPLAINED_BY = {
-    retained.RETAINED_CODE: {retained.CYCLE_CODE},
-    retained.UNUSED_CODE: {retained.CYCLE_CODE, retained.RETAINED_CODE},
-    retained.UNUSED_CHOICE_CODE: {retained.CYCLE_CODE, retained.RETAINED_CODE},
-}
+_GRAPHS_HOLDERS = {piles.CYCLE_CODE, piles.EXCEPTION_CODE, retained.RETAINED_CODE}
+_LEAK_CODES = {*_GRAPHS_HOLDERS, piles.PILE_CODE, piles.GATHERED_CODE}
+_EXPLAINED_BY = dict.fromkeys(
+    (retained.RETAINED_CODE, retained.UNUSED_CODE, retained.UNUSED_CHOICE_CODE), _GRAPHS_HOLDERS
+)
 """A finding is left out beside one that has the deeper cause of the same memory."""
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)
 
@@ -50,7 +51,7 @@ def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
 
     A line gets only its first kind of mistake, the most specific. If fixing a mistake would save
     over a fifth of the peak, the general choices are left out: they would be figured from a peak
-    that is about to go.
+    that is about to go. So they are after a leak has filled the memory, as it would again.
     """
     if not snapshot.bytes:
         return []
@@ -59,9 +60,14 @@ def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
     designs = [] if has_fault else [finding for find in _DESIGNS for finding in find(snapshot)]
     mistakes += _unless_taken(snapshot, _LAST_RESORTS, [*mistakes, *designs])
     matters = any(finding.saves_bytes * 5 > snapshot.bytes for finding in mistakes)
+    matters |= snapshot.ran_out and any(map(is_leak, mistakes))
     remedies = after_failure.what_would_fit if snapshot.failure else choices.for_main_role
     found = [*mistakes, *designs, *(() if matters else remedies(snapshot))]
     return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
+
+
+def is_leak(finding: Finding) -> bool:
+    return finding.code in _LEAK_CODES and finding.saves_bytes > 0
 
 
 def _unless_taken(

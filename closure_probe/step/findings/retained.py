@@ -1,8 +1,7 @@
-"""Memory that is kept when nothing will use it: graphs, views, spent variables and cycles."""
+"""Memory that is kept when nothing will use it: graphs, views and spent variables."""
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
 import statistics
@@ -21,7 +20,7 @@ from closure_probe.usage import Role
 
 RETAINED_CODE = "retained-graph"
 
-_KEEP_LESS = (
+KEEP_NO_GRAPH = (
     "Keep result.detach() or result.item() in place of a result that no later backward() needs, "
     "and evaluate under torch.no_grad()."
 )
@@ -29,11 +28,7 @@ _ADD_LESS = "Add loss.item() or loss.detach(), and not the loss itself."
 
 
 def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    """Find kept graphs that hold much of the peak.
-
-    Graphs that a variable scan traced to a variable come first. The others are named by the call
-    that made them.
-    """
+    """Find graphs that a variable scan has traced to a variable, and that hold much of the peak."""
     made = (allocation for allocation in snapshot.allocations if not allocation.is_the_models)
     named = {allocation for group in _repeated(made, in_container=True) for allocation in group}
     inputs = (allocation for allocation in snapshot.allocations if allocation.role == Role.INPUTS)
@@ -53,7 +48,6 @@ def graphs_with_tensors(snapshot: PeakSnapshot) -> Iterator[Finding]:
                 f"{format_size(total(held))}. Each pass adds {format_size(total(held) // passes)}."
             )
             yield _finding(graph, message, snapshot.saving(shrunk(held, 0)))
-    yield from _left_by_calls(snapshot, named)
 
 
 def bare_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
@@ -74,7 +68,7 @@ def bare_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
 
 
 def _finding(graph: KeptGraph, message: str, saving: int) -> Finding:
-    fix = _ADD_LESS if graph.is_running else _KEEP_LESS
+    fix = _ADD_LESS if graph.is_running else KEEP_NO_GRAPH
     return Finding(RETAINED_CODE, path_of(graph.line), message, fix, saving)
 
 
@@ -110,42 +104,6 @@ def of_earlier_rounds(groups: Iterable[list[Allocation]]) -> list[Allocation]:
             if allocation.place.round != latest[allocation.place.module]
         )
     return found
-
-
-def _left_by_calls(snapshot: PeakSnapshot, named: set[Allocation]) -> Iterator[Finding]:
-    """Find repeated calls whose graphs are alive, and not waiting for one backward pass."""
-    held: collections.Counter[Call] = collections.Counter()
-    for allocation in snapshot.allocations:
-        call = allocation.place.call and allocation.place.call.root
-        is_saved = not allocation.event.is_backward and allocation not in named
-        if call and is_saved and allocation.event.record.address not in call.outputs:
-            held[call] += allocation.size
-    repeats = collections.defaultdict(list)
-    for call in held:
-        repeats[call.site.line, call.callee].append(call)
-
-    saved: collections.Counter[str] = collections.Counter()
-    counts: collections.Counter[str] = collections.Counter()
-    for (line, _), calls in repeats.items():
-        latest = max(call.start_ns for call in calls)
-        idle = [
-            call
-            for call in calls
-            if call.start_ns < latest
-            and call.holds_graph_at(snapshot.time_ns)
-            and (call.backward_ns or 0) < latest
-        ]
-        if len(idle) + 1 >= SEVERAL:
-            path = path_of(line)
-            saved[path] += sum(held[call] for call in idle)
-            counts[path] = max(counts[path], len(idle))
-    for path, size in saved.items():
-        if size >= snapshot.bytes / 4:
-            message = (
-                f"The results of {counts[path]:,} earlier calls still hold their graphs, and with "
-                f"them {format_size(size)}."
-            )
-            yield Finding(RETAINED_CODE, path, message, _KEEP_LESS, size)
 
 
 # A forward pass that saves its activations for a backward pass which never comes.
@@ -205,9 +163,7 @@ def _without_graph(call: Call, made: Sequence[Allocation]) -> Iterator[tuple[All
                 yield tensor, Life(tensor.size, tensor.born, min(freed, tensor.died))
 
 
-# Memory that is held and not used: through a small view, by a spent variable, or in a cycle.
-
-CYCLE_CODE = "reference-cycle"
+# Memory that is held and not used: through a small view, or by a spent variable.
 
 
 def pinning_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
@@ -220,7 +176,7 @@ def pinning_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
         first, passes = pinned[0], tensors.rounds(allocations)
         viewed = statistics.median_low(allocation.viewed_bytes for allocation in pinned)
         if passes >= SEVERAL:
-            changes = _until_the_next(allocations)
+            changes = tensors.freed_in_time(allocations)
             growth = f" Each pass adds {format_size(total(allocations) // passes)}."
         else:
             idle = (
@@ -269,40 +225,3 @@ def _freed_at(since: dict[Allocation, float], snapshot: PeakSnapshot) -> dict[Al
         allocation: Life(allocation.size, allocation.born, position + 0.5)
         for allocation, position in since.items()
     }
-
-
-def cycles(snapshot: PeakSnapshot) -> Iterator[Finding]:
-    unheld = tensors.unheld(snapshot.allocations)
-    garbage = [
-        allocation for allocation in unheld if allocation.end and allocation.end.record.is_collected
-    ]
-    earlier = of_earlier_rounds(tensors.by_maker(garbage))
-    if not earlier or total(earlier) < snapshot.bytes / 4:
-        return
-    held = f"{format_size(total(earlier))} from {tensors.rounds(earlier):,} earlier passes"
-    message = f"Only reference cycles hold {held}, until Python's garbage collector runs."
-    fix = (
-        "Break the cycle when the pass ends, or make one of its references a weakref. Calling "
-        "gc.collect() after each pass works too, and is slow."
-    )
-    # Torch's own operators have a namespace, and an autograd function goes by its class.
-    if own := [
-        a.operator for a in earlier if a.operator.isidentifier() and not a.event.is_backward
-    ]:
-        message += (
-            f" {own[0]}.forward makes part of that, and an output that is kept on ctx is a cycle."
-        )
-        fix = "Pass the output to ctx.save_for_backward(), and read it from ctx.saved_tensors."
-    makers = {allocation.maker for allocation in earlier}
-    alike = tensors.by_maker(
-        allocation for allocation in snapshot.around if allocation.maker in makers
-    )
-    changes = {a: life for group in alike for a, life in _until_the_next(group).items()}
-    yield Finding(CYCLE_CODE, main_path(earlier), message, fix, snapshot.saving(changes))
-
-
-def _until_the_next(allocations: list[Allocation]) -> dict[Allocation, Life]:
-    """The changes that free each of some like allocations as a later pass makes the next."""
-    by_module = tensors.grouped(allocations, lambda allocation: allocation.place.module)
-    pairs = (pair for group in by_module.values() for pair in itertools.pairwise(group))
-    return {a: Life(a.size, a.born, min(later.born - 0.5, a.died)) for a, later in pairs}

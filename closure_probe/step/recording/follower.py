@@ -76,7 +76,7 @@ class Follower:
         self.is_dismissed = False
         self._passes: collections.Counter[Hashable] = collections.Counter()
         self._listener = listener
-        self._next_pulse_ns = self._next_pulse_length = 0
+        self._next_pulse_ns = self._next_pulse_length = self._model_calls = 0
         self._sequence, self._torch_folder = torch_calls.sequence_counter(), torch_calls.folder()
         self._landmarks = {
             id(torch_calls.module_call()): Kind.MODULE,
@@ -181,6 +181,7 @@ class Follower:
         self.modules.name_of(variables["self"], None)
         self._count_pass(frame, (self.place.line, Kind.MODULE), first=1)
         self._pulse(frame)
+        self._model_calls += 1
         for tensor in tensors_in(variables["args"], variables["kwargs"]):
             times = self.trail.handed.setdefault(torch_calls.address_of(tensor), [])
             times.append(time.perf_counter_ns())
@@ -249,6 +250,7 @@ class Follower:
 
     def _move(self, place: Place) -> None:
         place.sequence, place.time_ns = self._sequence(), time.perf_counter_ns()
+        place.model_calls = self._model_calls
         self.trail.places.append(place)
         self.place = place
 

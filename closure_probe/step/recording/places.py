@@ -67,6 +67,8 @@ class Place:
     visit: int = -1
     """Identifies one execution of one statement, which may span several places."""
     makes_graph: bool = False
+    model_calls: int = 0
+    """How many calls of whole models had begun by then."""
 
     @property
     def line(self) -> tuple[str, int]:
@@ -115,10 +117,10 @@ class Scope:
 
 
 class Call:
-    """One call of a module or function, and how long the graph behind its result lived."""
+    """One call of a module or function."""
 
     __slots__ = (
-        *("backward_ns", "callee", "end_ns", "graph_ends", "is_module", "module"),
+        *("backward_ns", "callee", "end_ns", "is_module", "module"),
         *("is_training", "outermost", "outputs", "site", "start_ns"),
     )
 
@@ -133,7 +135,6 @@ class Call:
         """For a whole model, whether it was not in `eval()`."""
         self.backward_ns: int | None = None
         self.outputs: tuple[int, ...] = ()
-        self.graph_ends: list[float] = []
 
     @property
     def root(self) -> Call:
@@ -141,14 +142,9 @@ class Call:
         return self.outermost or self
 
     def returned(self, result: object) -> None:
-        """Leave a token on each result's autograd node, to learn when that node is freed."""
-        for tensor in tensors_in(result):
-            if (node := torch_calls.node_of(tensor)) is not None:
-                self.outputs += (torch_calls.address_of(tensor),)
-                node.metadata[id(self)] = _EndTimer(self.graph_ends)
-
-    def holds_graph_at(self, time_ns: int) -> bool:
-        return any(end > time_ns for end in self.graph_ends)
+        """Note the addresses of those results that have a graph."""
+        with_graph = (t for t in tensors_in(result) if torch_calls.node_of(t) is not None)
+        self.outputs = tuple(map(torch_calls.address_of, with_graph))
 
 
 def tensors_in(*arguments: object) -> list[Any]:
@@ -158,17 +154,6 @@ def tensors_in(*arguments: object) -> list[Any]:
         if len(values) < _MOST_OUTPUTS and (columns := columns_of(value)):
             values += itertools.islice(columns[-1], _MOST_OUTPUTS)
     return list(filter(torch_calls.has_storage, values))
-
-
-class _EndTimer:
-    """Writes the time at which it is freed into `ends`. Until then, its entry is infinity."""
-
-    def __init__(self, ends: list[float]) -> None:
-        self._ends, self._position = ends, len(ends)
-        ends.append(float("inf"))
-
-    def __del__(self, now: Any = time.perf_counter_ns) -> None:
-        self._ends[self._position] = now()
 
 
 def shown_name(filename: str) -> str:

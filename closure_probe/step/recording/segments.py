@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import bisect
 import collections
-import contextlib
-import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
+from closure_probe.compat import torch_profiler, torch_sessions
 from closure_probe.compat.torch_events import Forms, Operator
 from closure_probe.compat.torch_profiler import Segment
 from closure_probe.step.recording.places import Event, Place, statement_at
@@ -33,7 +31,7 @@ class Segments:
 
     def __init__(self) -> None:
         self.origins, self._forms = Origins(), Forms()
-        self.rivals, self.collections = torch_sessions.Rivals(), Collections()
+        self.rivals = torch_sessions.Rivals()
         self._marks: list[int] = []
         self._open: object = None
 
@@ -80,7 +78,6 @@ class Segments:
         for maker in segment.makers:
             origins.add_maker(maker, place_at(maker.time_ns))
         events = list(_events(segment, self._forward_places(segment, clock), clock, place_at))
-        self.collections.mark(events)
         origins.trim()
         busy = set(map(place_at, segment.busy_times))
         busy.update(event.running for event in events if event.record.size > 0)
@@ -154,37 +151,6 @@ class Clock:
 
     def __call__(self, time_ns: int) -> int:
         return time_ns - self._offsets[max(bisect.bisect(self._times, time_ns) - 1, 0)]
-
-
-# Tell which frees were the work of Python's garbage collector.
-
-
-class Collections:
-    def __init__(self) -> None:
-        self._times: list[int] = []
-        """The start and the end of each collection, in turn."""
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        def note(phase: str, _: Any) -> None:
-            if (phase == "start") == (len(self._times) % 2 == 0):
-                self._times.append(time.perf_counter_ns())
-
-        torch_calls.never_compile(note.__code__)
-        gc.callbacks.append(note)
-        try:
-            yield
-        finally:
-            gc.callbacks.remove(note)
-
-    def mark(self, events: Iterable[Event]) -> None:
-        """Mark the frees that came during a collection, and forget those collections."""
-        times, self._times = self._times, []
-        if not times:
-            return
-        for event in events:
-            if event.record.size < 0 and bisect.bisect(times, event.time_ns) % 2:
-                event.record.is_collected = event.record.operator is None
 
 
 # Find the place in the forward pass that made an autograd node.
