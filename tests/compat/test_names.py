@@ -21,6 +21,8 @@ OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
 OPTIONAL |= {"_log_softmax", "_scaled_dot_product_attention_math"}  # test_findings.py has these
 # Types that ctypes and NumPy make at run time have these. test_open_files.py needs them.
 OPTIONAL |= {"_argtypes_", "_dtype_", "_flags_", "_ndim_", "_restype_", "_shape_"}
+OPTIONAL |= {"_PyEval_SetTrace"}  # only in Python 3.10 and 3.11, which no longer change
+NOT_A_LIBRARYS |= {"_current_frames"}
 OPTIONAL |= {"_ZN9libkineto6Logger14severityLevel_E"}
 OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
 

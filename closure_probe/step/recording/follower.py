@@ -25,6 +25,7 @@ from closure_probe.bytecode import line_starts
 from closure_probe.capture.objects import authors
 from closure_probe.capture.objects.authors import Author
 from closure_probe.compat import torch_calls
+from closure_probe.compat.interrupts import stack
 from closure_probe.step.recording.modules import ModuleNames
 from closure_probe.step.recording.places import Call, Kind, Place, Scope, source_at, tensors_in
 
@@ -135,6 +136,12 @@ class Follower:
         self._move(self.place.again())
         self._next_pulse_length = _PULSE_PLACES
         return trail
+
+    def start_afresh(self) -> None:
+        """Forget the trail and the passes, after a time in which the thread was not followed."""
+        self.place = Place(*self.place.line)
+        self._passes.clear()
+        self.take_trail()
 
     def catch_up(self, frame: FrameType | None) -> None:
         """Move to the user's innermost line on `frame`'s stack, after unfollowed code."""
@@ -258,12 +265,6 @@ class Follower:
 def identity(frame: FrameType) -> tuple[int, int]:
     """A key for a frame. Holding the frame itself would keep its tensors after it has returned."""
     return id(frame), id(frame.f_code)
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 # Learn which code is plain Python, which runs no torch operator, so that a trace can skip it.

@@ -11,7 +11,8 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from closure_probe.compat import torch_calls
-from closure_probe.step.recording.follower import Follower, identity, is_comprehension, stack
+from closure_probe.compat.interrupts import free_tool, monitoring, stack
+from closure_probe.step.recording.follower import Follower, identity, is_comprehension
 from closure_probe.step.recording.places import Kind
 
 
@@ -30,7 +31,7 @@ class LineTracer(Protocol):
 
 def best_for(follower: Follower) -> LineTracer:
     """Prefer `sys.monitoring`: it is quicker, and debuggers and coverage go on beside it."""
-    if _monitoring and (tool := _free_tool()) is not None:
+    if (tool := free_tool()) is not None:
         return Monitor(follower, tool)
     return TraceFunction(follower)
 
@@ -39,17 +40,11 @@ def best_for(follower: Follower) -> LineTracer:
 #
 # Its events come from every thread, so each callback checks which thread it is on.
 
-_monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12
-_UNRESERVED_TOOLS = (4, 3)
-if _monitoring:
-    _events, _DISABLE = _monitoring.events, _monitoring.DISABLE
+if monitoring:
+    _events, _DISABLE = monitoring.events, monitoring.DISABLE
     _EVERYWHERE = _events.PY_START | _events.PY_THROW | _events.PY_UNWIND
     _FRAMES = _events.PY_RESUME | _events.PY_RETURN | _events.PY_YIELD
     _LINES = _events.LINE | _events.JUMP
-
-
-def _free_tool() -> int | None:
-    return next((tool for tool in _UNRESERVED_TOOLS if _monitoring.get_tool(tool) is None), None)
 
 
 class Monitor:
@@ -71,23 +66,23 @@ class Monitor:
         }
 
     def start(self) -> None:
-        _monitoring.use_tool_id(self._tool, "closure_probe")
+        monitoring.use_tool_id(self._tool, "closure_probe")
         for event, callback in self._callbacks.items():
             torch_calls.never_compile(callback.__code__)
-            _monitoring.register_callback(self._tool, event, callback)
+            monitoring.register_callback(self._tool, event, callback)
         self._follower.catch_up(sys._getframe())
         for frame in self._follower.users_among(stack(sys._getframe())):
             self._follow(frame.f_code, Kind.USERS)
-        _monitoring.restart_events()  # what an earlier trace switched off
-        _monitoring.set_events(self._tool, _EVERYWHERE)
+        monitoring.restart_events()  # what an earlier trace switched off
+        monitoring.set_events(self._tool, _EVERYWHERE)
 
     def stop(self) -> bool:
-        _monitoring.set_events(self._tool, 0)
+        monitoring.set_events(self._tool, 0)
         for code, _ in self._followed.values():
-            _monitoring.set_local_events(self._tool, code, 0)
+            monitoring.set_local_events(self._tool, code, 0)
         for event in self._callbacks:
-            _monitoring.register_callback(self._tool, event, None)
-        _monitoring.free_tool_id(self._tool)
+            monitoring.register_callback(self._tool, event, None)
+        monitoring.free_tool_id(self._tool)
         self._followed.clear()
         self._loops.clear()
         return True
@@ -98,11 +93,11 @@ class Monitor:
     def wake(self) -> None:
         for lines in list(self._plain.lines.values()):
             lines.clear()
-        _monitoring.restart_events()
+        monitoring.restart_events()
 
     def _follow(self, code: CodeType, kind: Kind) -> None:
         self._followed[id(code)] = code, kind
-        _monitoring.set_local_events(
+        monitoring.set_local_events(
             self._tool, code, _FRAMES | _LINES if kind.has_lines else _FRAMES
         )
 
@@ -203,7 +198,7 @@ class TraceFunction:
         if current is own or current is None:  # else a debugger has begun, and goes on
             sys.settrace(self._outer)
             for frame in stack(sys._getframe()):
-                frame.f_trace = self._displaced.get(identity(frame), frame.f_trace)
+                frame.f_trace = self._displaced.get(identity(frame))
         self._displaced.clear()
         return current is own
 
