@@ -53,6 +53,12 @@ def with_training_loop(trainer: Any, loop: Any, config: Any) -> Any:
     return twin
 
 
+def most_workers(trainer: Any) -> int:
+    """An elastic run has a range of counts, and a trainer with no scaling has one worker."""
+    count = getattr(trainer.scaling_config, "num_workers", None) or 1
+    return int(max(count) if isinstance(count, tuple) else count)
+
+
 def has_remote_runners(config: Any) -> bool:
     """Whether an algorithm sends its environment to other processes. The names go by release."""
     names = ("num_env_runners", "evaluation_num_env_runners")

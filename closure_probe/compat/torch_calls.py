@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 NAMES = (
@@ -84,6 +84,20 @@ def optimizer_step() -> types.CodeType:
     """The code around every optimizer's step. The first of its `args` is the optimizer."""
     code: types.CodeType = _torch().optim.Optimizer.profile_hook_step(print).__code__
     return code
+
+
+def after_optimizer_steps(call: Callable[[], None]) -> Any:
+    """A context manager in which `call` follows each optimizer's step, unless that is compiled."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    is_compiling = _torch().compiler.is_compiling
+
+    def hook(*_: object) -> None:
+        if not is_compiling():
+            call()
+
+    never_compile(hook.__code__)
+    return register_optimizer_step_post_hook(hook)
 
 
 def scaler_step() -> types.CodeType:

@@ -25,6 +25,7 @@ from closure_probe.compat.torch_events import Forms, MemoryRecord, Operator
 NAMES = (
     "torch:_C._autograd._ProfilerResult.experimental_event_tree",
     "torch:_C._profiler.RecordScope",
+    "torch:_C._profiler._ExtraFields_Allocation",
     "torch:_C._profiler._RecordFunctionFast",
     "torch.autograd:_disable_profiler",
     "torch.autograd:_enable_profiler",
@@ -81,14 +82,17 @@ def is_profiling() -> bool:
     return bool(is_on) or torch_sessions.is_any_warming_up()
 
 
-def start() -> Any:
+def start(*, is_bare: bool = False) -> Any:
     """Start recording this thread's operators and allocations. `stop` takes what this returns.
 
     The event tree drops a GPU's free that is outside any range, so all of it is put inside one.
     `record_function` ranges are left out: one that is open across a restart would corrupt memory.
+    A bare recording has no operators, and is ended with `stop_bare`.
     """
     low, autograd = _torch()._C._profiler, _torch().autograd
     scopes = {low.RecordScope.FUNCTION, low.RecordScope.BACKWARD_FUNCTION}
+    if is_bare:
+        scopes = {low.RecordScope.LITE_INTERPRETER}  # only phones have it, and no scope means all
     whole = low._RecordFunctionFast(_WHOLE)  # first: a profiler left running crashes the exit
     with _kineto_silenced():
         autograd._enable_profiler(*_prepare(), scopes)
@@ -156,10 +160,7 @@ def marker() -> Any:
     return _torch()._C._profiler._RecordFunctionFast(MARKER)
 
 
-def stop(
-    whole: Any, forms: Forms, rivals: torch_sessions.Rivals, *, knows_other_threads: bool = False
-) -> Segment:
-    """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
+def _result(whole: Any, rivals: torch_sessions.Rivals) -> Any:
     whole.__exit__(None, None, None)
     with torch_sessions.lock, _kineto_silenced():
         if rivals.took_session and not rivals.is_open:  # ending needs a session, and any will do
@@ -167,6 +168,47 @@ def stop(
         result = _torch().autograd._disable_profiler()
         if rivals.took_session and rivals.is_open:  # that ended the session of another thread
             _prepare()
+    return result
+
+
+class BareSegment(NamedTuple):
+    on_cpu: list[tuple[int, int]]
+    """The address and size of each allocation and free, in order. A free's size is negative."""
+    fall: dict[str, int]
+    """For each GPU, how far its highest level was above its last."""
+    has_failure: bool
+
+
+def stop_bare(whole: Any, rivals: torch_sessions.Rivals) -> BareSegment:
+    """With no operators, the tree has only the CPU's events. The flat list has no addresses."""
+    result, allocation = _result(whole, rivals), _torch()._C._profiler._ExtraFields_Allocation
+    events = [root.extra_fields for root in result.experimental_event_tree()]
+    on_cpu = [(fields.ptr, fields.alloc_size) for fields in events if type(fields) is allocation]
+    has_failure, fall, cpu = (
+        len(on_cpu) < len(events),
+        dict[str, int](),
+        _torch().autograd.DeviceType.CPU,
+    )
+    if _has_accelerator():
+        on_gpus = [event for event in result.events() if event.device_type() != cpu]
+        for event in sorted(on_gpus, key=lambda event: event.start_ns()):
+            device = f"{event.device_type().name.lower()}:{event.device_index()}"
+            has_failure |= event.name() == _FAILURE
+            fall[device] = max(fall.get(device, 0) - event.nbytes(), 0)
+    return BareSegment(on_cpu, fall, has_failure)
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    torch = _torch()
+    return any(backend.device_count() for backend in (torch.cuda, torch.xpu))
+
+
+def stop(
+    whole: Any, forms: Forms, rivals: torch_sessions.Rivals, *, knows_other_threads: bool = False
+) -> Segment:
+    """End a recording. `knows_other_threads` says that an earlier segment had `makers`."""
+    result = _result(whole, rivals)
     reader = _EventReader(result.experimental_event_tree(), forms)
     if reader.makers or knows_other_threads:
         # Only the flat list of events has this, and making that list is slow.

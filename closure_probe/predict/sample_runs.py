@@ -23,7 +23,6 @@ from closure_probe.step.analysis.allocations import Allocation
 from closure_probe.step.analysis.variable_scan import VariableScan, allocation_finder
 from closure_probe.step.open_traces import recorded
 from closure_probe.step.recording.places import Event, Place
-from closure_probe.step.summary import main_device
 from closure_probe.usage import Role
 
 _BEFOREHAND = Place("(already in memory)", 0)
@@ -56,7 +55,7 @@ class SampleRun:
                     self._built = self._positions()
                     step()
                 self._call_until_stepped(step)
-                self.device, self._stepped = main_device(first), self._positions()
+                self.device, self._stepped = first.main_device, self._positions()
                 self._call_again(step)
         self.log.gaps |= first.gaps
         return list(self._unrecorded(step))
@@ -164,7 +163,7 @@ class TrialRun(SampleRun):
             start(trainable)
         if not steps:
             raise ClosureProbeError("The trainable returned without stepping a torch optimizer.")
-        self.device, self._built, self._stepped = main_device(self.log), {}, self._positions()
+        self.device, self._built, self._stepped = self.log.main_device, {}, self._positions()
         return list(self._unrecorded(trainable))
 
 

@@ -3,6 +3,9 @@
 The profiler keeps all its events until it stops. So a long recording is cut into segments, and each
 is flushed: its events go into the allocation logs and are then dropped. Traces inside one another
 share one recording, and each has a log of its own.
+
+A log may ask to be followed only in windows. While no log wants to be followed, the recording
+*rests*: a timer and the optimizers' steps then take the follower's place, and call `_check`.
 """
 
 from __future__ import annotations
@@ -12,27 +15,32 @@ import functools
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
 
 from closure_probe.capture.sizing import collector
-from closure_probe.compat import torch_calls, torch_profiler, torch_sessions
+from closure_probe.compat import interrupts, torch_calls, torch_profiler, torch_sessions
+from closure_probe.compat.interrupts import stack
 from closure_probe.paths import Path
 from closure_probe.step.analysis import census, holders, still_needed
 from closure_probe.step.analysis.allocation_log import AllocationLog, DeviceLog
 from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.variable_scan import VariableScan
+from closure_probe.step.between_windows import Lookout
 from closure_probe.step.out_of_memory import is_out_of_memory
-from closure_probe.step.recording import tracers
-from closure_probe.step.recording.follower import Follower, identity, stack
+from closure_probe.step.recording import counters, tracers
+from closure_probe.step.recording.follower import Follower, identity
 from closure_probe.step.recording.places import Event
 from closure_probe.step.recording.segments import Segments
-from closure_probe.step.recording.unreported_devices import Counters
+from closure_probe.step.recording.windows import Windows
 
 _SEGMENT_NS, _SEGMENT_PLACES = 50_000_000, 2000
 _FRAMES_TO_FLUSH = 100
+_WORK_OF_A_FLUSH, _WORK_OF_A_CENSUS = 100, 10_000
+_CHECK_SECONDS = 0.04
 
 _OTHER_PROFILER = "Another profiler was running, and torch allows only one."
 _INSIDE_OPERATOR = "This trace began inside another, and inside an operator or a backward pass."
@@ -88,7 +96,10 @@ class _Recording:
         self.follower = Follower(self)
         self._owner = os.getpid(), threading.get_ident()
         self._tracer, self._is_following = tracers.best_for(self.follower), False
-        self._logs: dict[AllocationLog, Counters] = {}
+        self._logs: dict[AllocationLog, Lookout] = {}
+        self._until_rested: contextlib.ExitStack | None = None
+        self._is_counting, self._next_check = False, 0.0
+        """Whether it rests with no profiler, as the GPUs' counters tell enough."""
         self._segments, self._is_held = Segments(), False
         self._base = set(map(identity, stack(sys._getframe())))
         """The frames below the trace. An operator that they are in is not being recorded."""
@@ -107,9 +118,18 @@ class _Recording:
     def _device_logs(self) -> list[DeviceLog]:
         return [device_log for log in list(self._logs) for device_log in log.devices.values()]
 
+    @property
+    def _windows(self) -> list[Windows]:
+        return [log.windows for log in list(self._logs) if log.windows]
+
+    @property
+    def _is_wanted(self) -> bool:
+        """Whether any log wants the thread to be followed now."""
+        return any(not log.windows or log.windows.is_open for log in list(self._logs))
+
     def may_flush(self, frame: FrameType) -> bool:
-        """Whether the profiler can be stopped here."""
-        if not self._segments.is_open:
+        """Whether the profiler can be stopped or started here."""
+        if not (self._segments.is_open or self._until_rested):
             return True
         if torch_calls.backward_pass() != self._base_pass:
             return False
@@ -119,16 +139,22 @@ class _Recording:
         return has_room and not torch_calls.may_be_in_operator(callers)
 
     def add(self, log: AllocationLog) -> None:
-        counters = Counters()
+        lookout = Lookout(log)
+        if log.windows:
+            self._until_retired.enter_context(torch_calls.after_optimizer_steps(self._on_step))
         with self._paused():
-            self._logs[log] = counters
+            self._logs[log] = lookout
 
     def remove(self, log: AllocationLog) -> None:
         if self.is_ours and log in self._logs:
+            has_failed, was_followed = is_out_of_memory(sys.exc_info()[1]), self._is_following
             with self._paused(leaving=log):
-                failed = dict(traceback.walk_tb(sys.exc_info()[2]))
-                has_failed = is_out_of_memory(sys.exc_info()[1])
-                self._scan_variables(_lines(sys._getframe()) | failed, has_failed=has_failed)
+                if was_followed or has_failed:
+                    self._logs[log].catch_up()
+                    failed = dict(traceback.walk_tb(sys.exc_info()[2]))
+                    self._scan_variables(
+                        _lines(sys._getframe()) | failed, has_failed=has_failed, is_last=True
+                    )
                 self._settle(log)
             return
         with _lock:
@@ -139,14 +165,15 @@ class _Recording:
                     self._tracer.wake()
 
     def _settle(self, log: AllocationLog) -> None:
-        counters = self._logs.pop(log)
+        at_start = self._logs.pop(log).counters
+        log.end_ns = time.perf_counter_ns()
         log.models.update(self.follower.modules.facts)
         log.owners.update((id(owner), owner) for owner in self.follower.owners)
         for line, graph in list(log.kept_graphs.items()):
             if self._segments.origins.are_awaited(line, graph.sequences):
                 log.awaited.add(log.kept_graphs.pop(line).holder)
         if not log.gaps:
-            log.gaps.update(counters.gaps(log.devices, is_suspicious=log.has_unreported))
+            log.gaps.update(at_start.gaps(log.devices, is_suspicious=log.has_unreported))
 
     def _end_with_thread(self) -> None:
         if self.is_ours:
@@ -163,22 +190,72 @@ class _Recording:
         The garbage collector is paused too, since what it freed would go unseen.
         """
         with collector.paused():
+            was_resting = bool(self._until_rested)
             try:
                 is_whole = not self._is_following or self._tracer.stop()
                 self._is_following, last = False, self.follower.place
                 made = (event for event in self._end_segment() if event.record.size > 0)
                 if not is_whole and any(event.running is last for event in made):
                     self._add_gap(_DISPLACED)
+                self._stop_resting()
                 yield
             finally:
                 if leaving:
                     self._logs.pop(leaving, None)  # also after an interruption
-                if self._logs:
-                    self._begin_segment()
-                    self._is_following, self.follower.is_dismissed = True, False
-                    self._tracer.start()
+                if self._is_wanted:
+                    self._follow(was_resting)
+                elif self._logs:
+                    self._rest()
                 else:
                     self._retire()
+
+    def _follow(self, was_resting: bool) -> None:
+        for lookout in self._logs.values():
+            lookout.catch_up()
+        if was_resting:
+            self.follower.start_afresh()
+        self._begin_segment()
+        self._is_following, self.follower.is_dismissed = True, False
+        self._tracer.start()
+
+    def _rest(self) -> None:
+        self._until_rested = until_rested = contextlib.ExitStack()
+        self._begin_segment()
+        until_rested.enter_context(counters.before_resets(self._read_counters))
+        until_rested.enter_context(interrupts.every(_CHECK_SECONDS, self._check))
+
+    def _stop_resting(self) -> None:
+        until_rested, self._until_rested = self._until_rested, None
+        if until_rested:
+            until_rested.close()
+
+    def _on_step(self) -> None:
+        if self.is_ours:
+            for windows in self._windows:
+                windows.on_step()
+            if self._until_rested and (self._is_wanted or time.monotonic() > self._next_check):
+                self._check(sys._getframe(2))
+
+    def _check(self, frame: FrameType) -> None:
+        """While resting, bring the logs up to date, and follow again if they want that."""
+        is_in_here = any(caller.f_globals is globals() for caller in stack(frame))
+        if is_in_here or self._is_held or self._segments.rivals.is_open:
+            return
+        if not (self._until_rested and self.may_flush(frame)):
+            return
+        if time.monotonic() > self._next_check:
+            self._flush()
+            for lookout in self._logs.values():
+                lookout.check()
+            self._next_check = time.monotonic() + _CHECK_SECONDS / 2
+        if self._is_wanted:
+            with self._paused():
+                pass
+
+    def _read_counters(self) -> None:
+        if self._is_counting:
+            for lookout in list(self._logs.values()):
+                lookout.enter(None)
 
     def _retire(self) -> None:
         global _current
@@ -200,6 +277,9 @@ class _Recording:
             self.follower.take_trail()
         elif self._is_full() and self.may_flush(frame):
             self._flush()
+            if not self._is_wanted:
+                with self._paused():
+                    self._scan_variables(_lines(frame), is_last=True)
         else:
             self._segments.mark()
 
@@ -212,10 +292,17 @@ class _Recording:
         if is_last_chance or any(map(_has_news, self._device_logs)):
             self._scan_variables(_lines(frame))
 
-    def _scan_variables(self, lines: dict[FrameType, int], *, has_failed: bool = False) -> None:
+    def _scan_variables(
+        self,
+        lines: dict[FrameType, int],
+        *,
+        has_failed: bool = False,
+        is_last: bool = False,
+    ) -> None:
         """Find what holds the tensors, given some frames and the line that each is on.
 
-        If a user's object breaks this, only names are lost.
+        `is_last` says that a trace or a window is ending. If a user's object breaks this, only
+        names are lost.
         """
         if not (has_failed or any(device_log.live for device_log in self._device_logs)):
             return
@@ -225,8 +312,10 @@ class _Recording:
             named = self._search_down({frame: lines[frame] for frame in users}, has_failed)
             for log in self._logs:
                 census.find_keepers(log, variables)
-                if has_failed:
+                if has_failed or (is_last and log.has_paused and _is_much_unfollowed(log)):
                     census.find_stocks(log, named, variables())
+                    if log.windows:
+                        log.windows.on_work(_WORK_OF_A_CENSUS)
 
     def _search_down(self, lines: dict[FrameType, int], has_failed: bool) -> dict[int, Path]:
         """Enter a scan of these frames' variables in the logs. Return its paths, by address."""
@@ -268,6 +357,7 @@ class _Recording:
         self._logs.clear()
         if self._is_following:
             self._tracer.stop()
+        self._stop_resting()
         self._retire()
 
     def _is_full(self) -> bool:
@@ -288,10 +378,18 @@ class _Recording:
             self._begin_segment()
 
     def _begin_segment(self) -> None:
-        if not self._segments.begin():
+        is_resting = bool(self._until_rested)
+        if is_resting and all(lookout.can_do_with_counters() for lookout in self._logs.values()):
+            self._is_counting = True
+        elif not self._segments.begin(is_bare=is_resting):
             self._add_gap(_OTHER_PROFILER)
 
     def _end_segment(self) -> list[Event]:
+        if self._is_counting or (self._segments.is_open and self._segments.is_bare):
+            segment = None if self._is_counting else self._segments.end_bare()
+            self._is_counting = False
+            for lookout in list(self._logs.values()):
+                lookout.enter(segment)
         if not self._segments.is_open:
             return []
         follower = self.follower
@@ -307,6 +405,8 @@ class _Recording:
                 log.optimizer_steps += trail.optimizer_steps
                 log.scaler_steps += trail.scaler_steps
                 log.has_unreported |= joined.has_unreported
+        for windows in self._windows:
+            windows.on_work(len(trail.places) + len(joined.events) + _WORK_OF_A_FLUSH)
         return joined.events
 
 
@@ -318,6 +418,11 @@ def _has_news(device_log: DeviceLog) -> bool:
     """Whether enough has been allocated since the last variable scan to be worth another."""
     news = total(allocation for allocation in device_log.live.values() if not allocation.is_scanned)
     return news > max(device_log.level / 8, device_log.peak / 20)
+
+
+def _is_much_unfollowed(log: AllocationLog) -> bool:
+    main = log.devices.get(log.main_device)
+    return bool(main and main.level - total(main.live.values()) > max(main.level / 10, 2**20))
 
 
 class _ThreadMarker:

@@ -31,7 +31,7 @@ def summarise(log: AllocationLog, error: BaseException | None = None) -> Usage:
     `error` is the out-of-memory error that ended the trace, if one did.
     """
     snapshots = {device: PeakSnapshot.of(log, device) for device in log.devices}
-    failure, main, unused = None, main_device(log), None
+    failure, main, unused = None, log.main_device, None
     findings: list[Finding] = []
     if error is not None:
         main, snapshot, failure, unused, findings = _ran_out(log, error)
@@ -105,10 +105,18 @@ def _notes(
     if log.failure and not (error and out_of_memory.is_caused_by(error, log.failure)):
         where = trace_text.where(line_of(log.failure.event.place.line, 0))
         yield f"Memory ran out at {where}, and the program went on."
+    elif log.has_unfollowed_failure and not error:
+        yield "Memory ran out between windows, and the program went on."
     if error and (size := out_of_memory.held_by_others(error, device)):
         yield f"Other processes have about {format_size(size)} of this GPU."
+    if not error and device in log.devices and log.devices[device].has_missed_peak:
+        yield (
+            "That peak came between the windows in which this trial was followed. The rest is for "
+            f"the highest point inside one, {format_size(snapshot.bytes)}."
+        )
+    yield from sorted(log.notes)
     if held := _by_variable([stock for stock in log.stocks if stock.device == device], snapshot):
-        yield f"Not made inside the trace: {held}."
+        yield f"From before the trace{' or between windows' if log.has_paused else ''}: {held}."
 
 
 def _by_variable(stocks: Sequence[Stock], snapshot: PeakSnapshot) -> str:
@@ -134,12 +142,6 @@ def _unseen_memory(log: AllocationLog) -> Iterator[str]:
         if device_log.most_unseen > max(_NEGLIGIBLE_BYTES, device_log.peak // 100):
             size = format_size(device_log.most_unseen)
             yield f"{size} on {device} were allocated unseen, most likely by another thread."
-
-
-def main_device(log: AllocationLog) -> str:
-    """The accelerator with the highest peak, or the CPU if none was used."""
-    peaks = {name: device_log.peak for name, device_log in log.devices.items() if name != "cpu"}
-    return max(peaks, key=peaks.__getitem__) if any(peaks.values()) else "cpu"
 
 
 def use_at(device: str, snapshot: PeakSnapshot) -> DeviceUse:

@@ -146,13 +146,15 @@ def _is_our_frame(obj: object) -> bool:
 def _spelled(path: Path, chain: list[Any]) -> Holder:
     """The holder for a chain of references, which begins with the value of the variable `path`."""
     positions, at = {id(link): position for position, link in enumerate(chain)}, 0
-    while True:
-        # One step of a path may pass several links, such as an object's `__dict__`.
-        steps = ((positions.get(id(m.value), 0), m.path) for m in members(chain[at], View()))
-        farthest, step = max(steps, key=lambda pair: pair[0], default=(0, path))
-        # A function's variable has a path of its own, which would hide the list that it is in.
-        if farthest <= at or (step.root and any(s.kind == "item" for s in path.steps)):
-            break
-        at, path = farthest, path / step
+    for position, link in enumerate(chain):
+        # A function's variable has a path of its own. That helps where the way cannot be typed,
+        # but would hide the list that the function is in.
+        is_in_container = any(step.kind == "item" for step in path.steps)
+        if position == at or (position > at and type(link) is types.FunctionType):
+            # One step of a path may pass several links, such as an object's `__dict__`.
+            steps = ((positions.get(id(m.value), 0), m.path) for m in members(link, View()))
+            farthest, step = max(steps, key=lambda pair: pair[0], default=(0, path))
+            if farthest > position and (not is_in_container if step.root else position == at):
+                at, path = farthest, path / step
     has_traceback = any(type(link) is types.TracebackType for link in chain)
     return Holder(Held.BY_TRACEBACK if has_traceback else Held.BY_VARIABLE, path)

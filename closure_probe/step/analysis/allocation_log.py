@@ -12,17 +12,17 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from closure_probe.capture.objects.referrers import Holder
-from closure_probe.compat.torch_events import MemoryRecord
 from closure_probe.paths import Path
-from closure_probe.step.analysis.allocations import Allocation
+from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import KeptGraph
 from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.recording.modules import ModelFacts
-from closure_probe.step.recording.places import Event
+from closure_probe.step.recording.places import Event, between_windows
+from closure_probe.step.recording.windows import Windows
 from closure_probe.usage import Role, Usage
 
 _NEAR_EVENTS = 8000
@@ -38,13 +38,17 @@ class DeviceLog:
     more than the peak. On the CPU it does not, and torch may warn of a "block of unknown size".
     """
 
-    def __init__(self, first: MemoryRecord, keeps_history: bool) -> None:
-        # Only a GPU's allocator counts memory from before the trace.
-        self.baseline = None if first.device == "cpu" else first.total - first.size
+    def __init__(self, baseline: int | None, keeps_history: bool) -> None:
+        self.baseline = baseline
+        """Only a GPU's allocator counts memory from before the trace."""
         self.live: dict[int | None, Allocation] = {}
-        self.level = self.peak = self.peak_ns = 0
+        self.level = self.peak = self.checked_peak = 0
+        self.followed_peak = self.peak_ns = 0
+        """The highest level inside a window, and its time. That is the peak that can be shown."""
+        self.unfollowed: dict[int | None, int] = {}
+        """The CPU's live allocations from between windows: the size at each address."""
         self.position = self.peak_position = 0
-        """How many events there have been, now and at the peak."""
+        """How many events there have been, now and at the followed peak."""
         self.unseen = self.most_unseen = 0
         """How far a GPU's own total is above what was reported to us, now and at most."""
         self.searched_bytes = 0
@@ -53,6 +57,10 @@ class DeviceLog:
         self.reach = math.inf if keeps_history else _NEAR_EVENTS
         """Freed allocations are kept if they lived within so many events of the peak, or of now."""
         self._ended: list[Allocation] = []
+
+    @property
+    def has_missed_peak(self) -> bool:
+        return self.peak > self.followed_peak * 1.02 + 2**16
 
     @property
     def allocations(self) -> list[Allocation]:
@@ -68,6 +76,7 @@ class DeviceLog:
                 freed.died, freed.end = self.position, event
                 self.level -= freed.size
                 ended.append(freed)
+            self.level -= self.unfollowed.pop(record.address, 0)
             if record.size > 0:
                 self.live[record.address] = Allocation(event, record.size, self.position)
                 self.level += record.size
@@ -75,14 +84,48 @@ class DeviceLog:
                 self.level = record.total - self.baseline
                 self.unseen += self.level - expected
                 self.most_unseen = max(self.most_unseen, self.unseen)
-            if self.level > self.peak:
-                self.peak, self.peak_position = self.level, self.position
-                self.peak_ns = event.time_ns
+            if self.level > self.followed_peak:
+                self.followed_peak, self.peak_position = self.level, self.position
+                self.peak, self.peak_ns = max(self.peak, self.level), event.time_ns
             points.append(Moment(self.position, event.time_ns, self.level))
         if handed:
             _mark_inputs([*ended, *filter(None, map(self.live.get, handed))], handed)
         self.timeline.extend(points, ended)
         self._ended += ended
+
+    def pass_over(self, changes: Iterable[tuple[int, int]]) -> None:
+        """Enter the CPU's bare allocations and frees from between windows."""
+        sizes, live, gone = self.unfollowed, self.live, []
+        level = highest = self.level
+        for address, size in changes:
+            if size > 0:
+                sizes[address], level = size, level + size
+                highest = level if level > highest else highest
+            elif sizes.pop(address, 0):
+                level += size
+            elif address in live:
+                gone.append(live.pop(address))
+                level += size
+        self.jump(level, highest, gone)
+
+    def jump(self, level: int, highest: int, gone: Sequence[Allocation] = ()) -> None:
+        """Go to `level` by way of `highest`. Those allocations were freed on the way."""
+        now, self.position = time.perf_counter_ns(), self.position + 2
+        for allocation in gone:
+            allocation.died, allocation.end = self.position - 1, between_windows(now)
+        self.level, self.peak = level, max(self.peak, highest)
+        self.timeline.extend(
+            [Moment(self.position - 1, now, highest), Moment(self.position, now, level)], gone
+        )
+        self._ended += gone
+
+    def keep_only(self, addresses: Container[int]) -> None:
+        """End the other live allocations, after a time in which their frees were not recorded."""
+        gone = [
+            self.live.pop(a.address) for a in list(self.live.values()) if a.address not in addresses
+        ]
+        level = self.level - total(gone) if self.baseline is None else self.level
+        self.jump(level, level, gone)
 
     def forget(self, kept: Iterable[int]) -> None:
         """Drop the freed allocations that are far from the peak, now, and each `kept` position."""
@@ -124,7 +167,12 @@ class Stock(NamedTuple):
 class AllocationLog:
     """All that one trace has recorded. With `keeps_history`, no freed allocation is forgotten."""
 
-    def __init__(self, *, keeps_history: bool = False) -> None:
+    def __init__(self, *, keeps_history: bool = False, windows: Windows | None = None) -> None:
+        self.windows = windows
+        """When to follow the thread, if not throughout."""
+        self.has_paused = self.has_lost_frees = self.has_unfollowed_failure = False
+        """Whether it has been between windows, and frees or a failure went unfollowed there."""
+        self.notes: set[str] = set()
         self.start_ns = self.end_ns = time.perf_counter_ns()
         self.devices: dict[str, DeviceLog] = {}
         self.failure: FailedAllocation | None = None
@@ -162,12 +210,26 @@ class AllocationLog:
         for device, device_log in self.devices.items():
             device_log.forget([failed_at[device]] if device in failed_at else [])
 
+    def add_device(self, device: str, baseline: int) -> DeviceLog:
+        """The log of a device, which is new if this is its first use."""
+        if device not in self.devices:
+            known = None if device == "cpu" else baseline
+            self.devices[device] = DeviceLog(known, self._keeps_history)
+        return self.devices[device]
+
+    @property
+    def main_device(self) -> str:
+        """The accelerator with the highest peak, or the CPU if none was used."""
+        peaks = {name: log.peak for name, log in self.devices.items() if name != "cpu"}
+        return max(peaks, key=peaks.__getitem__) if any(peaks.values()) else "cpu"
+
     def _enter_run(self, events: Iterable[Event], handed: Handed) -> None:
         by_device = collections.defaultdict(list)
         for event in events:
             by_device[event.record.device].append(event)
         for device in by_device.keys() - self.devices.keys():
-            self.devices[device] = DeviceLog(by_device[device][0].record, self._keeps_history)
+            first = by_device[device][0].record
+            self.add_device(device, first.total - first.size)
         for device, device_log in self.devices.items():
             device_log.enter(by_device[device], handed)
 

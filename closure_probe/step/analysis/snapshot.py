@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from closure_probe.step.analysis.allocation_log import AllocationLog
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import KeptGraph
-from closure_probe.step.recording.places import shown_name, statement_at
+from closure_probe.step.recording.places import between_windows, shown_name, statement_at
 from closure_probe.usage import Role
 
 
@@ -69,7 +70,12 @@ class PeakSnapshot:
             for allocation in device_log.allocations
             if allocation.born <= last and first < allocation.died
         ]
-        return cls(log, near, position, time_ns, failed_at is not None)
+        snapshot = cls(log, near, position, time_ns, failed_at is not None)
+        level = device_log.level if failed_at else device_log.followed_peak
+        if log.has_paused and level > snapshot.bytes:
+            rest = Allocation(between_windows(), level - snapshot.bytes, 0)
+            return dataclasses.replace(snapshot, around=[rest, *near])
+        return snapshot
 
     @classmethod
     def at_peak_of(cls, log: AllocationLog, allocations: Sequence[Allocation]) -> PeakSnapshot:

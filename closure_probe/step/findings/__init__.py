@@ -38,7 +38,7 @@ _MISTAKES: tuple[Finder, ...] = (
 )
 _DESIGNS: tuple[Finder, ...] = (models.logits, models.attention)
 _GRAPHS_HOLDERS = {piles.CYCLE_CODE, piles.EXCEPTION_CODE, retained.RETAINED_CODE}
-_LEAK_CODES = {*_GRAPHS_HOLDERS, piles.PILE_CODE, piles.GATHERED_CODE}
+_LEAK_CODES = {*_GRAPHS_HOLDERS, piles.PILE_CODE, piles.GATHERED_CODE, piles.LEFT_CODE}
 _EXPLAINED_BY = dict.fromkeys(
     (retained.RETAINED_CODE, retained.UNUSED_CODE, retained.UNUSED_CHOICE_CODE), _GRAPHS_HOLDERS
 )

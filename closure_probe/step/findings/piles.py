@@ -24,7 +24,7 @@ from closure_probe.tree import Finding
 from closure_probe.usage import Role
 
 PILE_CODE, GATHERED_CODE = "piled-up", "gathered-predictions"
-CYCLE_CODE, EXCEPTION_CODE = "reference-cycle", "kept-exception"
+CYCLE_CODE, EXCEPTION_CODE, LEFT_CODE = "reference-cycle", "kept-exception", "left-by-trials"
 
 _SMALLEST_PILE, _SLOW_LEAK, _MANY_PASSES = 2**16, 2**20, 8
 _UNKNOWN = Path("Something that no variable leads to")
@@ -66,7 +66,8 @@ def in_containers(snapshot: PeakSnapshot) -> Iterator[Finding]:
         if len(allocations) >= SEVERAL and (holder := _container(allocations, snapshot)):
             by_holder[holder] += allocations
     for holder, allocations in by_holder.items():
-        if not _matters(allocations, snapshot) or holder in snapshot.log.awaited:
+        more = _gained_between_windows(holder, snapshot)
+        if not _matters(allocations, snapshot, more) or holder in snapshot.log.awaited:
             continue
         if tensors.rounds(allocations) >= SEVERAL:
             yield _from_passes(holder, allocations, snapshot)
@@ -90,12 +91,17 @@ def _container(allocations: Sequence[Allocation], snapshot: PeakSnapshot) -> Pat
     return tensors.container_of(allocations) or (_UNKNOWN if is_for_good else None)
 
 
-def _matters(allocations: Sequence[Allocation], snapshot: PeakSnapshot) -> bool:
+def _gained_between_windows(holder: Path, snapshot: PeakSnapshot) -> int:
+    stocks = snapshot.log.stocks if snapshot.log.has_paused else ()
+    return sum(stock.size for stock in stocks if holder.is_within(stock.holder.path))
+
+
+def _matters(pile: Sequence[Allocation], snapshot: PeakSnapshot, more: int = 0) -> bool:
     """Whether a pile is much of the peak, or has grown so often that it is likely to go on."""
-    if total(allocations) < _SMALLEST_PILE:
+    if not pile or (size := total(pile) + more) < _SMALLEST_PILE:
         return False
-    is_steady = total(allocations) >= _SLOW_LEAK and tensors.rounds(allocations) >= _MANY_PASSES
-    return total(allocations) >= snapshot.bytes / (50 if is_steady else 4)
+    is_steady = size >= _SLOW_LEAK and tensors.rounds(pile) >= _MANY_PASSES
+    return size >= snapshot.bytes / (50 if is_steady else 4)
 
 
 def _from_passes(holder: Path, pile: Sequence[Allocation], snapshot: PeakSnapshot) -> Finding:
@@ -117,7 +123,9 @@ def _from_passes(holder: Path, pile: Sequence[Allocation], snapshot: PeakSnapsho
     )
     if joined := [a for a in snapshot.around if a.operator in _JOINING and a.size * 2 > size]:
         message += " Joining them takes as much again."
-    saving = snapshot.saving(shrunk([*earlier, *joined], 0))
+    if more := _gained_between_windows(holder, snapshot):
+        message += f" It has another {format_size(more)} from between windows."
+    saving = min(snapshot.saving(shrunk([*earlier, *joined], 0)) + more, snapshot.bytes)
     if _is_trainers(latest):
         return Finding(GATHERED_CODE, path, message, _REDUCE_IN_TRAINER, saving)
     if joined:

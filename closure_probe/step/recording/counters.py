@@ -1,13 +1,17 @@
-"""Notice a device whose allocator tells the profiler nothing, as `backend:cudaMallocAsync` does.
+"""The counters of the GPUs' own allocators, which we only read.
 
-A trace there would otherwise read as a peak of zero.
+They give the peak between a trial's windows. They also show a device whose allocator tells the
+profiler nothing, as `backend:cudaMallocAsync` does. A trace there would otherwise read as zero.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
 
 from closure_probe.compat import torch_profiler
 from closure_probe.compat.torch_events import Forms
@@ -16,11 +20,43 @@ from closure_probe.compat.torch_sessions import Rivals
 _BACKENDS = ("cuda", "xpu")
 
 
+class Reading(NamedTuple):
+    at_start: int
+    allocated: int
+    peak: int
+    """Since the process began, or since the program last reset its statistics."""
+
+
+@contextlib.contextmanager
+def before_resets(read: Callable[[], None]) -> Iterator[None]:
+    """During the block, call `read` before the program resets a peak that we have not read yet."""
+    torch, name = sys.modules["torch"], "reset_peak_memory_stats"
+
+    def reading_first(reset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        read()
+        return reset(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        for module in (torch.cuda, torch.cuda.memory, torch.accelerator, torch.xpu):
+            undo.callback(setattr, module, name, reset := getattr(module, name))
+            setattr(module, name, functools.partial(reading_first, reset))
+        yield
+
+
 class Counters:
     """The allocators' own figures at the start of a trace. Reading them starts no device."""
 
     def __init__(self) -> None:
         self._start = _read()
+
+    def used(self, known: Container[str]) -> dict[str, Reading]:
+        """The reading of each device that is `known` to be in use, or whose counters have moved."""
+        start = collections.defaultdict(lambda: (0, 0), self._start)
+        return {
+            device: Reading(start[device][0], *now)
+            for device, now in _read().items()
+            if device in known or now[0] != start[device][0] or now[1] > start[device][1]
+        }
 
     def gaps(self, reported: Container[str], *, is_suspicious: bool) -> Iterator[str]:
         """A sentence for each device that may have been used, and is not among the `reported`.

@@ -197,3 +197,9 @@ class Event(NamedTuple):
     is_backward: bool
     running: Place
     """Where the thread was, which in a backward pass is not `place`."""
+
+
+def between_windows(time_ns: int = 0) -> Event:
+    """The event for all that happened while a trial was not followed."""
+    nowhere = Place("(between windows)", 0)
+    return Event(time_ns, MemoryRecord(time_ns, "", 0, 0, 0, None, ()), nowhere, False, nowhere)

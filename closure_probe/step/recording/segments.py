@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from closure_probe.compat import torch_profiler, torch_sessions
 from closure_probe.compat.torch_events import Forms, Operator
-from closure_probe.compat.torch_profiler import Segment
+from closure_probe.compat.torch_profiler import BareSegment, Segment
 from closure_probe.step.recording.places import Event, Place, statement_at
 
 _visits = itertools.count()
@@ -34,6 +34,8 @@ class Segments:
         self.rivals = torch_sessions.Rivals()
         self._marks: list[int] = []
         self._open: object = None
+        self.is_bare = False
+        """Whether the open segment has only allocations, as between windows."""
 
     @property
     def is_open(self) -> bool:
@@ -43,14 +45,20 @@ class Segments:
     def age_ns(self) -> int:
         return time.perf_counter_ns() - self._marks[0]
 
-    def begin(self) -> bool:
+    def begin(self, *, is_bare: bool = False) -> bool:
         """Start the profiler, or return False if another one is in the way."""
         with torch_sessions.lock:
             if self.rivals.is_open or torch_profiler.is_profiling():
                 return False
-            self.rivals.took_session, self._open = False, torch_profiler.start()
-        self.mark()
+            self.rivals.took_session, self._open = False, torch_profiler.start(is_bare=is_bare)
+        self.is_bare = is_bare
+        if not is_bare:
+            self.mark()
         return True
+
+    def end_bare(self) -> BareSegment:
+        opened, self._open = self._open, None
+        return torch_profiler.stop_bare(opened, self.rivals)
 
     def mark(self) -> None:
         """Leave a few markers and note when, to match the profiler's clock to ours."""
