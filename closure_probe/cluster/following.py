@@ -25,7 +25,9 @@ _start: contextvars.ContextVar[Deferred | None] = contextvars.ContextVar("start"
 def into_trials(settings: Settings | None) -> Iterator[None]:
     """Have the trials that this thread starts during the block follow `settings`."""
     start = _start.get()
-    if settings and (settings.on_oversize == "offload" or settings.repair or settings.share):
+    if settings and any(
+        (settings.on_oversize == "offload", settings.repair, settings.share, settings.trace_memory)
+    ):
         start = Deferred(follow, _for_trial(settings), SESSION.hooked)
     token = _start.set(start)
     try:
@@ -46,5 +48,5 @@ def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 def _for_trial(settings: Settings) -> dict[str, Any]:
     """A trial is never refused or warned for its size, and `leave` named the driver's paths."""
     budget = settings.budget_bytes if settings.on_oversize == "offload" else sys.maxsize
-    own = {"given_budget": budget, "given_outcome": "offload", "trace_memory": False, "leave": ()}
+    own = {"given_budget": budget, "given_outcome": "offload", "leave": ()}
     return dataclasses.asdict(settings) | own

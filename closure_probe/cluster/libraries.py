@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
-from closure_probe.capture.objects.wrappers import layers, name_of
+from closure_probe.capture.objects.wrappers import file_of, layers, name_of
 from closure_probe.capture.sizing.counter import has_users_pickling_code
+from closure_probe.cluster import trial_traces
 from closure_probe.cluster.entry_point import EntryPoint
 from closure_probe.cluster.forwarders import forwarder, forwarding_class
 from closure_probe.cluster.payloads import enclosed
@@ -21,6 +23,7 @@ from closure_probe.guards.session import SESSION, Terms
 from closure_probe.report import Report
 from closure_probe.routes import ENVIRONMENT, MAP_FUNCTION, TRAINING_LOOP, Route
 from closure_probe.worker import functions, results
+from closure_probe.worker import trainables as in_worker
 from closure_probe.worker.functions import LazyCode
 
 TRAIN = EntryPoint("Train", "ray.train.v2.api.data_parallel_trainer", ray_libraries.TRAIN_NAMES)
@@ -57,8 +60,29 @@ def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
         proxy = _lazy_loop(loop, LazyCode(fetch, [*beside]))
         trainer = ray_libraries.with_training_loop(trainer, proxy, shown)
         decision.first_pass.forget()
-    with decision.first_pass.lent():
+    with decision.first_pass.lent(), _traced(trainer, loop, config) as trainer:
         return fit(trainer)
+
+
+@contextlib.contextmanager
+def _traced(trainer: Any, own_loop: Any, own_config: Any) -> Iterator[Any]:
+    """Yield `trainer`, or under `trace_memory` a copy whose workers leave their traces."""
+    terms = SESSION.terms_for(own_loop) if callable(own_loop) else None
+    if (
+        not (terms and terms.settings and terms.settings.trace_memory)
+        or ray_core.OFFLOADING.why_lost()
+    ):
+        yield trainer
+        return
+    loop, config = ray_libraries.training_loop(trainer)
+    count = ray_libraries.most_workers(trainer)
+    with trial_traces.collected_from_workers(count, own_config) as run:
+        proxy = forwarder(partial(in_worker.trace_worker, run, file_of(own_loop), loop))
+        # Train counts the parameters.
+        proxy.__signature__ = inspect.signature(
+            (lambda config: None) if takes_config(loop) else lambda: None
+        )
+        yield ray_libraries.with_training_loop(trainer, _named_like(loop, proxy), config)
 
 
 @DATA.intercepts(
@@ -170,12 +194,15 @@ def lazy_function(code: Any, fetch: Fetch) -> Any:
     return _named_like(code, forwarder(LazyCode(fetch), code))
 
 
-def _lazy_loop(loop: Any, lazy: LazyCode) -> Any:
-    """A loop that brings its own config, where the pickle has one."""
+def takes_config(loop: Any) -> bool:
     parameters = inspect.signature(loop).parameters.values()
     variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
-    takes_config = any(p.default is p.empty and p.kind not in variadic for p in parameters)
-    proxy = forwarder(partial(functions.train, lazy, takes_config))
+    return any(p.default is p.empty and p.kind not in variadic for p in parameters)
+
+
+def _lazy_loop(loop: Any, lazy: LazyCode) -> Any:
+    """A loop that brings its own config, where the pickle has one."""
+    proxy = forwarder(partial(functions.train, lazy, takes_config(loop)))
     proxy.__signature__ = inspect.signature(lambda config: None)  # Train counts the parameters
     return _named_like(loop, proxy)
 

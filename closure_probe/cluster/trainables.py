@@ -97,6 +97,14 @@ def own_resources(resources: Any) -> dict[str, Any]:
     return {} if resources.head_bundle_is_empty else dict(resources.bundles[0])
 
 
+def asked_resources(resources: Any) -> dict[str, Any]:
+    """The same as `tune.with_resources` takes it, with Tune's default of one CPU."""
+    own = dict(own_resources(resources))
+    own.update(own.pop("custom_resources", {}))
+    asked = {name.lower() if name in ("CPU", "GPU") else name: n for name, n in own.items()}
+    return {name: int(n) if n == int(n) else n for name, n in asked.items()} or {"cpu": 1}
+
+
 def _parcel(trainable: Any, real: type, decision: Pack, *, is_original: bool) -> Parcel:
     """A parcel that loads as `real`, which is `trainable` or a class around it."""
     root = real if ray_tune.has_resources_function(trainable) else trainable

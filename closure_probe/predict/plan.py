@@ -229,7 +229,7 @@ class Plan:
                         f"  {key.name}: {at_least} with the others at their smallest, {at_most} "
                         "with them at their largest."
                     )
-        yield packing.advice(self.largest_bytes, card)
+        yield packing.advice(self.largest_bytes, card, {"cpu": 1})
 
     def _limit(self, key: Key, others: Values, card: int) -> str:
         """The values of `key` that fit, while the other keys are as in `others`."""

@@ -100,7 +100,9 @@ def trace(
 ) -> Any:
     if starts_trial or self._closure_probe_trial != self.trial_id:
         _leave_trace(self)  # Tune may give an actor one trial after another
-        self._closure_probe_tracer, self._closure_probe_trial = _new_tracer(own_file), self.trial_id
+        is_reused = getattr(self, "_closure_probe_trial", self.trial_id) != self.trial_id
+        self._closure_probe_tracer = _new_tracer(own_file, is_reused)
+        self._closure_probe_trial = self.trial_id
     try:
         with self._closure_probe_tracer():
             return plainly(self, *args, **kwargs)
@@ -117,11 +119,25 @@ def stop_tracing(plainly: Any, self: Any) -> None:
         _leave_trace(self)
 
 
-def _new_tracer(own_file: str | None) -> Any:
+@shipped
+def trace_worker(run: str, own_file: str | None, loop: Any, /, *args: Any) -> Any:
+    """Run a training loop in one of Train's workers."""
+    tracer = _new_tracer(own_file, False)
+    try:
+        with tracer():
+            return loop(*args)
+    finally:
+        if hasattr(tracer, "outcome"):
+            from closure_probe.cluster.trial_traces import leave_as_worker
+
+            leave_as_worker(run, tracer)
+
+
+def _new_tracer(own_file: str | None, is_reused: bool) -> Any:
     try:
         from closure_probe.step.trials import Tracer
 
-        return Tracer(own_file)
+        return Tracer(own_file, is_reused=is_reused)
     except ImportError as error:
         logging.getLogger("closure_probe").warning("This trial is not traced: %s", error)
         return contextlib.nullcontext
@@ -132,7 +148,7 @@ def _leave_trace(self: Any) -> None:
     if hasattr(tracer, "outcome"):
         from closure_probe.cluster.trial_traces import leave
 
-        leave(self._closure_probe_trial, tracer)
+        leave(self._closure_probe_trial, tracer, self)
 
 
 # Hooks that give a trial the values in its config, and its results the labels again.

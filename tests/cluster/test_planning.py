@@ -215,3 +215,43 @@ def test_each_traced_trial_leaves_its_peak_also_when_the_run_raises(cluster, cap
     outcomes = {each.config["size"]: (each.peak_bytes, each.ran_out) for each in guard.trials}
     assert outcomes == {MIB: (MIB, False), 2 * MIB: (2 * MIB, False), 2**60: (0, True)}
     assert f"1.0 MiB to 2.0 MiB. Memory ran out in {guard.trials[2].trial_id}" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.ray_from("2.43")
+def test_what_each_trial_leaves_in_a_reused_actor_is_found(cluster, caplog):
+    kept = []
+
+    def train(config):
+        kept.append(nn.Linear(1024, 512 + config["n"]))
+
+    options = {"reuse_actors": True, "max_concurrent_trials": 1, "verbose": 0}
+    with cp.guard(trace_memory=True) as guard:
+        tune.run(train, config={"n": tune.grid_search([0, 1, 2])}, **options)
+    first, _, third = (trial.trace.findings for trial in guard.trials)
+    assert [finding.code for finding in (*first, *third) if not finding.is_choice] == [
+        "left-by-trials"
+    ]
+    assert "kept. Earlier trials left 4.0 MiB" in third[0].message
+    assert "Memory piles up in" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.ray_from("2.51")
+@pytest.mark.parametrize("is_in_tune", [pytest.param(False, marks=pytest.mark.long), True])
+def test_trains_workers_are_traced(cluster, tmp_path, is_in_tune):
+    from ray.train import RunConfig, ScalingConfig, get_context
+    from ray.train.torch import TorchTrainer
+
+    def loop(config):
+        torch.empty(config["size"] * (get_context().get_world_rank() + 1), dtype=torch.uint8)
+
+    def fit(config):
+        scaling = ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
+        where = RunConfig(storage_path=str(tmp_path))
+        TorchTrainer(loop, train_loop_config=config, scaling_config=scaling, run_config=where).fit()
+
+    with cp.guard(trace_memory=True) as guard:
+        tune.run(fit, config={"size": MIB}, verbose=0) if is_in_tune else fit({"size": MIB})
+    peaks = [(trial.trial_id[-8:], trial.peak_bytes) for trial in guard.trials]
+    assert peaks == [("worker 0", MIB), ("worker 1", 2 * MIB)]
