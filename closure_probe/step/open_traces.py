@@ -322,7 +322,7 @@ class _Recording:
         roots, unread = holders.variables_of(lines), holders.unread_names(lines)
         scan = VariableScan(roots, self.follower.owners, self.follower.is_users, unread)
         scan.enter(list(self._logs), self._segments.origins)
-        if has_failed:
+        if has_failed and not (self._segments.rivals.is_open or torch_profiler.is_profiling()):
             for log in self._logs:
                 log.still_needed = still_needed.by_device(scan.owners, scan.roles)
         return {torch_calls.address_of(tensor): path for tensor, path in scan.tensors}
