@@ -48,6 +48,8 @@ class MemoryRecord:
     """Whether it is a copy of a view that shows the same elements several times."""
     is_broadcast: bool = False
     """Whether an elementwise operator made it from arguments that are all far smaller."""
+    readers: tuple[Operator, ...] = ()
+    """The first few operators of a forward pass that made something from it."""
 
 
 # The shapes and dtypes of allocations, from the arguments of operators.
@@ -60,6 +62,7 @@ NAMES = (
     "torch:_C._profiler._ExtraFields_TorchOp.inputs",
 )
 
+_MOST_READERS = 4
 ROUNDING, LARGEST_SMALL = 512, 2**20
 """A GPU allocation is rounded up to 512 bytes. One above 1 MiB may also keep up to 1 MiB extra."""
 
@@ -89,17 +92,26 @@ def is_workspace_size(size: int) -> bool:
 
 
 class Forms:
-    """Fills in the `form` of each allocation that an operator reads. Show it events in order."""
+    """Fills in the `form` and the `readers` of allocations. Show it events in order."""
 
     def __init__(self) -> None:
         self._waiting: dict[int | None, MemoryRecord] = {}
+        self._live: dict[int | None, MemoryRecord] = {}
         self._metadata = sys.modules["torch"]._C._profiler._TensorMetadata
 
     def on_record(self, record: MemoryRecord) -> None:
         if record.size > 0:
-            self._waiting[record.address] = record
+            self._waiting[record.address] = self._live[record.address] = record
         else:
             self._waiting.pop(record.address, None)
+            self._live.pop(record.address, None)
+
+    def on_reader(self, operator: Operator, event: Any) -> None:
+        """Note that `operator`, whose event this is, has begun to allocate."""
+        for tensor in self._arguments(event):
+            record = self._live.get(tensor.storage_data_ptr)
+            if record and len(record.readers) < _MOST_READERS and operator not in record.readers:
+                record.readers += (operator,)
 
     def on_operator(self, event: Any) -> None:
         if waiting := self._waiting:

@@ -42,6 +42,7 @@ TRACING = Feature(
 )
 
 MARKER = "closure_probe"
+CAST, FOREACH = "aten::_to_copy", "aten::_foreach"
 LOG_SOFTMAX, UNFUSED_ATTENTION = "aten::_log_softmax", "aten::_scaled_dot_product_attention_math"
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
@@ -247,6 +248,8 @@ class _EventReader:
         self._forward_threads = forward_threads or {}
         self._own_thread = next((root.start_tid for root in roots if root.name == _WHOLE), None)
         self._forms = forms
+        self._called: Any = None
+        """The event of the operator that Python called last, until that has made something."""
         self._made_by: list[tuple[MemoryRecord, Any]] = []
         self._read(roots)
         for record, maker in self._made_by:
@@ -292,6 +295,9 @@ class _EventReader:
         record.copies_repeats = around.copies_repeats
         record.is_broadcast = record.size > _NOTABLE_BYTES and self._broadcasts(around)
         self.records.append(record)
+        if record.size > _NOTABLE_BYTES and around.operator and self._called:
+            self._forms.on_reader(around.operator, self._called)
+            self._called = None
         self._forms.on_record(record)
         if record.size > 0 and around.event:
             self._made_by.append((record, around.event))
@@ -305,11 +311,13 @@ class _EventReader:
             number = max(event.extra_fields.sequence_number, _NO_SEQUENCE)
             thread = self._forward_threads.get(event.correlation_id)
             thread = thread if thread and thread != self._own_thread else None
+            self._called = None
             self.operators.append(node := Operator(name, event.start_time_ns, number, thread))
             return node
         if name == MARKER:
             self.operators.append(Operator(name, event.start_time_ns, None))
         elif around is None and name.startswith("aten::"):
+            self._called = event
             self.busy_times.append((event.start_time_ns + event.end_time_ns) // 2)
             return Operator(name, self.busy_times[-1], None)
         elif len(names) == 2 and is_in_backward and event.start_tid != self._own_thread:

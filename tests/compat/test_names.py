@@ -18,6 +18,7 @@ NOT_A_LIBRARYS |= {"_FuncPtr", "_fields_", "_handle", "_length_", "_name", "_obj
 # These are read with a default, or are mere endings of names.
 OPTIONAL = {"_connect_or_shutdown_lock", "_rebuild"}
 OPTIONAL |= {"_called", "_hooks", "_kwargs", "_set", "_last_export_"}
+OPTIONAL |= {"_to_copy", "_foreach"}  # test_savings.py has these
 OPTIONAL |= {"_log_softmax", "_scaled_dot_product_attention_math"}  # test_findings.py has these
 # Types that ctypes and NumPy make at run time have these. test_open_files.py needs them.
 OPTIONAL |= {"_argtypes_", "_dtype_", "_flags_", "_ndim_", "_restype_", "_shape_"}

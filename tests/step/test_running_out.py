@@ -13,10 +13,10 @@ import closure_probe as cp
 pytestmark = pytest.mark.cuda
 
 
-def train(width, batch, parts=1, optimizer=torch.optim.Adam):
-    layers = (m for _ in range(4) for m in (nn.Linear(width, width), nn.GELU()))
+def train(width, batch, parts=1, optimizer=torch.optim.Adam, depth=4, foreach=False):
+    layers = (m for _ in range(depth) for m in (nn.Linear(width, width), nn.GELU()))
     model = nn.Sequential(*layers).to("cuda")
-    optimizer = optimizer(model.parameters(), foreach=False)
+    optimizer = optimizer(model.parameters(), foreach=foreach)
     for _ in range(2):
         for _ in range(parts):
             model(torch.ones(batch // parts, width, device="cuda")).mean().backward()
@@ -70,3 +70,22 @@ def test_replaying_a_graph_is_a_gap(simulated):
     with pytest.warns(RuntimeWarning, match="CUDA graph"), cp.trace_memory() as trace:
         torch.cuda.CUDAGraph().replay()
     assert (len(trace.gaps), found(trace)) == (1, [])
+
+
+def test_the_free_fix_comes_first_and_fits(simulated):
+    simulated.set_capacity(150 * MIB)
+    options = {"width": 512, "batch": 8, "depth": 30, "optimizer": torch.optim.Adam}
+    first, *_ = advice_on(lambda: train(**options, foreach=None)).values()
+    assert ("foreach=False" in first.fix, "which fits" in first.message) == (True, True)
+    train(**options)
+
+
+def test_a_leak_gets_no_choice(simulated):
+    def leak():
+        model, kept = nn.Linear(256, 256).cuda(), []
+        while True:
+            (output := model(torch.ones(2048, 256, device="cuda"))).sum().backward()
+            kept.append(output.detach())
+
+    simulated.set_capacity(64 * MIB)
+    assert [*advice_on(leak)] == ["piled-up"]

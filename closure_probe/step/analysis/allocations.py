@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from closure_probe.compat import torch_events
 from closure_probe.compat.torch_events import Form
+from closure_probe.compat.torch_profiler import CAST
 from closure_probe.paths import Path
 from closure_probe.step.recording.places import Event, Place
 from closure_probe.usage import Role
@@ -101,6 +102,10 @@ class Allocation:
     def is_scratch(self) -> bool:
         """Whether the operator that made it also freed it."""
         return self.end is not None and self.end.record.operator is self.event.record.operator
+
+    @property
+    def is_cast(self) -> bool:
+        return CAST in self.operators
 
     @property
     def is_workspace(self) -> bool:

@@ -13,7 +13,7 @@ from closure_probe.step.analysis import holders
 from closure_probe.step.analysis.allocations import Allocation, any_layer, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot
-from closure_probe.step.recording.places import shown_name, source_at
+from closure_probe.step.recording.places import Call, shown_name, source_at
 from closure_probe.usage import Line, Role, TensorUse
 
 K = TypeVar("K", bound=Hashable)
@@ -66,6 +66,21 @@ def leftovers(allocations: Iterable[Allocation]) -> dict[Allocation, float]:
 def freed_in_time(allocations: Iterable[Allocation]) -> dict[Allocation, Life]:
     """The changes that free each leftover among them before a later pass makes its like."""
     return {a: Life(a.size, a.born, at - 0.5) for a, at in leftovers(allocations).items()}
+
+
+def calls_with_graph(snapshot: PeakSnapshot) -> dict[Call, list[Allocation]]:
+    """The calls of whole models that made a graph, each with the allocations of its forward pass.
+
+    A cast proves nothing, since autocast gives a cached weight a graph even under `no_grad`.
+    """
+    forward = (allocation for allocation in snapshot.around if not allocation.event.is_backward)
+    return {
+        call: made
+        for call, made in grouped(forward, lambda a: a.place.model_call).items()
+        if call
+        if call.outputs
+        or {a.place for a in made if a.place.makes_graph} - {a.place for a in made if a.is_cast}
+    }
 
 
 def container_of(allocations: Sequence[Allocation]) -> Path | None:

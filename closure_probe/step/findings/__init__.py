@@ -49,6 +49,8 @@ _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare
 def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
     """The findings for a snapshot: faults and then choices, each with the largest saving first.
 
+    Of the choices, those that leave training as it is come before all others.
+
     A line gets only its first kind of mistake, the most specific. If fixing a mistake would save
     over a fifth of the peak, the general choices are left out: they would be figured from a peak
     that is about to go. So they are after a leak has filled the memory, as it would again.
@@ -61,9 +63,13 @@ def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
     mistakes += _unless_taken(snapshot, _LAST_RESORTS, [*mistakes, *designs])
     matters = any(finding.saves_bytes * 5 > snapshot.bytes for finding in mistakes)
     matters |= snapshot.ran_out and any(map(is_leak, mistakes))
-    remedies = after_failure.what_would_fit if snapshot.failure else choices.for_main_role
-    found = [*mistakes, *designs, *(() if matters else remedies(snapshot))]
-    return sorted(found, key=lambda finding: (finding.is_choice, -finding.saves_bytes))
+    remedies = after_failure.what_would_fit if snapshot.failure else choices.for_a_whole_step
+    found = [*mistakes, *designs]
+    if not matters:
+        found += remedies(snapshot)
+    return sorted(
+        found, key=lambda f: (f.is_choice, f.code not in choices.FREE_CODES, -f.saves_bytes)
+    )
 
 
 def is_leak(finding: Finding) -> bool:

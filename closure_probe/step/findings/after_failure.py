@@ -17,7 +17,7 @@ from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import PeakSnapshot, main_path, most_of
 from closure_probe.step.analysis.still_needed import StillNeeded
-from closure_probe.step.findings import checkpointing, choices
+from closure_probe.step.findings import checkpointing, choices, precision
 from closure_probe.tree import Finding
 from closure_probe.usage import Role
 
@@ -33,6 +33,7 @@ class _Need:
     state: float
     scratch: float
     batch: float
+    scratch_in_turn: float = 0
     accumulates: bool = False
 
     @property
@@ -109,7 +110,8 @@ def _need(
         size = size / progress + 2 * max(
             allocation.size for allocation in batch
         )  # for gradients in flight
-    return _Need(standing, gradients + needed.gradients, state + needed.state, needed.scratch, size)
+    gradients, state = gradients + needed.gradients, state + needed.state
+    return _Need(standing, gradients, state, needed.scratch, size, needed.scratch_in_turn)
 
 
 def _is_training(snapshot: PeakSnapshot, failed: Allocation) -> bool:
@@ -127,6 +129,9 @@ def _remedies(
     if not any(allocation.place.module for allocation in batch):
         return  # no model has run, so this is no step
     is_training = bool(need.gradients)
+    if need.scratch > need.scratch_in_turn:
+        in_turn = functools.partial(dataclasses.replace, scratch=need.scratch_in_turn)
+        yield _Remedy(choices.FOREACH_CODE, "Pass foreach=False to the optimizer.", in_turn)
     if need.state >= 1.5 * need.gradients > 0:
         lighter = functools.partial(dataclasses.replace, state=0, scratch=0)
         yield _Remedy(choices.OPTIMIZER_CODE, choices.LIGHTER_OPTIMIZER, lighter)
@@ -143,15 +148,15 @@ def _remedies(
         parts = next(fitting, 0) or max(
             next(small, counts[-1]), min(choices.MICRO_BATCHES, counts[-1])
         )
-        in_turn = f"Split each batch in {parts}, and run the parts in turn."
-        fix = choices.accumulating(parts) if is_training else in_turn
+        fix = f"Split each batch in {parts}, and run the parts in turn."
+        fix = choices.accumulating(parts) if is_training else fix
         yield _Remedy(choices.ACCUMULATION_CODE, fix, functools.partial(split, parts))
 
     layers = checkpointing.layers_of(snapshot, fewest=2)
     if is_training and len(layers) / progress >= 4 and not checkpointing.is_in_use(snapshot):
         kept = checkpointing.share_kept(layers, len(layers) / progress)
         yield _Remedy(choices.CHECKPOINTING_CODE, checkpointing.how_to(layers), _scaling(kept))
-    if changes := choices.under_autocast(batch):
+    if changes := precision.under_autocast(batch, []):
         kept = most_of(changes.get(allocation) or allocation for allocation in batch) / most_of(
             batch
         )

@@ -1,14 +1,14 @@
-"""The usual remedies, such as checkpointing, for a step with no mistake. Each has its price."""
+"""The usual remedies, such as checkpointing, for a step with no mistake. Most have a price."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
-from closure_probe.compat.torch_profiler import UNFUSED_ATTENTION
+from closure_probe.compat.torch_profiler import FOREACH
+from closure_probe.sizes import format_size
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path, most_of, shrunk
-from closure_probe.step.findings import checkpointing
+from closure_probe.step.findings import checkpointing, precision
 from closure_probe.tree import Finding
 from closure_probe.usage import Role
 
@@ -17,14 +17,17 @@ CHECKPOINTING_CODE = "consider-checkpointing"
 ACCUMULATION_CODE = "consider-accumulation"
 BFLOAT16_CODE = "consider-bfloat16"
 OPTIMIZER_CODE = "consider-lighter-optimizer"
+FOREACH_CODE = "consider-fused-optimizer"
+FREE_CODES = (FOREACH_CODE, precision.CACHE_CODE)
 
 AUTOCAST = (
     "Run the forward pass inside torch.autocast(device_type, dtype=torch.bfloat16), or set "
     "bf16=True for a Trainer. Products then have about three significant digits."
 )
 HALF_WEIGHTS = (
-    "Convert the model and its inputs with .to(torch.bfloat16), as early as loading allows. "
-    "They then have about three significant digits, so small updates are lost."
+    "Build the model and its inputs in bfloat16 from the start, as with from_pretrained(dtype=...) "
+    "or torch.set_default_dtype(torch.bfloat16). They then have about three significant digits, "
+    "so small updates are lost."
 )
 LIGHTER_OPTIMIZER = (
     "Use torch.optim.Adafactor or plain SGD, which keep almost none. SGD with momentum keeps "
@@ -37,7 +40,12 @@ Offer = tuple[str, str, int] | None
 """A code, a fix and a saving, or nothing where the step has that remedy already."""
 
 
-def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
+def for_a_whole_step(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    yield from _without_a_price(snapshot)
+    yield from _for_main_role(snapshot)
+
+
+def _for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """Offer remedies for the largest of activations, optimizer state and weights."""
     batch = of_the_batch(snapshot)
     shares = {Role.ACTIVATIONS: snapshot.live(batch)}
@@ -68,13 +76,38 @@ def for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
             yield Finding(code, main_path(shares[role]), message, fix, saving)
 
 
+def _without_a_price(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    """The remedies that leave training as it is."""
+    for finding in (*_foreach(snapshot), *precision.cache(snapshot)):
+        if finding.saves_bytes >= max(snapshot.bytes / 10, _SMALLEST_SAVING):
+            yield finding
+
+
+def _foreach(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    scratch = [a for a in snapshot.by_role[Role.TEMPORARIES] if a.operator.startswith(FOREACH)]
+    if not (live := snapshot.live(scratch)):
+        return
+    message = f"The optimizer updates all weights at once, which takes {format_size(total(live))}."
+    fused = snapshot.saving(shrunk(scratch, 0))
+    # One weight at a time still takes up to three temporaries.
+    in_turn = min(fused, total(live) - 3 * max(allocation.size for allocation in live))
+    can_fuse, path = snapshot.log.models.can_fuse, main_path(live)
+    if in_turn >= fused - snapshot.bytes / 10 or not can_fuse:
+        how = "fused=True, or the slower foreach=False," if can_fuse else "foreach=False"
+        yield Finding(FOREACH_CODE, path, message, f"Pass {how} to the optimizer.", in_turn)
+    else:
+        yield Finding(FOREACH_CODE, path, message, "Pass fused=True to the optimizer.", fused)
+
+
 def of_the_batch(snapshot: PeakSnapshot) -> list[Allocation]:
-    """The allocations that grow with the batch. Weight-sized temporaries in backward do not."""
+    """The allocations that grow with the batch. Casts of weights, and their gradients, do not."""
     weight_sized = {allocation.size for allocation in snapshot.by_role[Role.GRADIENTS]}
+    copies = set(precision.weight_copies(snapshot))
+    weight_sized.update(copy.size for copy in copies)
     return [
         allocation
         for allocation in (*snapshot.by_role[Role.ACTIVATIONS], *snapshot.by_role[Role.TEMPORARIES])
-        if not allocation.place.is_in_optimizer
+        if not (allocation.place.is_in_optimizer or allocation in copies)
         if not (allocation.event.is_backward and allocation.size in weight_sized)
     ]
 
@@ -107,71 +140,26 @@ def accumulating(parts: int) -> str:
 
 
 def _autocast(snapshot: PeakSnapshot, batch: Sequence[Allocation]) -> Offer:
-    if not (changes := under_autocast(batch)):
+    if not (changes := precision.under_autocast(batch, snapshot.by_role[Role.INPUTS])):
         return None
     weights = max(most_of(snapshot.by_role[role]) for role in (Role.WEIGHTS, Role.GRADIENTS))
     return BFLOAT16_CODE, AUTOCAST, snapshot.saving(changes, added=weights / 2)
 
 
 def _half_weights(snapshot: PeakSnapshot) -> Offer:
-    halved = shrunk(filter(is_float32, snapshot.around), 1 / 2)
-    return BFLOAT16_CODE, HALF_WEIGHTS, snapshot.saving(halved)
+    halved = shrunk(filter(precision.is_float32, snapshot.around), 1 / 2)
+    uncast = shrunk(precision.weight_copies(snapshot), 0)
+    return BFLOAT16_CODE, HALF_WEIGHTS, snapshot.saving(halved | uncast)
 
 
 def _lighter_optimizer(snapshot: PeakSnapshot) -> Offer:
     state = snapshot.by_role[Role.OPTIMIZER]
     if most_of(state) < 1.5 * most_of(snapshot.by_role[Role.GRADIENTS]):
         return None
-    return OPTIMIZER_CODE, LIGHTER_OPTIMIZER, snapshot.saving(shrunk(state, 0))
-
-
-# Which tensors of a step would be smaller under autocast.
-#
-# Products, such as `linear`, give half precision, and what is made from them stays so. But
-# embeddings are float32, and so is the residual stream that begins with them, with all its norms.
-# Each product that reads the stream saves a half-precision copy of its own, in place of its input.
-
-_HALF_PRECISION = ("bfloat16", "float16")
-_STAYS_FLOAT32 = re.compile(r"softmax|embedding|loss", re.IGNORECASE)
-_PRODUCT = re.compile(r"linear|mm|matmul|conv|attention|einsum", re.IGNORECASE)
-_PROJECTIONS = ("aten::linear", "aten::addmm")
-_OF_STREAMS = ("aten::embedding", "aten::layer_norm", "aten::rms_norm")
-
-
-def under_autocast(batch: Sequence[Allocation]) -> dict[Allocation, Life]:
-    """The changes to the allocations that grow with the batch. None if they are mixed already."""
-    if any(allocation.form and allocation.form.dtype in _HALF_PRECISION for allocation in batch):
-        return {}
-    streams = {allocation.size for allocation in batch if allocation.operator in _OF_STREAMS}
-    factors = {
-        allocation: 1
-        if allocation.size in streams and not _PRODUCT.search(allocation.operator)
-        else 1 / 2
-        for allocation in batch
-        if is_float32(allocation) and not _STAYS_FLOAT32.search(allocation.operator)
-        if UNFUSED_ATTENTION not in allocation.operators  # it computes in float32
-    }
-    # Attention's softmax stays float32 too, and the product after it saves a copy.
-    softmaxes = (
-        allocation
-        for allocation in batch
-        if allocation.operator == "aten::softmax" and len(allocation.shape) > 2
+    # SGD has no temporaries, and Adafactor has about as many as Adam.
+    scratch = (a for a in snapshot.by_role[Role.TEMPORARIES] if a.place.is_in_optimizer)
+    return (
+        OPTIMIZER_CODE,
+        LIGHTER_OPTIMIZER,
+        snapshot.saving(shrunk(state, 0) | shrunk(scratch, 1 / 2)),
     )
-    factors |= dict.fromkeys(softmaxes, 3 / 2)
-    source, readers = None, set[object]()
-    for allocation in sorted((a for a in factors if not a.event.is_backward), key=lambda a: a.born):
-        if source and allocation.operator in _PROJECTIONS:
-            readers.add(allocation.event.record.operator)
-            factors[source] = len(readers) / 2
-        elif allocation.size in streams and factors[allocation] == 1:
-            source, readers = allocation, set()
-        elif readers:
-            source = None
-    return {
-        allocation: Life(allocation.size * n, allocation.born, allocation.died)
-        for allocation, n in factors.items()
-    }
-
-
-def is_float32(allocation: Allocation) -> bool:
-    return allocation.form is not None and allocation.form.dtype == "float32"

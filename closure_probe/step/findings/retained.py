@@ -116,15 +116,11 @@ _FIX = "Put the call inside `with torch.no_grad():`"
 
 def unused_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
     """It is a fault for a model in `eval()`. In `train()`, backward may follow after the trace."""
-    forward = (allocation for allocation in snapshot.around if not allocation.event.is_backward)
-    made = {
-        c: group for c, group in tensors.grouped(forward, lambda a: a.place.model_call).items() if c
-    }
-    with_graph = [call for call, group in made.items() if any(a.place.makes_graph for a in group)]
-    if snapshot.ran_out and any(c.is_training and c.backward_ns is None for c in with_graph):
+    made = tensors.calls_with_graph(snapshot)
+    if snapshot.ran_out and any(c.is_training and c.backward_ns is None for c in made):
         return  # its backward pass was still to come, and may go through the other models too
-    for line in dict.fromkeys(call.site.line for call in with_graph):
-        on_line = [call for call in with_graph if call.site.line == line]
+    for line in dict.fromkeys(call.site.line for call in made):
+        on_line = [call for call in made if call.site.line == line]
         for is_training in (False, True):
             calls = [call for call in on_line if call.is_training is is_training]
             if calls and all(call.backward_ns is None for call in calls):

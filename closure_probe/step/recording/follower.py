@@ -159,9 +159,9 @@ class Follower:
         elif kind is Kind.SCALER:
             self.trail.scaler_steps += 1
         elif kind is Kind.OPTIMIZER:
-            self._optimizers.update(
-                (id(optimizer), optimizer) for optimizer in frame.f_locals["args"][:1]
-            )
+            for optimizer in frame.f_locals["args"][:1]:
+                self._optimizers[id(optimizer)] = optimizer
+                self.modules.facts.can_fuse = "fused" in vars(optimizer).get("defaults", ())
             self.trail.optimizer_steps += 1
         elif kind is Kind.MODULE and not self.place.module:
             self._on_model_call(frame)

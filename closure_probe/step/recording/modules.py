@@ -10,7 +10,7 @@ from typing import Any
 from closure_probe import paths
 from closure_probe.advice import models
 from closure_probe.capture.objects.members import registered_path
-from closure_probe.compat import torch_tensors
+from closure_probe.compat import torch_calls, torch_tensors
 from closure_probe.compat.names import is_a
 from closure_probe.paths import Path
 from closure_probe.tree import Finding
@@ -31,6 +31,10 @@ class ModelFacts:
     """The modules that have a switch for checkpointing on, and whether each was training."""
     layer_counts: collections.Counter[str] = field(default_factory=collections.Counter)
     """By the name of each whole model, how many of its modules have no submodules."""
+    weight_shapes: dict[tuple[int, ...], bool] = field(default_factory=dict)
+    """The sides of each weight, in rising order, and whether it is trained."""
+    can_fuse: bool = False
+    """Whether the latest optimizer to step takes `fused=True`."""
 
     def update(self, other: ModelFacts) -> None:
         self.findings |= other.findings
@@ -38,6 +42,8 @@ class ModelFacts:
         self.hooked |= other.hooked
         self.checkpointing |= other.checkpointing
         self.layer_counts |= other.layer_counts
+        self.weight_shapes |= other.weight_shapes
+        self.can_fuse |= other.can_fuse
 
 
 class ModuleNames:
@@ -80,6 +86,9 @@ class ModuleNames:
             registered, others = torch_tensors.module_contents(module)
             children = ((key, child) for key, child in registered.items() if id(child) in known)
             pending += [(child, path / registered_path(module, key)) for key, child in children]
+            with torch_calls.unobserved():
+                for weight in filter(torch_calls.has_storage, registered.values()):
+                    self.facts.weight_shapes[tuple(sorted(weight.shape))] = weight.requires_grad
             if is_a(module, "torch.nn.Embedding"):
                 self.facts.vocabularies.add(others.get("num_embeddings", 0))
             if torch_tensors.has_forward_hook(module):

@@ -61,6 +61,7 @@ def _devices(torch):
         current_device=lambda: native().get_device(),
         get_device_name=lambda device=None: "simulated",
         get_device_properties=lambda device=None: _PROPERTIES,
+        is_bf16_supported=lambda including_emulation=True: True,
         synchronize=lambda device=None: None,
         is_current_stream_capturing=lambda: False,
         _lazy_init=lambda: None,
