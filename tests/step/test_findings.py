@@ -1,6 +1,8 @@
 """Each finding of a step: its fix is applied, and saves what was promised."""
 
 import functools
+import io
+import types
 
 import pytest
 import torch
@@ -402,6 +404,37 @@ def a_loaded_checkpoint(repaired):
     if repaired:
         del saved, weights
     model(torch.ones(256, 256)).sum().backward()
+
+
+@case("consider-dropping-checkpoint", "saved['model'] holds", "saved = ")
+def a_loaded_checkpoint_whose_variable_is_used_again(repaired):
+    model, file = mlp(256, 12), io.BytesIO()
+    torch.save({"model": model.state_dict()}, file)
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    model.load_state_dict(saved["model"])
+    saved = None if repaired else saved
+    for step in range(5):
+        model(torch.ones(8, 256)).sum().backward()
+        if step == 1000:
+            saved = model.state_dict()
+            torch.save(saved, file)
+
+
+@case("retained-graph", "Through model.mean, autograd")
+def a_running_statistic_that_is_updated_with_its_graph(repaired):
+    model = mlp(depth=2)
+    model.mean = torch.zeros(64)
+    for _ in range(12):
+        spread = model(torch.ones(1024, 64)).var(0)
+        model.mean = 0.9 * model.mean + (spread.detach() if repaired else spread)
+
+
+@case("piled-up", "metric.seen holds")
+def a_pile_in_an_object_that_ends_as_garbage(repaired):
+    metric = types.SimpleNamespace(seen=[])
+    metric.itself = metric
+    for _ in range(12):
+        metric.seen.append(torch.ones(1 if repaired else 2**16))
 
 
 @case("reference-cycle", "Exp.forward makes")

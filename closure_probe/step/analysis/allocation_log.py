@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from closure_probe.capture.objects.referrers import Holder
 from closure_probe.paths import Path
 from closure_probe.step.analysis.allocations import Allocation, total
-from closure_probe.step.analysis.graphs import KeptGraph
+from closure_probe.step.analysis.graphs import Carrier, KeptGraph
 from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.recording.modules import ModelFacts
 from closure_probe.step.recording.places import Event, between_windows
@@ -183,6 +183,7 @@ class AllocationLog:
         self.models = ModelFacts()
         self.kept_graphs: dict[tuple[str, int], KeptGraph] = {}
         """The autograd graphs that variables keep, by the line that made the tensors held."""
+        self.carriers: list[Carrier] = []
         self.awaited: set[Path] = set()
         """The variables that kept graphs on purpose, for one backward pass through them all."""
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -191,6 +192,8 @@ class AllocationLog:
         """By `maker`, what a census has found to hold the leftovers of earlier passes."""
         self.graph_keepers: dict[Hashable, Holder] = {}
         """The same for leftovers that only a graph holds: what holds that graph."""
+        self.contained: set[Hashable] = set()
+        """The makers whose leftovers a variable scan has seen in one container."""
         self.stocks: list[Stock] = []
         """The tensors that were not seen being made, as of the latest census of those."""
         self.still_needed: dict[str, StillNeeded] = {}

@@ -77,7 +77,12 @@ def find_keepers(log: AllocationLog, variables: Callable[[], Mapping[int, Path]]
     """Add to `log.keepers` what holds the leftovers of earlier passes, if they are many."""
     for device_log in log.devices.values():
         known = {maker for maker, holder in log.keepers.items() if holder.path.root}
-        suspects = _unnamed_leftovers(device_log, known)
+        for pile in tensors.by_maker(
+            tensors.piled(a for a in device_log.live.values() if a.is_reached)
+        ):
+            if tensors.container_of(pile):
+                log.contained.add(pile[0].maker)
+        suspects = _unnamed_leftovers(device_log, known | log.contained)
         if total(suspects) < _worth_a_search(device_log):
             continue
         device_log.searched_bytes, counted = total(suspects), take()
@@ -111,11 +116,8 @@ def _unnamed_leftovers(device_log: DeviceLog, known: Collection[object]) -> list
 
 
 def _unnamed(alike: list[Allocation]) -> list[Allocation]:
-    """Those whose holder the latest scan does not tell. It sees only the ends of a long list."""
-    reached = [allocation for allocation in alike if allocation.is_reached]
-    if tensors.piled(alike) and not tensors.container_of(reached):
-        return alike
-    return [] if len(reached) >= holders.LAST_ITEMS else [a for a in alike if not a.is_reached]
+    """Those whose holder the latest scan does not tell. A pile needs one for all."""
+    return alike if tensors.piled(alike) else [a for a in alike if not a.is_reached]
 
 
 # Memory that was not seen being made

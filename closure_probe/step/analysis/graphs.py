@@ -14,7 +14,7 @@ from closure_probe.step.recording.places import Place
 from closure_probe.step.recording.segments import Origins
 
 SEVERAL = 3
-_MOST_NODES = 3000
+_MOST_NODES, _MOST_CARRIERS = 3000, 6
 
 
 class KeptGraph(NamedTuple):
@@ -31,6 +31,12 @@ class KeptGraph(NamedTuple):
     """The lines and modules that made its nodes."""
     leaf_makers: frozenset[Hashable]
     """The `maker` of each leaf tensor and its gradient. Those stay even after a backward pass."""
+
+
+class Carrier(NamedTuple):
+    path: Path
+    lines: frozenset[tuple[str, int]]
+    """The lines that made its graph."""
 
 
 def kept_graphs(
@@ -63,6 +69,20 @@ def kept_graphs(
         if min(len(rounds), len(paths)) >= SEVERAL and (holder := common_holder(paths)):
             latest = [root for root, *_ in held[-SEVERAL:]]
             yield KeptGraph(holder, line, False, tuple(rounds.values()), *contents(latest))
+
+
+def carriers(tensors: Iterable[tuple[Any, Path]], origins: Origins) -> Iterator[Carrier]:
+    """Find the variables whose value is made from their value of the pass before, graph and all."""
+    roots = ((torch_calls.node_of(tensor), path) for tensor, path in tensors)
+    latest = sorted(
+        (pair for pair in roots if pair[0]), key=lambda p: -torch_calls.sequence_of(p[0])
+    )
+    for root, path in latest[:_MOST_CARRIERS]:
+        if start := _origin(root, origins):
+            places = [place for _, place in _nodes([root], origins, bool)]
+            own = (p for p in places if (p.line, p.module) == (start.line, start.module))
+            if len({place.round for place in own}) >= SEVERAL:
+                yield Carrier(path, frozenset(place.line for place in places))
 
 
 def _origin(node: Any, origins: Origins) -> Place | None:

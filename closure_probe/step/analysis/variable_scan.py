@@ -52,7 +52,9 @@ class VariableScan:
         # The longest path goes last: `history[3]` says more than the `output` that is also it.
         held = sorted(self.tensors, key=lambda pair: len(pair[1].steps))
         holding = [(torch_calls.address_of(tensor), tensor, path) for tensor, path in held]
+        carriers = list(graphs.carriers(self.tensors, origins))
         for log in logs:
+            log.carriers = carriers or log.carriers
             live = {
                 at: a for device_log in log.devices.values() for at, a in device_log.live.items()
             }

@@ -15,6 +15,7 @@ from closure_probe.step.findings import (
     choices,
     models,
     piles,
+    precision,
     retained,
     statements,
 )
@@ -33,6 +34,7 @@ _MISTAKES: tuple[Finder, ...] = (
     piles.in_containers,
     piles.in_graphs,
     retained.unread_variables,
+    retained.loaded_checkpoints,
     checkpointing.inactive,
     retained.unused_graphs,
 )
@@ -43,6 +45,7 @@ _EXPLAINED_BY = dict.fromkeys(
     (retained.RETAINED_CODE, retained.UNUSED_CODE, retained.UNUSED_CHOICE_CODE), _GRAPHS_HOLDERS
 )
 """A finding is left out beside one that has the deeper cause of the same memory."""
+_FREE_CODES = (choices.FOREACH_CODE, precision.CACHE_CODE, retained.LOADED_CODE)
 _LAST_RESORTS: tuple[Finder, ...] = (statements.large_temporaries, retained.bare_graphs)
 
 
@@ -67,9 +70,7 @@ def diagnose(snapshot: PeakSnapshot) -> list[Finding]:
     found = [*mistakes, *designs]
     if not matters:
         found += remedies(snapshot)
-    return sorted(
-        found, key=lambda f: (f.is_choice, f.code not in choices.FREE_CODES, -f.saves_bytes)
-    )
+    return sorted(found, key=lambda f: (f.is_choice, f.code not in _FREE_CODES, -f.saves_bytes))
 
 
 def is_leak(finding: Finding) -> bool:

@@ -18,7 +18,6 @@ ACCUMULATION_CODE = "consider-accumulation"
 BFLOAT16_CODE = "consider-bfloat16"
 OPTIMIZER_CODE = "consider-lighter-optimizer"
 FOREACH_CODE = "consider-fused-optimizer"
-FREE_CODES = (FOREACH_CODE, precision.CACHE_CODE)
 
 AUTOCAST = (
     "Run the forward pass inside torch.autocast(device_type, dtype=torch.bfloat16), or set "

@@ -48,6 +48,7 @@ _BREAK_THE_CYCLE = (
     "gc.collect() after each pass works too, and is slow."
 )
 _KEEP_NO_FRAMES = "Keep repr(error) or traceback.format_exc() in place of the exception."
+_CARRY_NO_GRAPH = "Detach what one pass hands to the next, or update it under torch.no_grad()."
 _NO_GRAPH_IN_GRAD = (
     "backward(create_graph=True) leaves a graph in each .grad. Call torch.autograd.grad in its "
     "place, or set each .grad to None when the pass ends."
@@ -221,17 +222,23 @@ def in_graphs(snapshot: PeakSnapshot) -> Iterator[Finding]:
     if not any(allocation.place.makes_graph for allocation in idle) or not _matters(idle, snapshot):
         return
     passes, size = tensors.rounds(idle), total(idle)
-    holder = next(filter(None, (log.graph_keepers.get(a.maker) for a in idle)), None)
-    subject = f"{holder} holds" if holder else "No Python object has these tensors. Autograd holds"
+    if (saving := snapshot.saving(shrunk(idle, 0))) < size / 2:
+        return
+    line = max(idle, key=lambda allocation: allocation.size).place.line
+    subject, fix = "Autograd holds", KEEP_NO_GRAPH
+    if holder := next(filter(None, (log.graph_keepers.get(a.maker) for a in idle)), None):
+        subject = f"{holder} holds"
+    elif any(allocation.event.is_backward for allocation in idle):
+        fix = _NO_GRAPH_IN_GRAD
+    elif names := [str(carrier.path) for carrier in log.carriers if line in carrier.lines][:2]:
+        subject, fix = f"Through {' and '.join(names)}, autograd holds", _CARRY_NO_GRAPH
     message = (
         f"{subject} the graphs of {passes:,} earlier passes, and with them {format_size(size)}. "
         f"Each pass adds {format_size(size // passes)}."
     )
-    is_second_order = any(allocation.event.is_backward for allocation in idle)
-    fix = _NO_GRAPH_IN_GRAD if is_second_order and not holder else KEEP_NO_GRAPH
     calls = [a.place.call.root.site.line for a in idle if a.place.call]
     path = path_of(statistics.mode(calls)) if calls else main_path(idle)
-    yield Finding(RETAINED_CODE, path, message, fix, snapshot.saving(shrunk(idle, 0)))
+    yield Finding(RETAINED_CODE, path, message, fix, saving)
 
 
 def _is_idle(allocation: Allocation, latest: Allocation, backward: Sequence[float]) -> bool:

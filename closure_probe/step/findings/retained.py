@@ -12,7 +12,7 @@ from closure_probe.step.analysis import holders, tensors
 from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import SEVERAL, KeptGraph
 from closure_probe.step.analysis.snapshot import Life, PeakSnapshot, main_path, path_of, shrunk
-from closure_probe.step.recording.places import Call
+from closure_probe.step.recording.places import Call, source_at
 from closure_probe.tree import Finding
 from closure_probe.usage import Role
 
@@ -161,6 +161,8 @@ def _without_graph(call: Call, made: Sequence[Allocation]) -> Iterator[tuple[All
 
 # Memory that is held and not used: through a small view, or by a spent variable.
 
+LOADED_CODE = "consider-dropping-checkpoint"
+
 
 def pinning_views(snapshot: PeakSnapshot) -> Iterator[Finding]:
     by_place = tensors.grouped(snapshot.allocations, lambda a: (a.maker, a.place.module))
@@ -210,6 +212,24 @@ def unread_variables(snapshot: PeakSnapshot) -> Iterator[Finding]:
                 f"{format_size(total(held))} stay because of {name}, which no later line reads.",
                 f"Add `del {name}` after the last use.",
                 saving,
+            )
+
+
+def loaded_checkpoints(snapshot: PeakSnapshot) -> Iterator[Finding]:
+    """Find loaded copies of the weights that stay through training. A later line may read them."""
+    shapes = snapshot.log.models.weight_shapes
+    held = (a for a in snapshot.allocations if a.role is Role.OTHER and a.holder)
+    for line, loaded in tensors.grouped(held, lambda allocation: allocation.place.line).items():
+        copies = [allocation for allocation in loaded if tuple(sorted(allocation.shape)) in shapes]
+        is_large = total(copies) >= snapshot.bytes / 10
+        if is_large and snapshot.log.backward_passes and "load" in source_at(*line):
+            holder = tensors.container_of(copies) or copies[0].holder
+            yield Finding(
+                LOADED_CODE,
+                path_of(line),
+                f"{holder} holds {format_size(total(copies))} from this line all through training.",
+                "Once that is in the model, set each variable that leads to it to None.",
+                snapshot.saving(_freed_at(dict.fromkeys(copies, copies[-1].born), snapshot)),
             )
 
 
