@@ -55,6 +55,11 @@ def run_as_main(module: str, *, sets_argv: bool) -> None:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
+def forget_class_lookups() -> None:
+    """Python caches what it finds in classes, and so misses a change made to their dicts."""
+    ctypes.pythonapi.PyType_ClearCache()
+
+
 # Whether a semaphore is held. The public way to find out would acquire or release it.
 
 _SEMAPHORE_NAMES = (

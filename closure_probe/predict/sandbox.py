@@ -1,0 +1,339 @@
+"""Keep a sample run from changing the user's files, such as last week's checkpoint.
+
+Once the sandbox is closed, a path outside its folder is copied on write: the change goes to a
+*shadow* inside the folder, and later reads find it there. So the trainable can save a model and
+load it again. Until then files are the real ones, since a dataset that is being downloaded should
+stay, and native code may have to read it.
+
+Python's file functions are replaced in every module, class and dict that has them. So are the
+savers of torch and safetensors, which open files in native code. An audit hook refuses any other
+write that Python makes. None of that is undone, so the process has to end with the plan.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import gc
+import inspect
+import io
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from closure_probe.compat import python_internals
+from closure_probe.compat.names import resolve
+from closure_probe.worker.detours import intercepted, on_import
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_MOST_LINKS = 40
+_NO_FILES = ("/dev/", "/proc/", "/sys/")
+_SAVERS = {
+    "torch": {
+        "save": "f",
+        "jit.save": "f",
+        "jit.RecursiveScriptModule.save": "f",
+        "export.save": "f",
+    },
+    "safetensors.torch": {"save_file": "filename"},
+    "safetensors.numpy": {"save_file": "filename"},
+}
+_LOADERS = {
+    "torch": {"load": "f", "jit.load": "f"},
+    "safetensors.torch": {"load_file": "filename"},
+    "safetensors.numpy": {"load_file": "filename"},
+}
+_CHANGING = {
+    f"os.{name}" for name in ("chmod", "chown", "mkdir", "remove", "rmdir", "truncate", "utime")
+}
+
+
+class Sandbox:
+    def __init__(self, folder: str) -> None:
+        """Move this process's working folder and its temporary files into `folder`."""
+        self._folder = os.path.realpath(folder)
+        self.work, self._shadows, temporary = (
+            os.path.join(self._folder, name) for name in ("work", "shadows", "tmp")
+        )
+        os.mkdir(self.work)
+        os.mkdir(temporary)
+        os.chdir(self.work)
+        tempfile.tempdir = temporary
+        self._is_closed, self._inside = False, threading.local()
+        self._deleted: set[str] = set()
+        self._opened: dict[int, str] = {}
+        """By descriptor, the files that were opened for writing before the sandbox closed."""
+        self._work_before: set[str] = set()
+        self._hooks = contextlib.ExitStack()
+        self._replace_functions()
+        self._hooks.enter_context(on_import(_SAVERS, self._intercept_savers))
+        sys.addaudithook(self._refuse)
+
+    def close(self) -> None:
+        """From now on, let nothing outside the folder change."""
+        if self._is_closed:
+            return
+        self._work_before = set(os.listdir(self.work))
+        with self._as_it_is():
+            for descriptor, path in list(self._opened.items()):
+                with contextlib.suppress(OSError):  # it has been closed since
+                    self._divert(descriptor, path)
+        self._is_closed = True
+
+    def reopen(self) -> None:
+        """Forget what was written since `close`, so that the next run does not resume from it."""
+        was_closed, self._is_closed = self._is_closed, False
+        with self._as_it_is():
+            os.chdir(self.work)
+            written = set(os.listdir(self.work)) - self._work_before if was_closed else ()
+            for path in (self._shadows, *written):
+                _discard(path)
+        self._deleted.clear()
+
+    def _divert(self, descriptor: int, path: str) -> None:
+        if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+            shadow = os.open(self._for_writing(path), os.O_RDWR)
+            os.lseek(shadow, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(shadow, descriptor, inheritable=False)
+            os.close(shadow)
+
+    # Where a path leads
+
+    def _outside(self, path: Any, dir_fd: int | None = None, *, follows: bool = True) -> str | None:
+        """The absolute form of a path that leads out of the folder, or else None."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return None
+        base = "" if dir_fd in (None, -1) else os.readlink(f"/proc/self/fd/{dir_fd}")
+        given = os.path.abspath(os.path.join(base, os.fsdecode(path)))
+        if given.startswith(_NO_FILES):
+            return None
+        real = self._resolved(given, follows=follows)
+        return None if f"{real}/".startswith(f"{self._folder}/") else real
+
+    def _resolved(self, path: str, *, follows: bool = True, depth: int = 0) -> str:
+        """As `realpath`, with the links that the run has made and without those it has deleted."""
+        parent, name = os.path.split(path)
+        if not name:
+            return path
+        path = os.path.join(parent := self._resolved(parent, depth=depth), name)
+        if not (follows and os.path.islink(link := self._for_reading(path))):
+            return path
+        if depth > _MOST_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+        return self._resolved(
+            os.path.normpath(os.path.join(parent, os.readlink(link))), depth=depth + 1
+        )
+
+    def _shadow(self, path: str) -> str:
+        return os.path.join(self._shadows, path.lstrip("/"))
+
+    def _is_real(self, path: str) -> bool:
+        """Whether the user has such a file, and the run has not deleted it."""
+        is_deleted = any(f"{path}/".startswith(f"{gone}/") for gone in tuple(self._deleted))
+        return not is_deleted and os.path.lexists(path)
+
+    def _for_reading(self, path: str) -> str:
+        shadow = self._shadow(path)
+        is_changed = os.path.lexists(shadow) and not os.path.isdir(shadow)
+        return path if not is_changed and self._is_real(path) else shadow
+
+    def _for_writing(self, path: str, *, keeps_content: bool = True) -> str:
+        shadow = self._shadow(path)
+        if self._is_real(folder := os.path.dirname(path)) and os.path.isdir(folder):
+            os.makedirs(os.path.dirname(shadow), exist_ok=True)
+        if self._is_real(path) and not os.path.lexists(shadow):
+            if os.path.isdir(path):
+                os.mkdir(shadow)
+            elif keeps_content:
+                shutil.copyfile(path, shadow, follow_symlinks=False)
+        return shadow
+
+    # What the replaced functions do. Each takes the real function, and an absolute path outside.
+
+    def _read(self, real: Any, path: str, /, *args: Any, **options: Any) -> Any:
+        return real(self._for_reading(path), *args, **options)
+
+    def _change(self, real: Any, path: str, /, *args: Any, **options: Any) -> Any:
+        return real(self._for_writing(path), *args, **options)
+
+    def _open(self, real: Any, path: str, /, *args: Any, **options: Any) -> Any:
+        how = _how_opened(args, options)
+        if not _is_for_writing(how):
+            return self._read(real, path, *args, **options)
+        truncates = "w" in how if isinstance(how, str) else how & os.O_TRUNC
+        return real(self._for_writing(path, keeps_content=not truncates), *args, **options)
+
+    def _delete(self, _real: Any, path: str, /) -> None:
+        os.lstat(self._for_reading(path))  # it raises if there is nothing to delete
+        _discard(self._shadow(path))
+        self._deleted.add(path)
+
+    def _list(self, real: Any, path: str, /) -> Any:
+        first, *others = dict.fromkeys((self._for_reading(path), self._shadow(path)))
+        found = {entry.name: entry for entry in os.scandir(first)}
+        found = {
+            name: e for name, e in found.items() if os.path.join(first, name) not in self._deleted
+        }
+        for folder in filter(os.path.isdir, others):
+            shadows = (
+                entry
+                for entry in os.scandir(folder)
+                if not (entry.is_dir() and entry.name in found)
+            )
+            found.update((entry.name, entry) for entry in shadows)
+        return list(found) if real.__name__ == "listdir" else _Entries(found.values())
+
+    def _with_two_paths(
+        self, real: Any, source: Any, target: Any, /, *args: Any, **options: Any
+    ) -> Any:
+        """Rename or link."""
+        if not self._is_closed or self._is_busy:
+            return real(source, target, *args, **options)
+        with self._as_it_is():
+            old, new = self._outside(source, follows=False), self._outside(target, follows=False)
+            if old and real.__name__ != "symlink":
+                source = self._for_writing(old)
+                if os.path.isdir(old) and self._is_real(old):
+                    _fill_in(source, old, self._deleted)
+            result = real(source, self._for_writing(new) if new else target, *args, **options)
+            if old and real.__name__ in ("rename", "replace"):
+                self._deleted.add(old)
+            return result
+
+    # Getting between the program and its files
+
+    def _replace_functions(self) -> None:
+        actions: dict[Any, Callable[..., Any]] = dict.fromkeys((io.open, os.open), self._open)
+        actions |= dict.fromkeys((os.stat, os.lstat, os.access, os.readlink), self._read)
+        actions |= dict.fromkeys(
+            (os.mkdir, os.chmod, os.chown, os.utime, os.truncate), self._change
+        )
+        actions |= dict.fromkeys((os.remove, os.unlink, os.rmdir), self._delete)
+        actions |= dict.fromkeys((os.listdir, os.scandir), self._list)
+        pairs = (os.rename, os.replace, os.link, os.symlink)
+        gc.unfreeze()
+        tables = [holder for holder in gc.get_referrers(*actions, *pairs) if type(holder) is dict]
+        # A partial, like the built-in function, does not become a method where a class holds it.
+        new = {real: functools.partial(self._call, act, real) for real, act in actions.items()}
+        new |= {real: functools.partial(self._with_two_paths, real) for real in pairs}
+        by_id = {id(real): functools.update_wrapper(ours, real) for real, ours in new.items()}
+        for table in tables:
+            table.update({name: by_id[id(v)] for name, v in table.items() if id(v) in by_id})
+        python_internals.forget_class_lookups()
+
+    def _call(self, act: Callable[..., Any], real: Any, /, *args: Any, **options: Any) -> Any:
+        if self._is_busy or not (self._is_closed or act == self._open):
+            return real(*args, **options)
+        if not args and (name := next((n for n in ("file", "path") if n in options), None)):
+            args = (options.pop(name),)
+        with self._as_it_is():
+            if act == self._list and args and type(args[0]) is int:
+                args = (os.readlink(f"/proc/self/fd/{args[0]}"),)
+            follows = real.__name__ not in ("lstat", "mkdir", "readlink", "remove", "unlink")
+            follows &= options.get("follow_symlinks", True)
+            path = self._outside(args[0], options.get("dir_fd"), follows=follows) if args else None
+            if path and self._is_closed:
+                options.pop("dir_fd", None)
+                return act(real, path, *args[1:], **options)
+            result = real(*args, **options)
+            if path and _is_for_writing(_how_opened(args[1:], options)):
+                self._opened[result if type(result) is int else result.fileno()] = path
+            return result
+
+    def _intercept_savers(self, module: str) -> None:
+        for names, is_saver in ((_SAVERS[module], True), (_LOADERS[module], False)):
+            for name, parameter in names.items():
+                function = inspect.unwrap(resolve(f"{module}:{name}"))
+                handler = functools.partial(self._save_or_load, parameter, is_saver)
+                self._hooks.enter_context(intercepted(function, handler))
+
+    def _save_or_load(
+        self, parameter: str, is_saver: bool, real: Any, /, *args: Any, **options: Any
+    ) -> Any:
+        """A saver never replaces a file of the user's, not even before training."""
+        bound = inspect.signature(real).bind(*args, **options)
+        with self._as_it_is():
+            if path := self._outside(bound.arguments.get(parameter)):
+                if not is_saver:
+                    bound.arguments[parameter] = (
+                        self._for_reading(path) if os.path.lexists(self._shadow(path)) else path
+                    )
+                elif self._is_closed or os.path.exists(path):
+                    bound.arguments[parameter] = self._for_writing(path, keeps_content=False)
+        return real(*bound.args, **bound.kwargs)
+
+    def _refuse(self, event: str, args: tuple[Any, ...]) -> None:
+        if not self._is_closed or self._is_busy:
+            return
+        if (event == "open" and args[2] & _WRITING) or event in _CHANGING:
+            paths = args[:1]
+        elif event in ("os.rename", "os.link"):
+            paths = args[:2]
+        else:
+            return
+        with self._as_it_is():
+            if path := next(filter(None, map(self._outside, paths)), None):
+                raise PermissionError(errno.EACCES, "A plan's run may not change this", path)
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(getattr(self._inside, "is_busy", False))
+
+    @contextlib.contextmanager
+    def _as_it_is(self) -> Iterator[None]:
+        """Let this thread see the real files."""
+        before, self._inside.is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._inside.is_busy = before
+
+
+def _how_opened(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The mode or the flags among the arguments that follow a path."""
+    return args[0] if args else options.get("flags", options.get("mode", "r"))
+
+
+def _is_for_writing(how: str | int) -> bool:
+    return bool(set(how) & set("wax+") if isinstance(how, str) else how & _WRITING)
+
+
+def _discard(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        os.remove(path)
+
+
+def _fill_in(shadow: str, folder: str, deleted: set[str]) -> None:
+    """Copy into a folder's shadow the files that it lacks."""
+
+    def copy(source: str, target: str) -> None:
+        if source not in deleted and not os.path.lexists(target):
+            shutil.copyfile(source, target)
+
+    shutil.copytree(folder, shadow, copy_function=copy, dirs_exist_ok=True)
+
+
+class _Entries(contextlib.AbstractContextManager["_Entries"]):
+    """What `os.scandir` returns."""
+
+    def __init__(self, entries: Any) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
