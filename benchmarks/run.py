@@ -12,7 +12,7 @@ from local_ray import loopback_only
 
 BENCHMARKS = ["measuring", "shapes", "submitting", "offloading", "sharing", "configs", "tasks"]
 BENCHMARKS += ["explaining", "resending", "steps", "loops", "searches", "training", "tracing"]
-BENCHMARKS += ["trials"]
+BENCHMARKS += ["trials", "packing"]
 ONLY_PRINTED = {"measuring-peers", "shapes", "submitting", "storing"}
 ONLY_PRINTED |= {"predictions", "largest-sizes"}
 PAGE = ROOT / "docs" / "benchmarks.md"

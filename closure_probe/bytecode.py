@@ -71,6 +71,11 @@ def modules_imported(code: types.CodeType, package: str | None) -> Iterator[str]
                     yield from (f"{module}.{name}" for name in names.argval or ())
 
 
+def is_stepping_a_loop(frame: types.FrameType) -> bool:
+    """Whether a frame is asking the iterator of its `for` for an item."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]
+
+
 def line_starts(code: types.CodeType) -> list[int]:
     """The lines of a function's body that have instructions."""
     return [line for _, line in dis.findlinestarts(code) if line][1:]  # the first is the `def`

@@ -92,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
     plan.add_argument("--memory", type=_size, required=True, metavar="SIZE", help="such as 16GiB")
     plan.add_argument("--time-limit", type=float, default=60, metavar="SECONDS", help="for one run")
+    plan.add_argument("--total-time", type=float, default=300, metavar="SECONDS", help="for all")
     plan.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write the page there")
     plan.set_defaults(budget=None, stored_budget=None, format="html")
     _add_program(plan)

@@ -23,7 +23,7 @@ from closure_probe.errors import ClosureProbeError
 from closure_probe.guards import tracebacks
 from closure_probe.guards.measuring import explain_file, measure, open_pickle
 from closure_probe.guards.session import SESSION
-from closure_probe.predict.plan import Plan
+from closure_probe.predict.plan import Plan, everything_fits
 from closure_probe.report import Diff, Report, files
 from closure_probe.settings import Settings
 from closure_probe.sizes import format_apart
@@ -171,7 +171,10 @@ def plan(options: argparse.Namespace) -> int:
                 trainable,
                 run.get("config") or {},
                 resources_per_trial=run.get("resources_per_trial"),
+                scheduler=run.get("scheduler"),
+                search_alg=run.get("search_alg"),
                 time_limit=options.time_limit,
+                total_time=options.total_time,
             )
         except Exception as error:  # the program must not catch it
             return error
@@ -185,7 +188,7 @@ def plan(options: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # the standard output is the plan's
         found = dry_runs.at_first_search(start, settings, act)
     if found is None:
-        return complain("the program started no search, so there is no plan.")
+        return complain("the program started no search and no Trainer, so there is no plan.")
     if isinstance(found, Exception):
         print(
             found if isinstance(found, ClosureProbeError) else f"Planning failed: {found}",
@@ -195,4 +198,4 @@ def plan(options: argparse.Namespace) -> int:
     print(found.to_text(options.memory))
     if output:
         files.write_atomically(output, found.to_html(options.memory))
-    return OVER_BUDGET if found.largest_bytes > options.memory else 0
+    return 0 if everything_fits(found, options.memory) else OVER_BUDGET

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,16 +41,17 @@ def first_report(program: Callable[[], object]) -> Report | None:
 def at_first_search(
     program: Callable[[], object], settings: Settings, act: Callable[[Any, dict[str, Any]], T]
 ) -> T | None:
-    """Call `act` in place of the program's first `tune.run`, and end the program there."""
+    """Call `act` in place of the program's first `tune.run` or `fit`, and end the program there."""
     results: list[T] = []
 
     def stop(trainable: Any, options: dict[str, Any]) -> None:
         results.append(act(trainable, options))
         raise _Submitted
 
-    watch = Watch(settings, lambda _: None, on_search=stop)
-    with hooks.watched(watch), contextlib.suppress(_Submitted):
-        program()
+    with tempfile.TemporaryDirectory() as folder:
+        watch = Watch(settings, lambda _: None, on_search=stop, results_folder=folder)
+        with hooks.watched(watch), contextlib.suppress(_Submitted):
+            program()
     return results[0] if results else None
 
 

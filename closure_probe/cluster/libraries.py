@@ -51,6 +51,9 @@ def _fit_v1(fit: Any, trainer: Any, /) -> Any:
 
 @TRAIN.intercepts(ray_libraries.TRAIN_FIT)
 def _fit(fit: Any, trainer: Any, /, route: Route = TRAINING_LOOP) -> Any:
+    for watch in SESSION.own_watches():
+        if watch.on_search:
+            watch.on_search(trainer, {})
     loop, config = ray_libraries.training_loop(trainer)
     beside = {"train_loop_config": config} if config else {}
     decision, fetch = _enclosed(loop, beside, route)

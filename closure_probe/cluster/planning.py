@@ -1,78 +1,95 @@
 """Make a search's plan in one Ray worker, which has the resources of a trial.
 
-The worker loads the trainable anew for each sample run. It runs them on a thread, as Tune does, and
-meanwhile tells the driver of each, so that the driver can show progress and end one that hangs.
+The worker, in `planning_worker.py`, tells of each run as it starts, and sends the plan each time
+that it has grown. So the driver can show progress, end a run that hangs, and answer in time.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
+import dataclasses
 import logging
-import os
-import pickle
-import queue
-import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from closure_probe.capture.objects.wrappers import carrier, layers
-from closure_probe.cluster import trainables
+from closure_probe.capture.objects.wrappers import carrier
+from closure_probe.cluster import planning_worker, trainables
 from closure_probe.cluster.entry_point import with_obstacles
 from closure_probe.cluster.payloads import Payload, packed, skeleton_of
 from closure_probe.cluster.search_keys import Space
+from closure_probe.cluster.search_spaces import has_search
 from closure_probe.cluster.trainables import original_of
 from closure_probe.cluster.tune import is_trainable, looked_up
-from closure_probe.compat import ray_tune
+from closure_probe.compat import ray_core, ray_searchers, ray_train, ray_tune
 from closure_probe.display import printable
-from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.errors import ClosureProbeError
 from closure_probe.guards.decision import Pack, decide
-from closure_probe.predict.plan import Fitted, Plan, Values
-from closure_probe.predict.planner import fit_search
-from closure_probe.predict.sample_runs import TrialRun
+from closure_probe.predict.plan import Fitted, Plan, Request
 from closure_probe.routes import TRAINABLE
-from closure_probe.step.trace import require_torch
 
 _QUIET_SECONDS, _START_SECONDS = 5, 60
 
 logger = logging.getLogger("closure_probe")
 
 
-def plan(given: Any, param_space: dict[str, Any], resources: Any, time_limit: float) -> Plan:
-    """`resources` are those of `resources_per_trial`. A guard must be open."""
-    import ray
+class Search(NamedTuple):
+    """The arguments of `tune.run` that decide what trials there can be."""
 
-    trainable = original_of(found := looked_up(given)) or found
-    if not is_trainable(trainable):
-        kind = type(given).__name__
-        raise TypeError(f"plan_search takes a function, a Trainable class or a name, not a {kind}.")
-    space, cls = Space(param_space), trainables.as_class(trainable)
-    options = _actor_options(cls.default_resource_request(space.config({})) or resources)
+    trainable: Any
+    param_space: dict[str, Any]
+    resources_per_trial: Any
+    scheduler: Any
+    search_alg: Any
+
+
+def plan(search: Search, time_limit: float, total_time: float) -> Plan:
+    """A guard must be open."""
+    clock, space = _Clock(time_limit, total_time), _space(search)
+    trainable, request = _trainable_and_request(search, space)
     ray_tune.auto_init()
     with contextlib.ExitStack() as stored:
-        code = _ticket(trainable, cls, stored, owner=trainable)
-        carried = carrier({"param_space": param_space})
+        code = _ticket(trainable, trainables.as_class(trainable), stored, owner=trainable)
+        carried = carrier({"param_space": search.param_space})
         data = _ticket(carried, carrier({"space": space}), stored, owner=trainable)
-        planner = ray.remote(**options)(_Planner).remote()
-        stored.callback(ray.kill, planner)
-        return Plan(space.varying, _outcome(planner.plan.remote(code, data), time_limit, options))
+        outcome = _in_a_worker(code, data, request, clock)
+        if isinstance(outcome, Request):  # the trainable runs Train, whose workers ask for others
+            request, outcome = outcome, _in_a_worker(code, data, outcome, clock)
+    assert isinstance(outcome, Fitted)
+    if not outcome.doubt and ray_searchers.has_own_exploration(search.scheduler):
+        doubt = "the scheduler's custom_explore_fn may give keys any value"
+        outcome = dataclasses.replace(outcome, doubt=doubt)
+    return Plan(space.varying, outcome, request)
 
 
-class _Planner:
-    """An actor, because a task's worker could stay alive afterwards, and keep its GPU memory."""
+def _space(search: Search) -> Space:
+    is_searched = has_search(search.param_space)
+    try:
+        beside = [
+            *ray_searchers.of_searcher(search.search_alg, has_param_space=is_searched),
+            *ray_searchers.of_scheduler(search.scheduler),
+        ]
+    except ray_searchers.Unreadable as error:
+        raise ClosureProbeError(
+            f"The search space of {error} cannot be read, so there is no verdict. For the plan, "
+            "give that space as param_space, in Tune's own terms."
+        ) from None
+    return Space(search.param_space, beside)
 
-    def plan(self, code: bytes, data: bytes) -> Iterator[str | Fitted]:
-        yield from _plan_here(code, data)
 
-
-def _actor_options(resources: Any) -> dict[str, Any]:
-    asked = {"cpu": 1, **trainables.own_resources(resources)}
-    asked.update(asked.pop("custom_resources", {}))
-    names = {"cpu": "num_cpus", "gpu": "num_gpus", "memory": "memory"}
-    own = {names[name.lower()]: amount for name, amount in asked.items() if name.lower() in names}
-    return own | {"resources": {n: amount for n, amount in asked.items() if n.lower() not in names}}
+def _trainable_and_request(search: Search, space: Space) -> tuple[Any, Request]:
+    if ray_train.is_trainer(given := search.trainable):
+        job = planning_worker.TrainJob.of(given)
+        return job.as_trainable(), job.request
+    trainable = original_of(found := looked_up(given)) or found
+    if not is_trainable(trainable):
+        raise TypeError(
+            "plan_search takes a function, a Trainable class, a name or a Trainer, not a "
+            f"{type(given).__name__}."
+        )
+    own = trainables.as_class(trainable).default_resource_request(space.config({}))
+    resources = own or search.resources_per_trial
+    has_workers = len(getattr(resources, "bundles", ())) > 1
+    return trainable, Request(trainables.asked_resources(resources), has_workers=has_workers)
 
 
 def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) -> bytes:
@@ -90,75 +107,87 @@ def _ticket(measured: Any, sent: Any, stored: contextlib.ExitStack, owner: Any) 
     return ticket
 
 
-def _outcome(stream: Any, time_limit: float, options: dict[str, Any]) -> Fitted:
-    """Wait for the worker's result. Each text before it is a config that starts to run."""
+class _Clock:
+    def __init__(self, time_limit: float, total_time: float) -> None:
+        self.time_limit, self.total_time = time_limit, total_time
+        self._deadline = time.monotonic() + total_time
+
+    @property
+    def left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+
+def _in_a_worker(code: bytes, data: bytes, request: Request, clock: _Clock) -> Fitted | Request:
     import ray
 
-    running, count, told_at = None, 0, time.monotonic()
-    while True:
-        patience = time_limit if running else time_limit + _START_SECONDS
-        if not ray.wait([stream], timeout=patience)[0]:
-            raise ClosureProbeError(
-                f"The trainable did not step a torch optimizer twice within {time_limit:g} s, "
-                f"with {running}. If it only needs longer, raise time_limit=."
-                if running
-                else f"No worker took up the plan. Does the cluster have {options} free?"
-            )
+    options = _actor_options(request)
+    lacks_gpu = bool(request.gpus and not options.get("num_gpus"))
+    planner = ray.remote(**options)(planning_worker.Planner).remote()
+    try:
+        stream = planner.plan.remote(code, data, request, lacks_gpu, clock.time_limit * 0.8)
+        return _outcome(stream, clock, options)
+    finally:
+        ray.kill(planner)
+
+
+def _actor_options(request: Request) -> dict[str, Any]:
+    """A trial's resources, as far as this cluster has them. It may be a laptop's."""
+    import ray
+
+    asked, there = dict(request.resources), ray.cluster_resources()
+    options = {
+        "num_cpus": min(asked.pop("cpu", 0), there.get("CPU", 0)),
+        "num_gpus": asked.pop("gpu", 0),
+    }
+    if options["num_gpus"] and not ray_core.can_get_gpu():
+        return {**options, "num_gpus": 0}
+    if memory := asked.pop("memory", None):
+        options["memory"] = memory
+    return {**options, "resources": asked}
+
+
+def _outcome(stream: Any, clock: _Clock, options: dict[str, Any]) -> Fitted | Request:
+    """Wait for the worker's result. Each text before it is a run that starts."""
+    import ray
+
+    running, fitted, told_at = None, None, None
+    while not (fitted and fitted.is_whole):
+        patience = clock.time_limit if running else clock.time_limit + _START_SECONDS
+        if not clock.left or not ray.wait([stream], timeout=min(patience, clock.left))[0]:
+            return _cut_short(fitted, _why_late(running, clock, options))
         try:
             message = ray.get(next(stream))
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ClosureProbeError):
                 raise error.cause from error
             raise
-        if isinstance(message, Fitted):
+        if isinstance(message, Request):
             return message
-        running, count = printable(message), count + 1
-        if is_due := time.monotonic() - told_at > _QUIET_SECONDS or count == 1:
+        if isinstance(message, Fitted):
+            fitted = message
+            continue
+        running = printable(message)
+        if is_due := told_at is None or time.monotonic() - told_at > _QUIET_SECONDS:
             told_at = time.monotonic()
-        level = logging.WARNING if is_due else logging.INFO
-        logger.log(level, "closure_probe is planning: run %d, with %s", count, running)
+        logger.log(
+            logging.WARNING if is_due else logging.INFO, "closure_probe is planning: %s", running
+        )
+    return fitted
 
 
-def _plan_here(code: bytes, data: bytes) -> Iterator[str | Fitted]:
-    require_torch("plan_search")
-    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    keys = pickle.loads(data)()["space"].varying
-
-    def run_at(values: Values) -> TrialRun:
-        said = ", ".join(f"{key.name} {key.spelled(values[key.name])}" for key in keys)
-        messages.put(said or "its one config")
-        cls, config = pickle.loads(code), pickle.loads(data)()["space"].config(values)
-        try:
-            return TrialRun(lambda _: _run_trial(cls, config), layers(cls)[-1])
-        except KeyError as error:
-            raise ClosureProbeError(
-                f"The trainable raised {describe_error(error)}. Does param_space lack that key?"
-            ) from error
-        finally:
-            if not gc.get_freeze_count():  # or each run's collection would go through all of torch
-                gc.collect()
-                gc.freeze()
-
-    def work() -> None:
-        try:
-            messages.put(fit_search(keys, run_at))
-        except BaseException as error:
-            messages.put(error)
-
-    with tempfile.TemporaryDirectory() as folder, ray_tune.idle_session(folder):
-        os.chdir(folder)  # as Tune does, so that no file lands beside the user's
-        threading.Thread(target=work, daemon=True).start()
-        while type(message := messages.get()) is str:
-            yield message
-    if isinstance(message, BaseException):
-        raise message
-    yield message
+def _why_late(running: str | None, clock: _Clock, options: dict[str, Any]) -> str:
+    if not running:
+        return f"no worker took up the plan in time. Does the cluster have {options} free?"
+    if clock.left:
+        return (
+            f"the trainable did not step a torch optimizer twice within {clock.time_limit:g} s, "
+            f"or hung later, in {running}. If it only needs longer, raise time_limit="
+        )
+    return f"the {clock.total_time:g} s of total_time= ran out in {running}"
 
 
-def _run_trial(cls: Any, config: dict[str, Any]) -> None:
-    if hasattr(cls, ray_tune.RUN_FUNCTION):
-        getattr(cls, ray_tune.RUN_FUNCTION)(object.__new__(cls), config)
-        return
-    trainable = cls(config)
-    while not trainable.step().get("done"):
-        pass
+def _cut_short(fitted: Fitted | None, reason: str) -> Fitted:
+    if fitted is None:
+        raise ClosureProbeError(f"There is no plan, because {reason}")
+    rest = f"some configs were not planned, and count as the largest, because {reason}"
+    return dataclasses.replace(fitted, doubt=f"{fitted.doubt}; {rest}" if fitted.doubt else rest)

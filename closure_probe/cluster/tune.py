@@ -132,11 +132,23 @@ def _fit(fit: Any, tuner: Any, /) -> Any:
 @TUNE.intercepts("ray.tune.tuner:Tuner.__init__")
 def _construct(construct: Any, tuner: Any, /, trainable: Any = None, **options: Any) -> Any:
     """Decide early under Ray Client, where a new `Tuner` uploads its trainable at once."""
+    for watch in SESSION.own_watches():
+        if watch.results_folder:
+            options["run_config"] = _stored_in(watch.results_folder, options.get("run_config"))
     decision = (
         decide_on(trainable, options.get("param_space")) if ray_core.is_client() else Submit()
     )
     with decision.first_pass.lent():
         return construct(tuner, trainable, **options)
+
+
+def _stored_in(folder: str, run_config: Any) -> Any:
+    """A new `Tuner` saves itself at once, over any experiment that has its name."""
+    from ray import train, tune
+
+    moved = copy.copy(run_config) if run_config else getattr(tune, "RunConfig", train.RunConfig)()
+    moved.storage_path, moved.storage_filesystem = folder, None
+    return moved
 
 
 @TUNE.intercepts("ray.tune.tune:run_experiments")

@@ -147,3 +147,14 @@ def is_rays_own(code: Any) -> bool:
     """Whether a function or class is Ray's, or one of ours, and so not for the user to shrink."""
     module = str(getattr(code, "__module__", ""))
     return module.partition(".")[0] == "ray" or module.startswith(_OUR_TASKS)
+
+
+def can_get_gpu() -> bool:
+    """Whether the cluster has a GPU, or says that its autoscaler could add one."""
+    import ray
+
+    if ray.cluster_resources().get("GPU"):
+        return True
+    with contextlib.suppress(Exception):
+        return bool(ray._private.state.state.get_max_resources_from_cluster_config().get("GPU"))
+    return False

@@ -239,18 +239,31 @@ def working_methods(cls: type) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def idle_session(folder: str) -> Iterator[None]:
-    """Let a trainable ask for its context outside a trial, and have `tune.report` do nothing."""
+def idle_session(folder: str, report: Callable[..., None], **more: Any) -> Iterator[None]:
+    """Let a trainable ask for its context outside a trial, and have `tune.report` call `report`.
+
+    A worker of Train V1 has the same kind of session, with `more` in it.
+    """
     if not IDLE_SESSION.works():
         yield  # Tune then warns at each such call, and does nothing
         return
     module = sys.modules["ray.train._internal.session"]
     names = dict.fromkeys(("experiment_name", "trial_name", "trial_id", "run_id"), "plan")
     unset = dict.fromkeys(("loaded_checkpoint", "world_rank", "trial_resources", "storage"))
-    idle = types.SimpleNamespace(**names, **unset, trial_dir=folder, metadata={})
-    idle.report = lambda *args, **kwargs: None
-    vars(module)["_session"] = idle
+    members = {**names, **unset, "trial_dir": folder, "metadata": {}, "report": report, **more}
+    before, vars(module)["_session"] = vars(module)["_session"], types.SimpleNamespace(**members)
     try:
         yield
     finally:
-        vars(module)["_session"] = None
+        vars(module)["_session"] = before
+
+
+@contextlib.contextmanager
+def no_session() -> Iterator[None]:
+    """Train V2 refuses to be called where Tune has a session."""
+    names = vars(sys.modules["ray.train._internal.session"])
+    before, names["_session"] = names.get("_session"), None
+    try:
+        yield
+    finally:
+        names["_session"] = before

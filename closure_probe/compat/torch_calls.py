@@ -86,15 +86,15 @@ def optimizer_step() -> types.CodeType:
     return code
 
 
-def after_optimizer_steps(call: Callable[[], None]) -> Any:
+def after_optimizer_steps(call: Callable[[Any], None]) -> Any:
     """A context manager in which `call` follows each optimizer's step, unless that is compiled."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     is_compiling = _torch().compiler.is_compiling
 
-    def hook(*_: object) -> None:
+    def hook(optimizer: Any, *_: object) -> None:
         if not is_compiling():
-            call()
+            call(optimizer)
 
     never_compile(hook.__code__)
     return register_optimizer_step_post_hook(hook)

@@ -37,7 +37,12 @@ class Watch:
     trials: list[Any] = field(default_factory=list)
     """It gets each traced trial."""
     on_search: Callable[[Any, dict[str, Any]], None] | None = None
-    """Is called with the first argument and the keywords of each `tune.run`, before that starts."""
+    """Is called with the first argument and the keywords of each `tune.run`, before that starts.
+
+    For a Trainer's `fit`, it gets the Trainer.
+    """
+    results_folder: str | None = None
+    """Where each new `Tuner` is to write, in place of the user's storage."""
 
 
 class Terms(NamedTuple):

@@ -77,7 +77,7 @@ class Explorer:
                 fit, before, reached = Fit(runs), reached, values[-1]
                 point = (*others[:axis], reached, *others[axis + 1 :])
                 try:
-                    if is_confirmed := not (miss := _miss(fit.at(point), self._run(point))):
+                    if is_confirmed := not (miss := _miss(fit.at(point), self.run(point))):
                         continue
                     # Large values on two axes at once would not be safe.
                     if refitted not in ([], [axis]) or depends_on_data(fit):
@@ -128,7 +128,7 @@ class Explorer:
 
         candidates = [default, *sample_sizes.roomier(default, self._target)]
         if len(self._target) == 1 and takes(smallest := sample_sizes.points(default)[:1]):
-            run = self._run(*smallest)
+            run = self.run(*smallest)
             afforded = sample_sizes.affordable(
                 self._target, run.first_peak, is_rounded=run.is_rounded
             )
@@ -156,17 +156,17 @@ class Explorer:
             self.samples[point] = self._run_at(point) if is_cold else sample
         return self.samples[point]
 
-    def _run(self, point: Point) -> Run:
+    def run(self, point: Point) -> Run:
         return self._sample(point).on(self.samples[max(self.samples)].device)
 
     def _runs(self, axes: Axes) -> dict[Point, Run]:
         samples = {point: self._sample(point) for point in sample_sizes.points(axes)}
-        return {point: self._run(point) for point in samples}
+        return {point: self.run(point) for point in samples}
 
     def _explored(
         self, runs: dict[Point, Run], doubt: str | None, *, is_confirmed: bool = False
     ) -> Explored:
-        measured = {point: self._run(point) for point in sorted(self.samples)}
+        measured = {point: self.run(point) for point in sorted(self.samples)}
         return Explored(Fit(runs), runs, measured, doubt, is_confirmed)
 
 

@@ -157,6 +157,25 @@ class Fit:
         self._twins.append(twins)
         self._curves.append(curves)
 
+    def lent_to(self, run: Run) -> Fit:
+        """A fit for another run at the corner, such as one with fewer layers, from these curves.
+
+        Each allocation grows as the one here that is most like it. That is a guess, to be checked.
+        """
+        alike = collections.defaultdict(list)
+        for own in self.run.allocations:
+            alike[own.maker, own.size].append(own)
+        by_size = {own.size: own for own in reversed(self.run.allocations) if own.is_the_models}
+        by_size = {own.size: own for own in self.run.allocations} | by_size
+        turns = {key: itertools.cycle(group) for key, group in alike.items()}
+        fit = Fit({self.corner: run})
+        for allocation in run.allocations:
+            turn = turns.get((allocation.maker, allocation.size))
+            if model := next(turn) if turn else by_size.get(allocation.size):
+                for theirs, ours in zip(fit._curves, self._curves, strict=True):
+                    theirs[allocation] = ours[model]
+        return fit
+
     def at(self, size: Point, *, fastest: bool = False) -> Run:
         """The predicted run at `size`.
 

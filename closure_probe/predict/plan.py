@@ -9,11 +9,12 @@ import math
 import numbers
 import random
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from closure_probe.display import printable
+from closure_probe.errors import ClosureProbeError
 from closure_probe.predict.growth import Surface
 from closure_probe.report import html, trace_text
 from closure_probe.report.text import advice_lines
@@ -38,6 +39,8 @@ class Key:
     """For a range, a sample of it as Tune would draw it."""
     options: tuple[Any, ...] = ()
     """For the kind "other", what each position stands for."""
+    is_unbounded: bool = False
+    """Whether a scheduler can take it beyond `values`."""
 
     @classmethod
     def among(cls, path: tuple[Any, ...], options: list[Any]) -> Key:
@@ -103,21 +106,29 @@ class Fitted:
     """For each other key that matters, the values that were run."""
     aliases: Mapping[str, Mapping[Any, Any]]
     surfaces: Mapping[tuple[Any, ...], Surface]
-    """One for each combination of `knots`."""
+    """One for each combination of `knots` that there was time for, the largest first."""
     findings: tuple[Finding, ...]
     """Those for the largest config."""
     doubt: str
     device: str
     card_bytes: int | None
+    host_bytes: int = 0
+    """The part of each need on the CPU that would stay in the host's memory beside a GPU."""
+    wants_cudnn_search: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.surfaces) == math.prod(map(len, self.knots.values()))
 
     def bytes_at(self, values: Values) -> int:
         """The need of one config. Between two values that were run, it lies on a straight line."""
         point = tuple(values[name] for name in self.axes) or (1,)
         mixes = itertools.product(*(self._mix(name, values[name]) for name in self.knots))
+        largest = next(iter(self.surfaces.values()))
         return round(
             sum(
                 math.prod(share for _, share in mix)
-                * self.surfaces[tuple(knot for knot, _ in mix)].peak_at(point)
+                * self.surfaces.get(tuple(knot for knot, _ in mix), largest).peak_at(point)
                 for mix in mixes
             )
         )
@@ -137,14 +148,31 @@ class Fitted:
 _MOST_CONFIGS, _MOST_CELLS = 500, 8
 
 
+@dataclass(frozen=True)
+class Request:
+    """What each trial, or each of Train's workers, asks Ray for."""
+
+    resources: packing.Resources = field(default_factory=lambda: {"cpu": 1})
+    is_train: bool = False
+    has_workers: bool = False
+    """Whether other processes than the trial's own have resources, so that no share applies."""
+
+    @property
+    def gpus(self) -> float:
+        return float(self.resources.get("gpu", 0))
+
+
 class Plan:
     """Needs count torch's tensors alone, as a `Prediction` does.
 
+    The printed verdict, `trials_per_gpu` and `resources` add what else a process takes of a GPU.
     Where `memory` is optional, it defaults to the size of the GPU that the plan was made on.
     """
 
-    def __init__(self, keys: Sequence[Key], fitted: Fitted) -> None:
-        self._fitted = fitted
+    _request = Request()
+
+    def __init__(self, keys: Sequence[Key], fitted: Fitted, request: Request) -> None:
+        self._fitted, self._request = fitted, request
         self._keys = [key for key in keys if key.name in (*fitted.axes, *fitted.knots)]
         self.keys = tuple(key.name for key in self._keys)
         """The keys that change the need. A nested one is written as "model/depth"."""
@@ -171,11 +199,30 @@ class Plan:
 
     def trials_per_gpu(self, memory: Size) -> int:
         """How many trials of the largest config share a card, with a reserve for each process."""
-        return packing.trials_per_gpu(self.largest_bytes, parse_size(memory))
+        return packing.trials_per_gpu(self._off_host(self.largest_bytes), parse_size(memory))
+
+    def resources(self, memory: Size) -> Callable[[Mapping[str, Any]], packing.Resources]:
+        """A function for `tune.with_resources`, which gives each config its share of such a card.
+
+        The trial's other resources stay. A config that cannot fit gets the whole card.
+        """
+        if self._request.has_workers or self._request.gpus > 1:
+            raise ClosureProbeError(
+                "These trials have workers of their own or several GPUs, so no share of one card "
+                "describes them."
+            )
+        return functools.partial(self._resources_for, parse_size(memory))
+
+    def _resources_for(self, card: int, config: Mapping[str, Any]) -> packing.Resources:
+        try:
+            need = self.total_bytes(config)
+        except (KeyError, ValueError):  # a mistake here would end the whole search
+            need = self.largest_bytes
+        return {**self._request.resources, "gpu": packing.share_of(self._off_host(need), card)}
 
     def to_text(self, memory: Size | None = None) -> str:
         lines = [textwrap.fill(printable(sentence), 100) for sentence in self._sentences(memory)]
-        if advice := advice_lines(self._findings(), None):
+        if advice := advice_lines(self._findings(memory), None):
             lines += "", html.PLAN_REMEDIES, *advice
         return "\n".join(lines)
 
@@ -189,8 +236,8 @@ class Plan:
             )
             for cell in itertools.product(*ticks)
         }
-        grid = html.Grid([key.name for key in drawn], needs, self._card(memory))
-        return html.plan_page([*self._sentences(memory)], grid, self._findings())
+        grid = html.Grid([key.name for key in drawn], needs, self._room(memory))
+        return html.plan_page([*self._sentences(memory)], grid, self._findings(memory))
 
     def __str__(self) -> str:
         return self.to_text()
@@ -204,32 +251,52 @@ class Plan:
     def _sentences(self, memory: Size | None) -> Iterator[str]:
         smallest, largest = self._corners[0], self._corners[-1]
         least, most = (format_size(self._need_with(corner, {})) for corner in (smallest, largest))
+        each = "Each worker" if self._request.is_train else "Each trial"
         if self._keys:
-            yield f"This search needs from {least} to {most} on {self.device}."
+            subject = each if self._request.is_train else "This search"
+            yield f"{subject} needs from {least} to {most} on {self.device}."
             yield f"The smallest config has {self._spelled(smallest)}."
             yield f"The largest has {self._spelled(largest)}. No other key changes the need."
         else:
-            yield f"Each trial needs {most} on {self.device}. No key of the search changes that."
+            yield f"{each} needs {most} on {self.device}. No key of the search changes that."
+        if self._request.gpus and self.device == "cpu":
+            yield f"{each} asks for a GPU, and this was planned on the CPU, whose kernels differ."
+        if self._fitted.wants_cudnn_search:
+            yield "It sets cudnn.benchmark, which was kept off here, and will need more with that."
         if self.doubt:
             yield f"This is not reliable: {self.doubt}."
         if (card := self._card(memory)) is None:
             yield 'To see what fits a card, call .to_text("16GiB").'
             return
-        if self.largest_bytes <= card:
-            yield f"Every config fits in {format_size(card)}."
+        room, counting = self._room(card) or 0, ", with the reserve" if self._uses_gpu else ""
+        if everything_fits(self, card):
+            yield f"Every config fits in {format_size(card)}{counting}."
         else:
-            share = min(self.share_that_fits(card), 0.99)
-            yield f"{share:.0%} of the configs fit in {format_size(card)}."
-            if self._need_with(smallest, {}) <= card:
+            share = min(bisect.bisect(self._needs, room) / len(self._needs), 0.99)
+            yield f"{share:.0%} of the configs fit in {format_size(card)}{counting}."
+            if self._need_with(smallest, {}) <= room:
                 for key in self._keys:
-                    at_most, at_least = (
-                        self._limit(key, corner, card) for corner in (largest, smallest)
-                    )
+                    at_most, at_least = (self._limit(key, end, room) for end in (largest, smallest))
                     yield (
                         f"  {key.name}: {at_least} with the others at their smallest, {at_most} "
                         "with them at their largest."
                     )
-        yield packing.advice(self.largest_bytes, card, {"cpu": 1})
+        if not self._request.has_workers and self._request.gpus <= 1:
+            yield packing.advice(self._off_host(self.largest_bytes), card, self._request.resources)
+
+    @property
+    def _uses_gpu(self) -> bool:
+        return self.device != "cpu" or self._request.gpus > 0
+
+    def _off_host(self, need: int) -> int:
+        return max(need - self._fitted.host_bytes, 0)
+
+    def _room(self, memory: Size | None) -> int | None:
+        """The largest need that fits in `memory`, which for a GPU is less than all of it."""
+        if (card := self._card(memory)) is None or not self._uses_gpu:
+            return card
+        room = packing.room_in(card)
+        return room + self._fitted.host_bytes if room > 0 else 0
 
     def _limit(self, key: Key, others: Values, card: int) -> str:
         """The values of `key` that fit, while the other keys are as in `others`."""
@@ -279,8 +346,16 @@ class Plan:
     def _card(self, memory: Size | None) -> int | None:
         return self._fitted.card_bytes if memory is None else parse_size(memory)
 
-    def _findings(self) -> list[Finding]:
-        return trace_text.findings(Usage((), self.findings))
+    def _findings(self, memory: Size | None) -> list[Finding]:
+        needs_no_choice = everything_fits(self, memory)
+        shown = (f for f in self.findings if not (f.is_choice and needs_no_choice))
+        return trace_text.findings(Usage((), tuple(shown)))
+
+
+def everything_fits(plan: Plan, memory: Size | None) -> bool:
+    """The verdict that a plan prints."""
+    room = plan._room(memory)
+    return room is not None and plan.largest_bytes <= room
 
 
 def _spaced(key: Key) -> list[Any]:

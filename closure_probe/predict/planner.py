@@ -2,92 +2,212 @@
 
 Whole numbers that scale tensors are the *axes* of a fit, as in `predict_memory`. Any other key that
 matters changes which tensors there are, so each combination of their values is a *variant* with a
-fit of its own. The first variant is checked with larger runs, and the others use its sizes.
+fit of its own. The largest variant comes first, and is checked with larger runs. The others borrow
+its curves, which takes two runs, or else are fitted at its sizes.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.predict import rare_branches, sample_sizes
 from closure_probe.predict.exploration import Explored, Explorer, is_refusal
-from closure_probe.predict.growth import Point
+from closure_probe.predict.growth import Fit, Point, Run
 from closure_probe.predict.plan import Fitted, Key, Values
-from closure_probe.predict.sample_runs import SampleRun
+from closure_probe.predict.trial_runs import TrialRun, level_at
+from closure_probe.report import trace_text
+from closure_probe.sizes import format_size
 from closure_probe.step import packing
+from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.snapshot import PeakSnapshot
+from closure_probe.step.analysis.tensors import line_of
 from closure_probe.step.findings import diagnose
-from closure_probe.tree import Finding
 from closure_probe.usage import Role
 
-MOST_VARIANTS = 24
+Variant = tuple[Any, ...]
+"""A value for each key that matters and is no axis."""
+
+_RUNS_OF_AN_AXIS, _RUNS_OF_A_VARIANT = 6, 2
+_NEGLIGIBLE = 0.05
 
 
-def fit_search(keys: Sequence[Key], run_at: RunAt) -> Fitted:
-    found = screen(keys, run_at)
-    if (count := math.prod(map(len, found.knots.values()))) > MOST_VARIANTS:
-        raise ClosureProbeError(
-            f"{', '.join(key.name for key in found.knots)} change the model in {count} "
-            f"combinations, and at most {MOST_VARIANTS} are run. Plan with some of them fixed."
+class Runner:
+    """Makes the sample runs, and ends each as early as an earlier one has shown to be safe."""
+
+    def __init__(self, run: Callable[[Values, int | None, str], TrialRun]) -> None:
+        """`run` takes a config's values, a horizon, and the progress so far in words."""
+        self._run, self._count, self._expected = run, 0, 0
+        self._horizons: dict[Variant | None, int | None] = {}
+        self._endless: int | None = None
+        """The horizon of all runs, once one has shown that the trainable does not end in time."""
+        self.doubt: str | None = None
+        self.wants_cudnn_search = False
+
+    def expect(self, more: int) -> None:
+        self._expected = self._count + more
+
+    def __call__(self, values: Values, variant: Variant | None = None) -> TrialRun:
+        """Runs of one `variant` differ only in their sizes, and so share a horizon."""
+        horizon = self._endless or self._horizons.get(variant)
+        self._count += 1
+        run = self._run(
+            values, horizon, f"{self._count} of about {max(self._expected, self._count)}"
         )
+        if self._count == 1:
+            return run  # its imports may have used up its time
+        self.doubt = self.doubt or run.unseen
+        self.wants_cudnn_search |= run.wants_cudnn_search
+        if run.is_endless and not self._endless:
+            self._endless = run.horizon
+        elif variant is not None and variant not in self._horizons and not self._endless:
+            self._horizons[variant] = run.horizon
+            if not self._horizons[variant]:
+                return run
+        else:
+            return run
+        return self(values, variant)  # runs that are compared have to end alike
+
+
+def fit_search(keys: Sequence[Key], run_at: Runner) -> Iterator[Fitted]:
+    """Yield a plan's data each time that it has one more variant, starting with the largest."""
+    run_at.expect(
+        2 + sum(_RUNS_OF_AN_AXIS if key.kind == "whole" else len(key.values) - 1 for key in keys)
+    )
+    found = screen(keys, run_at)
+    variants = list(itertools.product(*found.largest_first))
     target: Point = tuple(key.high for key in found.axes) or (1,)
-    doubts: list[str | None] = [*_doubts_on_keys(found)]
-    surfaces, most = {}, -1
-    findings: tuple[Finding, ...] = ()
-    for variant, explorer, explored in _variants(found, target, run_at):
-        surfaces[variant] = explored.fit.surface()
-        scaled, sample = explored.fit.with_shapes_at(target), explorer.samples[explored.fit.corner]
-        doubts.append(explored.doubt_at(target, scaled))
+    run_at.expect(_RUNS_OF_AN_AXIS * len(found.axes) + _RUNS_OF_A_VARIANT * (len(variants) - 1) + 1)
+    fitter, fitted, most = _Fitter(found, target, run_at), None, -1
+    for variant in variants:
+        fit, sample, doubt = fitter.fit(variant)
+        scaled = fit.with_shapes_at(target)
+        doubts = itertools.chain(
+            [run_at.doubt, doubt], _doubts_on_loops(sample, scaled, fit, target)
+        )
+        surfaces = {**(fitted.surfaces if fitted else {}), variant: fit.surface()}
+        fitted = fitted or Fitted(
+            tuple(key.name for key in found.axes),
+            {key.name: tuple(values) for key, values in found.knots.items()},
+            {key.name: same for key, same in found.aliases.items()},
+            surfaces,
+            findings=(),
+            doubt=next(_doubts_on_keys(found), ""),
+            device=sample.device,
+            card_bytes=packing.card_bytes_of(sample.device),
+            host_bytes=sample.host_bytes(scaled),
+        )
+        findings = fitted.findings
         if scaled.peak > most:
             most, snapshot = scaled.peak, PeakSnapshot.at_peak_of(sample.log, scaled.allocations)
             findings = (*sample.log.models.findings.values(), *diagnose(snapshot))
-    return Fitted(
-        tuple(key.name for key in found.axes),
-        {key.name: tuple(values) for key, values in found.knots.items()},
-        {key.name: same for key, same in found.aliases.items()},
-        surfaces,
-        findings,
-        next(filter(None, doubts), ""),
-        sample.device,
-        packing.card_bytes_of(sample.device),
-    )
+        fitted = dataclasses.replace(
+            fitted,
+            surfaces=surfaces,
+            findings=findings,
+            doubt=fitted.doubt or next(filter(None, doubts), ""),
+            host_bytes=min(fitted.host_bytes, sample.host_bytes(scaled)),
+            wants_cudnn_search=run_at.wants_cudnn_search,
+        )
+        yield fitted
 
 
-def _variants(
-    found: Screened, target: Point, run_at: RunAt
-) -> Iterator[tuple[tuple[Any, ...], Explorer, Explored]]:
-    names, first = [key.name for key in found.axes], None
-    # The last values come first, since more layers and a heavier optimizer show the most.
-    for variant in itertools.product(*map(reversed, found.knots.values())):
+class _Fitter:
+    def __init__(self, found: Screened, target: Point, run_at: Runner) -> None:
+        self._found, self._target, self._run_at = found, target, run_at
+        self._names = [key.name for key in found.axes]
+        self._explored: list[Explored] = []
+        """Those of the variants that have curves of their own."""
+
+    def fit(self, variant: Variant) -> tuple[Fit, TrialRun, str | None]:
+        """A variant's fit, its run at the fit's corner, and any doubt."""
+        found, target = self._found, self._target
         fixed = found.base | {key.name: v for key, v in zip(found.knots, variant, strict=True)}
         explorer = Explorer(
-            lambda point, fixed=fixed: run_at(fixed | dict(zip(names, point, strict=False))),  # type: ignore[misc]
-            target,
-            backs_off=True,
+            lambda point: self._run_at(fixed | self._values(point), variant), target, backs_off=True
         )
-        if not names:
+        explored = None
+        if not self._names:
             explored = explorer.at_chosen([target])._replace(doubt=None)  # it ran as it is
-        elif first is None:
-            first = explored = explorer.by_itself(lambda at: str(dict(zip(names, at, strict=True))))
-        else:
-            explored = explorer.at_chosen(first.axes)
-            explored = explored._replace(doubt=None, is_confirmed=first.is_confirmed)
-        yield variant, explorer, explored
+        elif self._explored:
+            first = self._explored[0]
+            try:
+                if fit := self._borrowed(explorer):
+                    return fit, cast(TrialRun, explorer.samples[fit.corner]), None
+                explored = explorer.at_chosen(first.axes)._replace(
+                    doubt=None, is_confirmed=first.is_confirmed
+                )
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+        explored = explored or explorer.by_itself(lambda point: str(self._values(point)))
+        self._explored.append(explored)
+        doubt = explored.doubt_at(target, explored.fit.at(target))
+        return explored.fit, cast(TrialRun, explorer.samples[explored.fit.corner]), doubt
+
+    def _values(self, point: Point) -> Values:
+        return dict(zip(self._names, point, strict=False))
+
+    def _borrowed(self, explorer: Explorer) -> Fit | None:
+        """A fit with an earlier variant's curves, if that predicts a smaller run as well."""
+        for lender in reversed(self._explored):
+            fit, inner = (
+                lender.fit.lent_to(explorer.run(lender.fit.corner)),
+                sample_sizes.inner_point(lender.axes),
+            )
+            real = explorer.run(inner)
+            corner, found, expected = (
+                total(run.allocations) for run in (fit.run, fit.at(inner), real)
+            )
+            if abs(found - expected) <= abs(
+                corner - expected
+            ) / 100 + real.rounding / 4 and fit.explains(inner, real):
+                return fit
+        return None
 
 
 def _doubts_on_keys(found: Screened) -> Iterator[str]:
-    for key in found.knots:
+    for key in (*found.axes, *found.knots):
+        if key.is_unbounded:
+            yield f"the scheduler can multiply {key.name} beyond {key.spelled(key.high)}, unbounded"
         if key.kind == "real" and key.draws:
             yield f"{key.name} changes the need, and only the two ends of its range were run"
 
 
-# Find which keys change a trainable's memory, and how, by changing one at a time.
+def _doubts_on_loops(sample: TrialRun, scaled: Run, fit: Fit, target: Point) -> Iterator[str]:
+    """What ending loops early may have hidden. `scaled` is `sample` at the largest sizes."""
 
-RunAt = Callable[[Values], SampleRun]
+    def growth(times: Sequence[int]) -> int:
+        levels = [level_at(scaled.allocations, time_ns) for time_ns in times]
+        return min((later - level for level, later in itertools.pairwise(levels)), default=0)
+
+    for loop in sample.loaders.loops:
+        if loop.may_miss_largest:
+            yield "a loader's batches vary in size, and the largest may not have been run"
+        if loop.is_shortened and (gain := growth(loop.times[1:][-3:])) > 0:
+            # At a larger batch size there are fewer batches.
+            factors = (
+                small / large
+                for small, large in zip(fit.corner, target, strict=True)
+                if small == loop.batch_size
+            )
+            count = (loop.length or math.inf) * next(factors, 1)
+            if gain * (count - len(loop.sizes)) > scaled.peak * _NEGLIGIBLE:
+                real = f"{round(count):,}" if loop.length else "its"
+                yield f"a shortened loop keeps {format_size(gain)} for each of {real} batches"
+    for line in rare_branches.missed(allocation.place for allocation in scaled.allocations):
+        where = trace_text.where(line_of(line, 0))
+        yield f"the branch at {where} is taken only now and then, and no run reached it"
+    if (gain := growth(sample.report_times[-2:])) > scaled.peak * _NEGLIGIBLE:
+        yield f"from one report to the next it keeps another {format_size(gain)}"
+
+
+# Find which keys change a trainable's memory, and how, by changing one at a time.
 
 _FEW = 8
 """A whole number that stays this small has no room below it for five sample sizes."""
@@ -105,6 +225,8 @@ class Screened:
     """The other keys that matter, each with the values that need a fit of their own."""
     aliases: dict[Key, dict[Any, Any]] = field(default_factory=dict)
     """For each option that is no number, the first option that needs the same."""
+    largest_first: list[list[Any]] = field(default_factory=list)
+    """The values of each of `knots`, by falling need."""
 
 
 class _Signature(NamedTuple):
@@ -112,9 +234,30 @@ class _Signature(NamedTuple):
     total_bytes: int
     peak_bytes: int
 
+    @property
+    def need(self) -> tuple[int, int]:
+        return self.peak_bytes, self.total_bytes
 
-def screen(keys: Sequence[Key], run_at: RunAt) -> Screened:
-    found = Screened(_smallest_that_runs(keys, run_at))
+
+def screen(keys: Sequence[Key], run_at: Runner) -> Screened:
+    """Start from tiny values, or from larger ones if the model refuses those."""
+    errors: list[Exception] = []
+    bases = ({key.name: _first_value(key, start) for key in keys} for start in _STARTS)
+    for base in {repr(values): values for values in bases}.values():
+        try:
+            return _screen_around(base, keys, run_at)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            errors.append(error)
+    raise ClosureProbeError(
+        f"The trainable fails even at the search's smallest values: {describe_error(errors[-1])}"
+    ) from errors[-1]
+
+
+def _screen_around(base: Values, keys: Sequence[Key], run_at: Runner) -> Screened:
+    found = Screened(base)
+    run_at(base)
 
     def signature(changes: Values) -> _Signature:
         sample = run_at(found.base | changes)
@@ -129,6 +272,9 @@ def screen(keys: Sequence[Key], run_at: RunAt) -> Screened:
             if len(set(seen)) > 1:
                 found.aliases[key] = dict(enumerate(map(seen.index, seen)))
                 found.knots[key] = sorted(set(found.aliases[key].values()))
+                found.largest_first.append(
+                    sorted(found.knots[key], key=lambda n: seen[n].need, reverse=True)
+                )
             continue
         may_scale = key.kind == "whole" and key.high > _FEW
         start = found.base[key.name]
@@ -145,26 +291,10 @@ def screen(keys: Sequence[Key], run_at: RunAt) -> Screened:
         elif other != usual:  # such as the number of layers
             is_few = not key.draws and (len(key.values) <= _MOST_OPTIONS_RUN or other < usual)
             found.knots[key] = list(key.values) if is_few else [key.low, key.high]
+            found.largest_first.append(found.knots[key][:: -1 if other.need > usual.need else 1])
     # The first axis is run at the smallest values, which a batch is the likeliest to accept.
     found.axes.sort(key=lambda key: "batch" not in key.name.lower())
     return found
-
-
-def _smallest_that_runs(keys: Sequence[Key], run_at: RunAt) -> Values:
-    errors: list[Exception] = []
-    for start in _STARTS:
-        values = {key.name: _first_value(key, start) for key in keys}
-        try:
-            run_at(values)
-        except Exception as error:
-            if not is_refusal(error):
-                raise
-            errors.append(error)
-        else:
-            return values
-    raise ClosureProbeError(
-        f"The trainable fails even at the search's smallest values: {describe_error(errors[-1])}"
-    ) from errors[-1]
 
 
 def _first_value(key: Key, most: int) -> Any:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import gc
-import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,7 +36,7 @@ class SampleRun:
         self._standing = self._run(make_step, size)
         if self.log.gaps:
             gaps = " ".join(self.log.gaps)
-            raise ClosureProbeError(f"predict_memory cannot measure here. {gaps}")
+            raise ClosureProbeError(f"Memory cannot be predicted here. {gaps}")
         if any(
             device_log.peak > _WORTH_COLLECTING_BYTES for device_log in self.log.devices.values()
         ):
@@ -121,58 +119,17 @@ def _standing_allocation(tensor: Any, size: int, role: Role) -> Allocation:
 
 
 @contextlib.contextmanager
-def without_cudnn_search() -> Iterator[None]:
-    """Turn `cudnn.benchmark` off: it tries plans in a workspace as large as the GPU allows."""
+def without_cudnn_search() -> Iterator[list[bool]]:
+    """Keep `cudnn.benchmark` off: it tries plans in a workspace as large as the GPU allows.
+
+    The list that this yields has the setting before the block, and each that the block asks for.
+    """
     cudnn = sys.modules["torch"].backends.cudnn
-    before, cudnn.benchmark = cudnn.benchmark, False
+    setting, wishes = vars(type(cudnn))["benchmark"], [cudnn.benchmark]
+    cudnn.benchmark = False
+    type(cudnn).benchmark = property(lambda _: False, lambda _, wish: wishes.append(wish))
     try:
-        yield
+        yield wishes
     finally:
-        cudnn.benchmark = before
-
-
-# One sample run of an unchanged trainable, which is stopped after its second optimizer step.
-
-_STEPS, _MOST_STEPS = 2, 10
-
-
-class _Enough(BaseException):
-    """Ends the trainable. Its own `except Exception` does not catch this."""
-
-
-class TrialRun(SampleRun):
-    """Takes a function that runs the trainable, and the trainable, in place of step and size."""
-
-    def _run(self, start: Callable[[Any], Any], trainable: Any) -> list[Allocation]:
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
-        steps = collections.Counter[int]()
-
-        def count(optimizer: object, *_: Any) -> None:
-            steps[id(optimizer)] += 1
-            if min(steps.values()) >= _STEPS or steps.total() >= _MOST_STEPS:
-                raise _Enough
-
-        _start_afresh()
-        with (
-            register_optimizer_step_post_hook(count),
-            without_cudnn_search(),
-            contextlib.suppress(_Enough),
-            recorded(self.log, file_of(trainable)),
-        ):
-            start(trainable)
-        if not steps:
-            raise ClosureProbeError("The trainable returned without stepping a torch optimizer.")
-        self.device, self._built, self._stepped = self.log.main_device, {}, self._positions()
-        return list(self._unrecorded(trainable))
-
-
-def _start_afresh() -> None:
-    """Have two runs of one config allocate alike, so that any difference is the config's."""
-    torch = sys.modules["torch"]
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.manual_seed(0)
-    random.seed(0)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(0)
+        type(cudnn).benchmark = setting
+        cudnn.benchmark = wishes[0]

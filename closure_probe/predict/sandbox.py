@@ -48,9 +48,9 @@ _LOADERS = {
     "safetensors.torch": {"load_file": "filename"},
     "safetensors.numpy": {"load_file": "filename"},
 }
-_CHANGING = {
-    f"os.{name}" for name in ("chmod", "chown", "mkdir", "remove", "rmdir", "truncate", "utime")
-}
+_CHANGES = ("chmod", "chown", "mkdir", "remove", "rmdir", "truncate", "utime")
+_AUDITED = {"open": 1, "os.link": 2, "os.rename": 2, **{f"os.{name}": 1 for name in _CHANGES}}
+"""For each audit event that may change a file, how many of its arguments are paths."""
 
 
 class Sandbox:
@@ -65,6 +65,7 @@ class Sandbox:
         os.chdir(self.work)
         tempfile.tempdir = temporary
         self._is_closed, self._inside = False, threading.local()
+        self._has_changes = False
         self._deleted: set[str] = set()
         self._opened: dict[int, str] = {}
         """By descriptor, the files that were opened for writing before the sandbox closed."""
@@ -72,7 +73,10 @@ class Sandbox:
         self._hooks = contextlib.ExitStack()
         self._replace_functions()
         self._hooks.enter_context(on_import(_SAVERS, self._intercept_savers))
-        sys.addaudithook(self._refuse)
+        # Python audits much else, even each call of `id`, so that has to cost little.
+        sys.addaudithook(
+            lambda event, args: self._refuse(event, args) if event in _AUDITED else None
+        )
 
     def close(self) -> None:
         """From now on, let nothing outside the folder change."""
@@ -94,6 +98,7 @@ class Sandbox:
             for path in (self._shadows, *written):
                 _discard(path)
         self._deleted.clear()
+        self._has_changes = False
 
     def _divert(self, descriptor: int, path: str) -> None:
         if os.path.samestat(os.fstat(descriptor), os.stat(path)):
@@ -143,7 +148,7 @@ class Sandbox:
         return path if not is_changed and self._is_real(path) else shadow
 
     def _for_writing(self, path: str, *, keeps_content: bool = True) -> str:
-        shadow = self._shadow(path)
+        shadow, self._has_changes = self._shadow(path), True
         if self._is_real(folder := os.path.dirname(path)) and os.path.isdir(folder):
             os.makedirs(os.path.dirname(shadow), exist_ok=True)
         if self._is_real(path) and not os.path.lexists(shadow):
@@ -172,6 +177,7 @@ class Sandbox:
         os.lstat(self._for_reading(path))  # it raises if there is nothing to delete
         _discard(self._shadow(path))
         self._deleted.add(path)
+        self._has_changes = True
 
     def _list(self, real: Any, path: str, /) -> Any:
         first, *others = dict.fromkeys((self._for_reading(path), self._shadow(path)))
@@ -227,7 +233,11 @@ class Sandbox:
         python_internals.forget_class_lookups()
 
     def _call(self, act: Callable[..., Any], real: Any, /, *args: Any, **options: Any) -> Any:
-        if self._is_busy or not (self._is_closed or act == self._open):
+        only_reads = act in (self._read, self._list) or (
+            act == self._open and not _is_for_writing(_how_opened(args[1:], options))
+        )
+        is_watched = self._has_changes if only_reads else self._is_closed or act == self._open
+        if self._is_busy or not is_watched:
             return real(*args, **options)
         if not args and (name := next((n for n in ("file", "path") if n in options), None)):
             args = (options.pop(name),)
@@ -237,11 +247,11 @@ class Sandbox:
             follows = real.__name__ not in ("lstat", "mkdir", "readlink", "remove", "unlink")
             follows &= options.get("follow_symlinks", True)
             path = self._outside(args[0], options.get("dir_fd"), follows=follows) if args else None
-            if path and self._is_closed:
+            if path and (self._is_closed or only_reads):
                 options.pop("dir_fd", None)
                 return act(real, path, *args[1:], **options)
             result = real(*args, **options)
-            if path and _is_for_writing(_how_opened(args[1:], options)):
+            if path:
                 self._opened[result if type(result) is int else result.fileno()] = path
             return result
 
@@ -270,12 +280,9 @@ class Sandbox:
     def _refuse(self, event: str, args: tuple[Any, ...]) -> None:
         if not self._is_closed or self._is_busy:
             return
-        if (event == "open" and args[2] & _WRITING) or event in _CHANGING:
-            paths = args[:1]
-        elif event in ("os.rename", "os.link"):
-            paths = args[:2]
-        else:
+        if event == "open" and not args[2] & _WRITING:
             return
+        paths = args[: _AUDITED[event]]
         with self._as_it_is():
             if path := next(filter(None, map(self._outside, paths)), None):
                 raise PermissionError(errno.EACCES, "A plan's run may not change this", path)

@@ -229,7 +229,7 @@ class _Recording:
         if until_rested:
             until_rested.close()
 
-    def _on_step(self) -> None:
+    def _on_step(self, _optimizer: object) -> None:
         if self.is_ours:
             for windows in self._windows:
                 windows.on_step()

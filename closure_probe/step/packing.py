@@ -33,6 +33,11 @@ def on_card(tensor_bytes: int) -> int:
     return math.ceil(tensor_bytes * (1 + WASTE)) + RESERVE_BYTES
 
 
+def room_in(card_bytes: int) -> int:
+    """The most that one process's tensors may need on a card."""
+    return math.floor((card_bytes - RESERVE_BYTES) / (1 + WASTE))
+
+
 def trials_per_gpu(tensor_bytes: int, card_bytes: int) -> int:
     return card_bytes // on_card(tensor_bytes)
 

@@ -14,6 +14,7 @@ from ray import tune
 from torch import nn
 
 import closure_probe as cp
+from closure_probe.cluster import planning
 from closure_probe.cluster.search_keys import Space
 
 SPACE = {
@@ -77,8 +78,9 @@ def test_the_plan_reads_as_an_answer(plan):
     fit = [plan.fits(config_of(512, 5, limit + n, torch.optim.Adam), "30MiB") for n in (0, 1)]
     assert fit == [True, False]
     assert "consider-accumulation" in text
-    assert plan.trials_per_gpu("2GiB") == 2**31 // (plan.largest_bytes + 512 * MIB) == 3
-    assert '{"gpu": 0.333}' in plan.to_text("2GiB")
+    assert plan.trials_per_gpu("2GiB") == 3
+    assert '{"cpu": 1, "gpu": 0.333}' in " ".join(plan.to_text("2GiB").split())
+    assert "consider-" not in plan.to_text("2GiB")
     assert "<del>" in plan.to_html("30MiB")
     assert "<del>" not in plan.to_html()
 
@@ -128,6 +130,129 @@ def test_a_trainable_that_cannot_be_planned(cluster, train, seconds, words):
         cp.plan_search(train, {}, time_limit=seconds)
 
 
+@pytest.mark.ray_from("2.43")
+def test_each_config_gets_its_own_share(plan):
+    card, ask = 2**30, pickle.loads(pickle.dumps(plan.resources("1GiB")))
+    configs = config_of(64, 1, 32, torch.optim.SGD), config_of(512, 5, 2048, torch.optim.Adam)
+    for config in configs:
+        exact = (plan.total_bytes(config) * 1.1 + 512 * MIB) / card
+        assert exact <= int(ask(config)["gpu"] * 10_000) / 10_000 < exact + 0.0002
+    assert ask(config_of(512, 5, 10**6, torch.optim.Adam)) == {"cpu": 1, "gpu": 1}
+    request = tune.trainable.wrap_function(tune.with_resources(lambda config: None, ask))
+    assert request.default_resource_request(configs[0]) == ask(configs[0])
+
+
+@pytest.mark.slow
+def test_a_laptop_plans_for_a_gpu_and_keeps_its_checkpoint(cluster, tmp_path):
+    (checkpoint := tmp_path / "best.pt").write_text("last week's")
+
+    def train(config):
+        if config["needs_cuda"]:
+            torch.ones(1).cuda()
+        rows, net = torch.utils.data.TensorDataset(torch.ones(2**20, 64)), nn.Linear(64, 64)
+        optimizer = torch.optim.SGD(net.parameters(), 1)
+        for (batch,) in torch.utils.data.DataLoader(rows, 8):
+            net(batch).sum().backward()
+            optimizer.step()
+        torch.save(net.state_dict(), checkpoint)
+        net.load_state_dict(torch.load(checkpoint))
+
+    asked = {"resources_per_trial": {"cpu": 8, "gpu": 1}}
+    plan = cp.plan_search(train, {"needs_cuda": False}, **asked)
+    assert (plan.doubt, checkpoint.read_text(), plan.largest_bytes // MIB) == (
+        "",
+        "last week's",
+        256,
+    )
+    text = " ".join(plan.to_text("600MiB").split())
+    assert all(words in text for words in ("planned on the CPU", "Every config fits", '"cpu": 8'))
+    assert "0% of the configs fit" in plan.to_text("500MiB")
+    with pytest.raises(cp.ClosureProbeError, match="needs CUDA"):
+        cp.plan_search(train, {"needs_cuda": True}, **asked)
+
+
+@pytest.mark.slow
+def test_a_plan_that_runs_out_of_time_has_the_largest_config(cluster):
+    short, base = trainable(2), config_of(64, 3, 8, torch.optim.SGD)
+
+    def train(config):
+        vars(torch).setdefault("depths", []).append(config["depth"])
+        if 3 in torch.depths and config["depth"] == 1:
+            threading.Event().wait()
+        short({**base, "model": {"width": 64, **config}})
+
+    plan = cp.plan_search(train, {"depth": tune.choice([1, 3])}, time_limit=4)
+    assert "count as the largest" in plan.doubt
+    assert plan.total_bytes({"depth": 1}) == true_bytes(base)
+
+
+@pytest.mark.slow
+@pytest.mark.ray_from("2.51")
+@pytest.mark.parametrize("is_in_tune", [pytest.param(False, marks=pytest.mark.long), True])
+def test_a_worker_of_train_is_planned_with_what_ddp_adds(cluster, is_in_tune):
+    import ray.train.torch
+
+    def loop(config):
+        net = ray.train.torch.prepare_model(nn.Linear(1024, 1024))
+        optimizer = torch.optim.SGD(net.parameters(), 1)
+        rows = torch.utils.data.DataLoader(torch.ones(1, 1024).expand(10**6, 1024), config["batch"])
+        rows = ray.train.torch.prepare_data_loader(rows, add_dist_sampler=False)
+        while True:
+            for batch in rows:
+                net(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            ray.train.report({})
+
+    def trainer(config):
+        scaling = ray.train.ScalingConfig(num_workers=8)
+        return ray.train.torch.TorchTrainer(loop, train_loop_config=config, scaling_config=scaling)
+
+    if is_in_tune:
+        plan = cp.plan_search(lambda config: trainer(config).fit(), {"batch": 2})
+    else:
+        plan = cp.plan_search(trainer({"batch": 2}), {})
+    assert plan.largest_bytes == pytest.approx(3 * 4 * MIB, rel=0.02)  # weights, gradients, buckets
+    assert (plan.doubt, str(plan)[:11]) == ("", "Each worker")
+
+
+def keys_of(param_space, scheduler=None, search_alg=None):
+    space = planning._space(planning.Search(None, param_space, None, scheduler, search_alg))
+    assert space.config({}).keys() >= param_space.keys()
+    return {key.name: (key.low, key.high, key.is_unbounded) for key in space.varying}
+
+
+def test_the_space_has_what_a_scheduler_or_a_searcher_can_reach():
+    import optuna
+    from hyperopt import hp
+    from ray.tune.schedulers import PopulationBasedTraining
+    from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
+    from ray.tune.search.hyperopt import HyperOptSearch
+    from ray.tune.search.optuna import OptunaSearch
+
+    mutations = {"batch": [16, 64], "net": {"width": tune.randint(8, 65)}}
+    mutations["length"] = lambda: random.randint(10, 200)
+    found = keys_of(
+        {"batch": 128, "net": {"width": 4}}, PopulationBasedTraining(hyperparam_mutations=mutations)
+    )
+    assert found.pop("length")[1:] == (pytest.approx(200, abs=3), True)
+    assert found == {"batch": (16, 128, False), "net/width": (4, 64, True)}
+
+    for searcher in (
+        OptunaSearch({"batch": optuna.distributions.IntDistribution(8, 64)}, "loss", "min"),
+        ConcurrencyLimiter(HyperOptSearch({"batch": hp.choice("b", [8, 64])}, "loss", "min"), 1),
+        HyperOptSearch({"batch": hp.quniform("b", 8, 64, 8)}, "loss", "min"),
+        BasicVariantGenerator(points_to_evaluate=[{"batch": 8}, {"batch": 64}]),
+    ):
+        assert keys_of({}, search_alg=searcher) == {"batch": (8, 64, False)}
+    assert keys_of({"n": tune.choice([1, 2])}, search_alg=OptunaSearch()) == {"n": (1, 2, False)}
+    for unreadable in OptunaSearch(lambda trial: None, "loss", "min"), Searcher():
+        with pytest.raises(
+            cp.ClosureProbeError, match=f"{type(unreadable).__name__} cannot be read"
+        ):
+            keys_of({}, search_alg=unreadable)
+
+
 def test_a_sample_from_is_bounded_followed_or_refused():
     state = np.random.get_state()[1].copy(), random.getstate()
     space = Space(
@@ -149,7 +274,7 @@ def test_a_sample_from_is_bounded_followed_or_refused():
 
 
 SCRIPT = """
-import torch
+import os, torch
 from ray import tune
 
 def train(config):
@@ -158,14 +283,21 @@ def train(config):
     while True:
         net(torch.ones(config["batch"], 256)).sum().backward()
         optimizer.step()
+        tune.report({})
 
-tune.Tuner(train, param_space={"batch": tune.grid_search([64, 4096])}).fit()
+pbt = tune.schedulers.PopulationBasedTraining(hyperparam_mutations={"batch": [64, 4096]})
+where = tune.RunConfig(storage_path=os.path.abspath("results"))
+how = tune.TuneConfig(scheduler=pbt)
+tune.Tuner(train, param_space={"batch": 64}, tune_config=how, run_config=where).fit()
 print("the search ran")
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory", "status"), [("2MiB", 1), ("1GiB", 0)])
+@pytest.mark.ray_from("2.43")
+@pytest.mark.parametrize(
+    ("memory", "status"), [("2MiB", 1), pytest.param("1GiB", 0, marks=pytest.mark.long)]
+)
 def test_the_command(running_ray, tmp_path, memory, status):
     (tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "closure_probe", "plan", "--memory", memory]
@@ -174,6 +306,7 @@ def test_the_command(running_ray, tmp_path, memory, status):
     assert done.returncode == status, done.stderr
     assert ("50% of the configs fit" if status else "Every config fits") in done.stdout
     assert "the search ran" not in done.stdout + done.stderr
+    assert not (tmp_path / "results").exists()
     assert "batch 4,096" in (tmp_path / "plan.html").read_text()
 
 

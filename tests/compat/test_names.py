@@ -24,6 +24,9 @@ OPTIONAL |= {"_log_softmax", "_scaled_dot_product_attention_math"}  # test_findi
 OPTIONAL |= {"_argtypes_", "_dtype_", "_flags_", "_ndim_", "_restype_", "_shape_"}
 OPTIONAL |= {"_PyEval_SetTrace"}  # only in Python 3.10 and 3.11, which no longer change
 NOT_A_LIBRARYS |= {"_current_frames"}
+# A plan that lacks one of these raises an error that says so. test_planning.py needs them.
+OPTIONAL |= {"_base_scheduler", "_custom_explore_fn", "_hyperparam_bounds", "_space"}
+OPTIONAL |= {"_hyperparam_mutations", "_points_to_evaluate"}
 OPTIONAL |= {"_ZN9libkineto6Logger14severityLevel_E"}
 OPTIONAL |= {"_zero_copy_tensors_deserializer", "_recompile_limit", "_shapes_spec"}
 

@@ -143,8 +143,12 @@ def path_of(line: tuple[str, int]) -> str:
 
 
 def main_path(allocations: Iterable[Allocation]) -> str:
-    """The path of the line that allocated the most bytes among `allocations`."""
+    """The path of the line that allocated the most bytes among `allocations`.
+
+    Memory that was not seen being made has no line, and so is passed over if any other has.
+    """
     sizes: collections.Counter[tuple[str, int]] = collections.Counter()
     for allocation in allocations:
         sizes[allocation.place.line] += allocation.size
-    return path_of(sizes.most_common(1)[0][0])
+    lines = [line for line, _ in sizes.most_common()]
+    return path_of(next((line for line in lines if line[1]), lines[0]))

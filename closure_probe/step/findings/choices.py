@@ -72,7 +72,10 @@ def _for_main_role(snapshot: PeakSnapshot) -> Iterator[Finding]:
     message = f"{subject} {size / snapshot.bytes:.0%} of the peak."
     for code, fix, saving in filter(None, offers):
         if saving >= max(snapshot.bytes / 6, _SMALLEST_SAVING):
-            yield Finding(code, main_path(shares[role]), message, fix, saving)
+            has_line = any(allocation.place.lineno for allocation in shares[role])
+            yield Finding(
+                code, main_path(shares[role] if has_line else snapshot.around), message, fix, saving
+            )
 
 
 def _without_a_price(snapshot: PeakSnapshot) -> Iterator[Finding]:

@@ -1,0 +1,260 @@
+"""One sample run of an unchanged trainable, as far as a whole trial would show anything new.
+
+It ends at the second report after every optimizer has stepped, so that it has seen validation, and
+has trained again beside whatever that left. Its loaders are shortened. Any other long loop is cut
+once its peak is steady, and the run then says what it has not seen.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import contextlib
+import dataclasses
+import gc
+import math
+import random
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from closure_probe.capture.objects.authors import is_users_file
+from closure_probe.capture.objects.wrappers import file_of
+from closure_probe.compat import torch_calls
+from closure_probe.compat.names import is_a
+from closure_probe.errors import ClosureProbeError, describe_error
+from closure_probe.predict.growth import Run
+from closure_probe.predict.sample_runs import SampleRun, without_cudnn_search
+from closure_probe.predict.sandbox import Sandbox
+from closure_probe.predict.short_loops import Loaders, Scan
+from closure_probe.step import out_of_memory
+from closure_probe.step.analysis import holders
+from closure_probe.step.analysis.allocations import Allocation, total
+from closure_probe.step.analysis.snapshot import most_of
+from closure_probe.step.open_traces import recorded
+from closure_probe.worker.detours import intercepted
+
+_STEPS, _REPORTS = 2, 2
+_STEADY_STEPS, _MOST_STEADY_STEPS, _STEADY_SECONDS = 12, 1000, 3
+_WORTH_A_HORIZON = 12
+
+
+class Enough(BaseException):
+    """Ends the trainable. Its own `except Exception` does not catch this."""
+
+
+@dataclasses.dataclass
+class Bench:
+    """What all sample runs in one worker share."""
+
+    sandbox: Sandbox
+    seconds: float
+    """The time after which a run that could go on is cut."""
+    scans: dict[object, Scan] = dataclasses.field(default_factory=dict)
+
+
+class TrialRun(SampleRun):
+    def __init__(
+        self, start: Callable[[TrialRun], object], trainable: Any, bench: Bench, horizon: int | None
+    ) -> None:
+        """`start` runs the trainable. With a `horizon`, it ends after so many optimizer steps."""
+        self._bench, self._horizon, self._own_file = bench, horizon, file_of(trainable)
+        self.loaders = Loaders(self, bench.scans)
+        self.backward_passes = 0
+        self.step_times: list[int] = []
+        self.report_times: list[int] = []
+        self.unseen: str | None = None
+        """Why the run ended before the trial would have, if it did."""
+        self.is_endless = self.wants_cudnn_search = False
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._steady_since = self._highest = 0
+        """The number of steps at which the peak last rose, and that peak."""
+        super().__init__(start, trainable)
+
+    def _run(self, start: Callable[[Any], Any], trainable: Any) -> list[Allocation]:
+        _start_afresh()
+        captured = (obj for obj, _ in holders.walk([("trainable", trainable)], is_users_file))
+        self._steps.update((obj, 0) for obj in captured if is_a(obj, "torch.optim.Optimizer"))
+        self._deadline = time.monotonic() + self._bench.seconds
+        recording = recorded(self.log, self._own_file)
+        with self._hooked(), without_cudnn_search() as wishes, self._ending(), recording:
+            start(self)
+        if not self.step_times:
+            raise ClosureProbeError("The trainable returned without stepping a torch optimizer.")
+        self.wants_cudnn_search = any(wishes)
+        self.device, self._built, self._stepped = self.log.main_device, {}, self._positions()
+        return list(self._unrecorded(trainable))
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        torch = sys.modules["torch"]
+
+        def backward(plainly: Any, /, *args: Any, **options: Any) -> Any:
+            self.backward_passes += 1
+            self.begin()
+            return plainly(*args, **options)
+
+        def new_optimizer(plainly: Any, optimizer: Any, /, *args: Any, **options: Any) -> Any:
+            self._steps.setdefault(optimizer, 0)
+            return plainly(optimizer, *args, **options)
+
+        handlers = {
+            torch.autograd.backward: backward,
+            torch.optim.Optimizer.__init__: new_optimizer,
+            torch.utils.data.DataLoader.__iter__: self.loaders.iterate,
+            torch.utils.data.DataLoader.__len__: self.loaders.length,
+        }
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(self._bench.sandbox.reopen)
+            for function, handler in handlers.items():
+                hooks.enter_context(intercepted(function, handler))
+            hooks.enter_context(torch_calls.after_optimizer_steps(self._on_step))
+            on_call = torch.nn.modules.module.register_module_forward_pre_hook
+            self._until_begun = hooks.enter_context(on_call(lambda *_: self.begin()))
+            yield
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        """An error after training has begun may be our doing, as when a loader ends early."""
+        try:
+            yield
+        except Enough:
+            pass
+        except (Exception, SystemExit) as error:
+            if len(self.step_times) < _STEPS or out_of_memory.is_out_of_memory(error):
+                raise
+            cause = describe_error(error).partition("\n")[0]
+            self.unseen = f"a run raised {cause}, and what follows that was not seen"
+
+    # What the running trainable tells
+
+    def begin(self) -> None:
+        self._until_begun.remove()
+        self._bench.sandbox.close()
+
+    def is_users(self, frame: FrameType) -> bool:
+        filename = frame.f_code.co_filename
+        return is_users_file(filename) or filename == self._own_file
+
+    def on_report(self, *_: object, **__: object) -> None:
+        if self.step_times and all(self._steps.values()):
+            self.report_times.append(time.perf_counter_ns())
+        if (
+            len(self.report_times) >= _REPORTS
+            and min(self._steps.values(), default=_STEPS) >= _STEPS
+        ):
+            raise Enough
+
+    def _on_step(self, optimizer: Any) -> None:
+        self.begin()
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        self.step_times.append(now := time.perf_counter_ns())
+        if self._horizon and len(self.step_times) >= self._horizon:
+            raise Enough
+        if (peak := sum(log.peak for log in self.log.devices.values())) > self._highest * 1.02:
+            self._highest, self._steady_since = peak, len(self.step_times) - 1
+        steps, seconds = (
+            len(self.step_times) - self._steady_since,
+            (now - self.step_times[self._steady_since]) / 1e9,
+        )
+        is_steady = steps >= _MOST_STEADY_STEPS or (
+            steps >= _STEADY_STEPS and seconds > _STEADY_SECONDS
+        )
+        if is_steady or (time.monotonic() > self._deadline and len(self.step_times) >= _STEPS):
+            idle = [type(known).__name__ for known, count in self._steps.items() if not count]
+            missed = f"a step of its {idle[0]}" if idle else "a report or the end of the trial"
+            self.is_endless = True
+            self.unseen = (
+                f"a run was cut after {len(self.step_times):,} steps, before {missed}, so what "
+                "comes later, such as validation, was not seen"
+            )
+            raise Enough
+
+    # What the run has shown
+
+    def on(self, device: str) -> Run:
+        """This run's allocations, without the steps that only repeat earlier ones."""
+        run = super().on(device)
+        if len(self.step_times) <= _STEPS + 2:
+            return run
+        kept = self._telling_steps(run.allocations)
+        kept = sorted(
+            {*kept, *(n - 1 for n in kept), len(self.step_times) - 1, len(self.step_times)}
+        )
+
+        def is_kept(allocation: Allocation) -> bool:
+            last = self._step_at(allocation.end.time_ns) if allocation.end else math.inf
+            return kept[bisect.bisect_left(kept, self._step_at(allocation.event.time_ns))] <= last
+
+        shorter = list(filter(is_kept, run.allocations))
+        is_alike = most_of(shorter) >= run.peak * 0.99
+        return Run(shorter, run.built, run.stepped, is_rounded=run.is_rounded) if is_alike else run
+
+    def _step_at(self, time_ns: int) -> int:
+        return bisect.bisect(self.step_times, time_ns)
+
+    def _telling_steps(self, allocations: Sequence[Allocation]) -> list[int]:
+        """The steps that do what no two before them did, or that do it with more memory."""
+        steps = collections.defaultdict(list)
+        for allocation in allocations:
+            steps[self._step_at(allocation.event.time_ns)].append(allocation)
+        seen: dict[object, list[int]] = collections.defaultdict(list)
+        telling = []
+        for number, made in sorted(steps.items()):
+            sizes = seen[frozenset(allocation.maker for allocation in made)]
+            if len(sizes) < 2 or total(made) > max(sizes) * 1.02:
+                telling.append(number)
+            sizes.append(total(made))
+        return telling
+
+    @property
+    def horizon(self) -> int | None:
+        """After how many steps a like run has nothing more to show, if that saves much."""
+        allocations = super().on(self.device).allocations
+        if self.is_endless:
+            first_made = {a.maker: a.event.time_ns for a in reversed(allocations)}
+            return self._step_at(max(first_made.values())) + _STEPS
+        needed, count = (
+            max(self._telling_steps(allocations), default=0) + _STEPS,
+            len(self.step_times),
+        )
+        if count < needed + _WORTH_A_HORIZON or self.unseen:
+            return None
+        early, late = (level_at(allocations, self.step_times[n - 1]) for n in (needed, count))
+        return needed if late <= early * 1.01 else None
+
+    def host_bytes(self, run: Run) -> int:
+        """The part of a run on the CPU that is its loaders' datasets, and would not be on a GPU."""
+        if self.device != "cpu":
+            return 0
+        first = self.step_times[0]
+        lasting = (
+            a
+            for a in run.allocations
+            if a.event.time_ns < first and not (a.end and a.end.time_ns < self.step_times[-1])
+        )
+        return total(
+            allocation for allocation in lasting if allocation.address in self.loaders.in_datasets
+        )
+
+
+def level_at(allocations: Sequence[Allocation], time_ns: int) -> int:
+    return total(
+        a
+        for a in allocations
+        if a.event.time_ns <= time_ns and not (a.end and a.end.time_ns <= time_ns)
+    )
+
+
+def _start_afresh() -> None:
+    """Have two runs of one config allocate alike, so that any difference is the config's."""
+    torch = sys.modules["torch"]
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.manual_seed(0)
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)

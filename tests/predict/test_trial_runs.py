@@ -1,0 +1,193 @@
+"""A plan is within a tenth of a whole trial, or says why it may not be.
+
+The sample runs are made in this process, with no sandbox. `test_planning.py` has the real worker.
+"""
+
+import copy
+import os
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import closure_probe as cp
+from closure_probe.predict import exploration, trial_runs
+from closure_probe.predict.plan import Key, Plan, Request
+from closure_probe.predict.planner import Runner, fit_search
+from closure_probe.predict.sample_runs import without_cudnn_search
+from closure_probe.predict.trial_runs import Bench, TrialRun
+
+
+@pytest.fixture(autouse=True)
+def small_runs(monkeypatch):
+    monkeypatch.setattr(exploration, "SAFE_BYTES", 2**20)
+    monkeypatch.setattr(trial_runs, "_MOST_STEADY_STEPS", 60)
+    monkeypatch.setattr(trial_runs, "_STEADY_SECONDS", 60)
+
+
+def plans(train, **space):
+    """The plan after each variant. `train` takes a config and a function to report with."""
+    keys = [Key.among((name,), options) for name, options in space.items()]
+    bench = Bench(types.SimpleNamespace(close=lambda: None, reopen=lambda: None), 60)
+
+    def run(values, horizon, _progress):
+        config = {key.name: key.actual(values[key.name]) for key in keys}
+        return TrialRun(lambda run: train(config, run.on_report), train, bench, horizon)
+
+    return (Plan(keys, fitted, Request()) for fitted in fit_search(keys, Runner(run)))
+
+
+def planned(train, **space):
+    return list(plans(train, **space))[-1]
+
+
+def whole(train, config):
+    with cp.trace_memory() as trace:
+        train(config, lambda: None)
+    return trace.peak_bytes
+
+
+def step(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def program(seed):
+    """A trainable with some of the things that real ones do."""
+    draw = random.Random(seed)
+    names = ["validates", "copies", "accumulates", "pads", "has_judge", "reports", "takes_next"]
+    does = types.SimpleNamespace(**{name: draw.random() < 0.5 for name in names})
+    lengths = [4] * 384
+    first = draw.randrange(170, 300)
+    lengths[first : first + 65 : 32] = [12 if does.pads else 4] * 3
+    rows = [np.ones((length, 8), "float32") for length in lengths]
+
+    def padded(batch):
+        longest = max(map(len, batch))
+        return torch.tensor(np.stack([np.resize(row, (longest, 8)) for row in batch]))
+
+    def train(config, report):
+        width = config["width"]
+        model = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width))
+        judge = nn.Linear(width, width) if does.has_judge else None
+        optimizer = torch.optim.Adam(model.parameters())
+        for_judge = judge and torch.optim.Adam(judge.parameters())
+        loader, best = DataLoader(rows, 32, collate_fn=padded), None
+        for _ in range(3):
+            for number, batch in enumerate(loader, 1):
+                model(batch).mean().backward()
+                if not does.accumulates or number % 3 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            if does.takes_next:
+                batches = iter(loader)
+                [next(batches) for _ in range(6)]
+            if judge:
+                step(judge(torch.ones(width)).sum(), for_judge)
+            if does.validates:
+                with torch.no_grad():
+                    model(torch.ones(3000, 8))
+            best = copy.deepcopy(model) if does.copies else best
+            if does.reports:
+                report()
+
+    return train
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n > 0))
+        for n in range(int(os.getenv("SEEDS", "3")))
+    ],
+)
+def test_generated_trainables(seed):
+    train = program(seed)
+    plan = planned(train, width=[128, 512])
+    assert plan.doubt == ""
+    for config in ({"width": 128}, {"width": 512}):
+        assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.1)
+
+
+def trainable(after_batch=lambda number, kept: None, batches=None):
+    def train(config, report):
+        model, kept = nn.Linear(64, 64), []
+        optimizer = torch.optim.SGD(model.parameters())
+        rows = DataLoader(TensorDataset(torch.ones(1, 64).expand(10**6, 64)), 64)
+        for number, (batch,) in enumerate(batches() if batches else rows, 1):
+            step(model(batch).sum(), optimizer)
+            after_batch(number, kept)
+
+    return train
+
+
+def evaluate():
+    torch.ones(10**6)
+
+
+def rarely_evaluating(config, report):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    for number, batch in enumerate(DataLoader(torch.ones(1000, 4)), 1):
+        step(model(batch).sum(), optimizer)
+        if number % 500 == 0:
+            evaluate()
+
+
+def of_any_length():
+    return DataLoader(range(99), collate_fn=lambda n: [torch.ones(1 + n[0], 64)])
+
+
+def failing(number, _):
+    assert number < 3, "too few"
+
+
+@pytest.mark.parametrize(
+    ("train", "words"),
+    [
+        (
+            trainable(lambda _, kept: kept.append(torch.ones(64))),
+            "keeps 256 B for each of 15,625 batches",
+        ),
+        (trainable(batches=lambda: iter(lambda: [torch.ones(64)], None)), "before a report or the"),
+        (trainable(batches=of_any_length), "batches vary in size"),
+        (trainable(failing), "raised AssertionError: too few"),
+        (rarely_evaluating, "only now and then"),
+    ],
+)
+def test_what_a_short_run_cannot_see_is_doubted(train, words):
+    assert words in planned(train).doubt
+
+
+def test_the_largest_config_comes_first_and_stands_for_the_rest():
+    def train(config, report):
+        torch.backends.cudnn.benchmark = True
+        assert not torch.backends.cudnn.benchmark
+        model = nn.Sequential(
+            *(nn.Linear(config["width"], config["width"]) for _ in range(config["depth"]))
+        )
+        optimizer = config["optimizer"](model.parameters())
+        for _ in range(2):
+            step(model(torch.ones(config["width"])).sum(), optimizer)
+
+    optimizers = [torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop]
+    first, *_, last = plans(train, width=[64, 256], depth=[2, 4], optimizer=optimizers)
+    assert first.largest_bytes == last.largest_bytes
+    for optimizer in optimizers:
+        config = {"width": 256, "depth": 2, "optimizer": optimizer}
+        assert last.total_bytes(config) == pytest.approx(
+            whole_without_cudnn(train, config), rel=0.02
+        )
+        assert first.total_bytes(config) == first.largest_bytes
+    assert "cudnn.benchmark" in str(last)
+    assert not torch.backends.cudnn.benchmark
+
+
+def whole_without_cudnn(train, config):
+    with without_cudnn_search():
+        return whole(train, config)
