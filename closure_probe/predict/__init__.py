@@ -4,5 +4,5 @@ Read `prediction.py` first. `exploration` picks some small sizes, `sample_runs` 
 each, and `growth` extrapolates every allocation. `exploration` then checks the result.
 
 `planner` does the same for a search, in a worker that `cluster/planning.py` starts. It finds the
-keys that matter, has `exploration` fit them, and returns what a `Plan` is made of.
+keys that matter, has `exploration` fit them from `trial_runs`, and yields what a `Plan` is made of.
 """

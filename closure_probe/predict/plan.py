@@ -277,10 +277,9 @@ class Plan:
             if self._need_with(smallest, {}) <= room:
                 for key in self._keys:
                     at_most, at_least = (self._limit(key, end, room) for end in (largest, smallest))
-                    yield (
-                        f"  {key.name}: {at_least} with the others at their smallest, {at_most} "
-                        "with them at their largest."
-                    )
+                    others = f"at their smallest, {at_most} with them at their largest"
+                    ending = f" with the others {others}" if len(self._keys) > 1 else ""
+                    yield f"  {key.name}: {at_least}{ending}."
         if not self._request.has_workers and self._request.gpus <= 1:
             yield packing.advice(self._off_host(self.largest_bytes), card, self._request.resources)
 

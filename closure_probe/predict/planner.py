@@ -181,15 +181,10 @@ def _doubts_on_keys(found: Screened) -> Iterator[str]:
 
 def _doubts_on_loops(sample: TrialRun, scaled: Run, fit: Fit, target: Point) -> Iterator[str]:
     """What ending loops early may have hidden. `scaled` is `sample` at the largest sizes."""
-
-    def growth(times: Sequence[int]) -> int:
-        levels = [level_at(scaled.allocations, time_ns) for time_ns in times]
-        return min((later - level for level, later in itertools.pairwise(levels)), default=0)
-
     for loop in sample.loaders.loops:
         if loop.may_miss_largest:
             yield "a loader's batches vary in size, and the largest may not have been run"
-        if loop.is_shortened and (gain := growth(loop.times[1:][-3:])) > 0:
+        if loop.is_shortened and (gain := sample.kept_for_each_batch(loop, scaled)):
             # At a larger batch size there are fewer batches.
             factors = (
                 small / large
@@ -203,7 +198,8 @@ def _doubts_on_loops(sample: TrialRun, scaled: Run, fit: Fit, target: Point) -> 
     for line in rare_branches.missed(allocation.place for allocation in scaled.allocations):
         where = trace_text.where(line_of(line, 0))
         yield f"the branch at {where} is taken only now and then, and no run reached it"
-    if (gain := growth(sample.report_times[-2:])) > scaled.peak * _NEGLIGIBLE:
+    levels = [level_at(scaled.allocations, time_ns) for time_ns in sample.report_times[-2:]]
+    if levels and (gain := levels[-1] - levels[0]) > scaled.peak * _NEGLIGIBLE:
         yield f"from one report to the next it keeps another {format_size(gain)}"
 
 

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import dataclasses
 import gc
+import itertools
 import math
 import random
 import sys
@@ -29,7 +30,7 @@ from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.predict.growth import Run
 from closure_probe.predict.sample_runs import SampleRun, without_cudnn_search
 from closure_probe.predict.sandbox import Sandbox
-from closure_probe.predict.short_loops import Loaders, Scan
+from closure_probe.predict.short_loops import FEW_BATCHES, Loaders, Loop, Scan
 from closure_probe.step import out_of_memory
 from closure_probe.step.analysis import holders
 from closure_probe.step.analysis.allocations import Allocation, total
@@ -225,6 +226,18 @@ class TrialRun(SampleRun):
             return None
         early, late = (level_at(allocations, self.step_times[n - 1]) for n in (needed, count))
         return needed if late <= early * 1.01 else None
+
+    def kept_for_each_batch(self, loop: Loop, run: Run) -> int:
+        """What each of a loop's first passes has made that is still there when the loop ends."""
+        end, later = loop.times[-1], self.step_times[self._step_at(loop.times[-1]) :]
+        has_trained = self._step_at(loop.times[0]) < self._step_at(end)
+        if has_trained and later and len(loop.times) == len(loop.sizes):
+            end = later[0]  # it was left after its last batch, which a library may have read ahead
+        kept = [a for a in run.allocations if not (a.end and a.end.time_ns <= end)]
+        passes = itertools.pairwise(loop.times[:FEW_BATCHES])
+        return min(
+            total(a for a in kept if first <= a.event.time_ns < last) for first, last in passes
+        )
 
     def host_bytes(self, run: Run) -> int:
         """The part of a run on the CPU that is its loaders' datasets, and would not be on a GPU."""
