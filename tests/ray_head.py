@@ -26,7 +26,10 @@ sys.stdin.readline()
 @contextlib.contextmanager
 def started(num_gpus=None, store_bytes=2**30):
     """Give the address of a new Ray. It ends when its owner's input closes, even if pytest dies."""
-    is_warm = sys.platform == "linux" and not os.getenv("COLD_WORKERS")
+    # The last Ray for Python 3.10 does not start with forked workers.
+    is_warm = (
+        sys.platform == "linux" and sys.version_info >= (3, 11) and not os.getenv("COLD_WORKERS")
+    )
     with contextlib.ExitStack() as stack:
         python = stack.enter_context(warm_workers.launcher()) if is_warm else sys.executable
         source = _OWNER.format(num_gpus=num_gpus, store=store_bytes, python=python)
