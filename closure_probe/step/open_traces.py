@@ -238,6 +238,7 @@ class _Recording:
 
     def _check(self, frame: FrameType) -> None:
         """While resting, bring the logs up to date, and follow again if they want that."""
+        # The timer can interrupt anything, even this module while it starts or stops a segment.
         is_in_here = any(caller.f_globals is globals() for caller in stack(frame))
         if is_in_here or self._is_held or self._segments.rivals.is_open:
             return

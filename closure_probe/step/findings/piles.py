@@ -23,8 +23,11 @@ from closure_probe.step.findings.retained import KEEP_NO_GRAPH, RETAINED_CODE
 from closure_probe.tree import Finding
 from closure_probe.usage import Role
 
-PILE_CODE, GATHERED_CODE = "piled-up", "gathered-predictions"
-CYCLE_CODE, EXCEPTION_CODE, LEFT_CODE = "reference-cycle", "kept-exception", "left-by-trials"
+PILE_CODE = "piled-up"
+GATHERED_CODE = "gathered-predictions"
+CYCLE_CODE = "reference-cycle"
+EXCEPTION_CODE = "kept-exception"
+LEFT_CODE = "left-by-trials"
 
 _SMALLEST_PILE, _SLOW_LEAK, _MANY_PASSES = 2**16, 2**20, 8
 _UNKNOWN = Path("Something that no variable leads to")
