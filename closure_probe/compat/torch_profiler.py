@@ -295,7 +295,7 @@ class _EventReader:
         record.copies_repeats = around.copies_repeats
         record.is_broadcast = record.size > _NOTABLE_BYTES and self._broadcasts(around)
         self.records.append(record)
-        if record.size > _NOTABLE_BYTES and around.operator and self._called:
+        if record.size > 0 and around.operator and self._called:
             self._forms.on_reader(around.operator, self._called)
             self._called = None
         self._forms.on_record(record)

@@ -47,6 +47,8 @@ class Program:
     """How often the model is applied to its own result, as in a decoder."""
     autocast: dict | None = None
     is_training: bool = True
+    classes: int = 0
+    """If there are any, it ends in an output layer and a cross entropy."""
     dtype: torch.dtype = torch.float32
     parts: int = 1
     segments: int | None = None
@@ -69,6 +71,7 @@ class Program:
             calls,
             draw.choice([None, None, None, {"cache_enabled": True}, {"cache_enabled": False}]),
             draw.random() < 0.85,
+            draw.choice([0, 0, 300, 900]) if rows > 8 else 0,
         )
 
     def layers(self):
@@ -101,6 +104,7 @@ class Program:
             "attention": (self.rows // 16, 16, self.width),
         }
         model = nn.Sequential(*(layer for _ in range(self.depth) for layer in self.layers()))
+        head = self.classes and nn.Linear(self.width, self.classes)
         inputs = torch.rand(shapes.get(self.kind, (self.rows, self.width)))
         optimizer = self.is_training and OPTIMIZERS[self.optimizer](
             model.parameters(), **self.options
@@ -110,6 +114,9 @@ class Program:
                 with self.precision(), torch.set_grad_enabled(self.is_training):
                     for _ in range(self.calls):
                         x = self.forward(model, x)
+                    if head:
+                        x = x.reshape(-1, self.width)
+                        x = nn.functional.cross_entropy(head(x), torch.zeros(len(x), dtype=int))
                     x = x.mean()
                 if optimizer:
                     x.backward()

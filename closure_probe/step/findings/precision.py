@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -71,10 +72,11 @@ def under_autocast(
             read_by[reader].append(allocation)
     factors = {allocation: _factor(allocation, is_half) for allocation, is_half in halves.items()}
     # A gradient has the precision of the tensor that it is for, which was made on the same spot.
-    spots = {(a.place, a.size): halves[a] for a in forward}
-    sizes = {a.size: halves[a] for a in forward}
+    spots = {(a.place, math.prod(a.shape)): halves[a] for a in forward}
+    sizes = {math.prod(a.shape): halves[a] for a in forward}
     for gradient in (allocation for allocation in floats if allocation.event.is_backward):
-        is_half = spots.get((gradient.place, gradient.size), sizes.get(gradient.size, False))
+        count = math.prod(gradient.shape)
+        is_half = spots.get((gradient.place, count), sizes.get(count, False))
         factors[gradient] = 1 / 2 if is_half else 1
     return {a: Life(a.size * factor, a.born, a.died) for a, factor in factors.items()}
 
