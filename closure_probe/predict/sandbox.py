@@ -223,13 +223,16 @@ class Sandbox:
         actions |= dict.fromkeys((os.listdir, os.scandir), self._list)
         pairs = (os.rename, os.replace, os.link, os.symlink)
         gc.unfreeze()
-        tables = [holder for holder in gc.get_referrers(*actions, *pairs) if type(holder) is dict]
+        holders = gc.get_referrers(*actions, *pairs)
         # A partial, like the built-in function, does not become a method where a class holds it.
         new = {real: functools.partial(self._call, act, real) for real, act in actions.items()}
         new |= {real: functools.partial(self._with_two_paths, real) for real in pairs}
         by_id = {id(real): functools.update_wrapper(ours, real) for real, ours in new.items()}
-        for table in tables:
-            table.update({name: by_id[id(v)] for name, v in table.items() if id(v) in by_id})
+        for holder in holders:
+            if type(holder) is dict:
+                holder.update({name: by_id[id(v)] for name, v in holder.items() if id(v) in by_id})
+            elif type(holder) is staticmethod and id(holder.__func__) in by_id:
+                staticmethod.__init__(holder, by_id[id(holder.__func__)])
         python_internals.forget_class_lookups()
 
     def _call(self, act: Callable[..., Any], real: Any, /, *args: Any, **options: Any) -> Any:
