@@ -179,7 +179,7 @@ class Sandbox:
         self._deleted.add(path)
         self._has_changes = True
 
-    def _list(self, real: Any, path: str, /) -> Any:
+    def _list(self, real: Any, path: str, given: Any, /) -> Any:
         first, *others = dict.fromkeys((self._for_reading(path), self._shadow(path)))
         found = {entry.name: entry for entry in os.scandir(first)}
         found = {
@@ -192,7 +192,9 @@ class Sandbox:
                 if not (entry.is_dir() and entry.name in found)
             )
             found.update((entry.name, entry) for entry in shadows)
-        return list(found) if real.__name__ == "listdir" else _Entries(found.values())
+        if real.__name__ == "listdir":
+            return list(found)
+        return _Entries(_Entry(e, os.path.join(os.fsdecode(given), e.name)) for e in found.values())
 
     def _with_two_paths(
         self, real: Any, source: Any, target: Any, /, *args: Any, **options: Any
@@ -252,7 +254,7 @@ class Sandbox:
             path = self._outside(args[0], options.get("dir_fd"), follows=follows) if args else None
             if path and (self._is_closed or only_reads):
                 options.pop("dir_fd", None)
-                return act(real, path, *args[1:], **options)
+                return act(real, path, *(args if act == self._list else args[1:]), **options)
             result = real(*args, **options)
             if path:
                 self._opened[result if type(result) is int else result.fileno()] = path
@@ -328,6 +330,19 @@ def _fill_in(shadow: str, folder: str, deleted: set[str]) -> None:
             shutil.copyfile(source, target)
 
     shutil.copytree(folder, shadow, copy_function=copy, dirs_exist_ok=True)
+
+
+class _Entry:
+    """An entry of a folder or of its shadow, under the path by which the program knows it."""
+
+    def __init__(self, entry: os.DirEntry[str], path: str) -> None:
+        self._entry, self.path = entry, path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 class _Entries(contextlib.AbstractContextManager["_Entries"]):
