@@ -53,7 +53,7 @@ class Lookout:
                 main.checked_peak = main.peak
             has_grad = sys.modules["torch"].is_grad_enabled()
             self._log.windows.on_check(
-                has_grad=has_grad, has_missed_peak=is_news and main.has_missed_peak
+                has_grad=has_grad, has_missed_peak=main.has_missed_peak, is_new_peak=is_news
             )
 
     def catch_up(self) -> None:

@@ -12,8 +12,8 @@ from closure_probe.sizes import format_size
 
 RESERVE_BYTES = 512 * 2**20
 """Left free for each process's CUDA context and its libraries' workspaces."""
-WASTE = 0.1
-"""What the allocator is taken to reserve and not use, as a share of the tensors."""
+_WASTE, _WASTED_BYTES = 0.1, 48 * 2**20
+"""The allocator is taken to reserve and not use a share of the tensors, and a few segments."""
 _UNITS = 10_000
 
 Resources = dict[str, Any]
@@ -30,12 +30,12 @@ def card_bytes_of(device: str) -> int | None:
 
 def on_card(tensor_bytes: int) -> int:
     """What a process takes of its card, if its tensors need that much."""
-    return math.ceil(tensor_bytes * (1 + WASTE)) + RESERVE_BYTES
+    return math.ceil(tensor_bytes * (1 + _WASTE)) + _WASTED_BYTES + RESERVE_BYTES
 
 
 def room_in(card_bytes: int) -> int:
     """The most that one process's tensors may need on a card."""
-    return math.floor((card_bytes - RESERVE_BYTES) / (1 + WASTE))
+    return math.floor((card_bytes - RESERVE_BYTES - _WASTED_BYTES) / (1 + _WASTE))
 
 
 def trials_per_gpu(tensor_bytes: int, card_bytes: int) -> int:
@@ -57,7 +57,7 @@ def advice(tensor_bytes: int, card_bytes: int, resources: Resources) -> str:
     """A sentence on how many trials of that need share the card, and how to ask for that."""
     card = f"a card of {format_size(card_bytes)}"
     reserve = (
-        f"With {format_size(RESERVE_BYTES)} for each process's CUDA context, and a tenth for waste"
+        f"With {format_size(RESERVE_BYTES)} for each process's CUDA context, and room for waste"
     )
     if not (count := trials_per_gpu(tensor_bytes, card_bytes)):
         return f"{reserve}, the largest does not fit {card}."

@@ -135,7 +135,7 @@ def test_each_config_gets_its_own_share(plan):
     card, ask = 2**30, pickle.loads(pickle.dumps(plan.resources("1GiB")))
     configs = config_of(64, 1, 32, torch.optim.SGD), config_of(512, 5, 2048, torch.optim.Adam)
     for config in configs:
-        exact = (plan.total_bytes(config) * 1.1 + 512 * MIB) / card
+        exact = (plan.total_bytes(config) * 1.1 + 560 * MIB) / card
         assert exact <= int(ask(config)["gpu"] * 10_000) / 10_000 < exact + 0.0002
     assert ask(config_of(512, 5, 10**6, torch.optim.Adam)) == {"cpu": 1, "gpu": 1}
     request = tune.trainable.wrap_function(tune.with_resources(lambda config: None, ask))

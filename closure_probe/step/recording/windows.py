@@ -36,17 +36,19 @@ class Windows:
         if self._steps == 1 or self._steps in self._planned:
             self._open(self._planned.get(self._steps, 0))
 
-    def on_check(self, *, has_grad: bool, has_missed_peak: bool) -> None:
-        """Called now and then between windows. The peak is news since the last call."""
+    def on_check(self, *, has_grad: bool, has_missed_peak: bool, is_new_peak: bool) -> None:
+        """Called now and then between windows. A peak is missed until a window has had its like."""
         first, last, self._checked_at = self._checked_at, self._steps, self._steps
         is_evaluating = not has_grad and first == last > 0
         is_first_evaluation = is_evaluating and self._was_evaluating and not self._has_evaluated
         self._was_evaluating = is_evaluating
         self._has_evaluated |= is_first_evaluation
-        if has_missed_peak:
+        if not has_missed_peak:
+            self._planned = {}
+        elif is_new_peak:
             self._planned = {epochs * first - 1: epochs * last + 2 for epochs in (2, 3)}
         allowed = _FREE_WORK + _WORK_PER_SECOND * (time.monotonic() - self._began)
-        if is_first_evaluation or (has_missed_peak and self._all_work < allowed):
+        if is_first_evaluation or (has_missed_peak and is_new_peak and self._all_work < allowed):
             self._open()
 
     def _open(self, last_step: int = 0) -> None:
