@@ -34,7 +34,7 @@ def packed():
             model(torch.ones(config["batch"], 256, device="cuda")).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        time.sleep(30 if share else 0)
+        time.sleep(25 if share else 0)
         return {"start": start, "end": time.time()}
 
     batches = [1024] * 3 + [4096] * 2 + [16_384, 200_000]

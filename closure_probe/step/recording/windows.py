@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import time
 
-_WORK, _MOST_WORK, _STEPS = 20_000, 60_000, 5
+_WORK, _MOST_WORK, _STEPS = 12_000, 60_000, 5
 _FREE_WORK, _WORK_PER_SECOND = 120_000, 1500
 
 
