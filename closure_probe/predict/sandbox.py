@@ -203,7 +203,9 @@ class Sandbox:
         if not self._is_closed or self._is_busy:
             return real(source, target, *args, **options)
         with self._as_it_is():
-            old, new = self._outside(source, follows=False), self._outside(target, follows=False)
+            old = self._outside(source, options.get("src_dir_fd"), follows=False)
+            target_folder = options.get("dst_dir_fd", options.get("dir_fd"))
+            new = self._outside(target, target_folder, follows=False)
             if old and real.__name__ != "symlink":
                 source = self._for_writing(old)
                 if os.path.isdir(old) and self._is_real(old):

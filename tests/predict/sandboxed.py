@@ -80,10 +80,14 @@ if __name__ == "__main__":
     sandbox = Sandbox(tempfile.mkdtemp(dir=root))
     for seed, expected in enumerate(for_real):
         before = contents(users := filled(root / f"users{seed}"))
+        descriptor = os.open(users, os.O_RDONLY)
         with open(users / "log.txt", "a") as log:
             sandbox.close()
             found = list(outcomes(users, seed))
             log.write("a line from training")
+        with contextlib.suppress(OSError):  # the run may have deleted it
+            os.rename("best.pt", "moved", src_dir_fd=descriptor, dst_dir_fd=descriptor)
+        os.close(descriptor)
         with contextlib.suppress(PermissionError):
             io.FileIO(users / "unusual", "w")
         sandbox.reopen()
