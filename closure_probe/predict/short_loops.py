@@ -20,7 +20,6 @@ from typing import Any, NamedTuple, Protocol
 from closure_probe.bytecode import is_stepping_a_loop
 from closure_probe.capture.objects.authors import is_users_file
 from closure_probe.capture.objects.members import attributes, columns_of
-from closure_probe.compat import torch_calls
 from closure_probe.compat.names import is_a
 from closure_probe.step.analysis import holders
 
@@ -90,8 +89,7 @@ class Loaders:
         return FEW_BATCHES
 
     def iterate(self, plainly: Callable[[Any], Any], loader: Any) -> Iterator[Any]:
-        found = (obj for obj, _ in holders.walk([("dataset", loader.dataset)], is_users_file))
-        self.in_datasets.update(map(torch_calls.address_of, filter(torch_calls.has_storage, found)))
+        self.in_datasets |= holders.addresses_from([("dataset", loader.dataset)], is_users_file)
         loop = Loop(_length(loader), loader.batch_size)
         if loop.length is None or loop.length > FEW_BATCHES:
             loader = self._with_largest(loader, loop)

@@ -77,6 +77,14 @@ def walk(
             add(members(obj, view), path)
 
 
+def addresses_from(
+    roots: Iterable[tuple[str, Any]], is_users_file: Callable[[str], bool]
+) -> set[int]:
+    """The addresses of the tensors that `roots` lead to."""
+    found = (obj for obj, _ in walk(roots, is_users_file))
+    return set(map(torch_calls.address_of, filter(torch_calls.has_storage, found)))
+
+
 def common_holder(held: Sequence[Path]) -> Path | None:
     """The longest path that is a prefix of more than half of `held`, if there is one."""
     counts = collections.Counter(path.up_to(n) for path in held for n in range(len(path.steps) + 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -95,11 +96,7 @@ class VariableScan:
 
     def _note_unread(self, suspects: set[Allocation], log: AllocationLog) -> None:
         """The first search found one path to each. These find all variables that lead to it."""
-
-        def reached(roots: Iterable[tuple[str, Any]]) -> set[int]:
-            found = (obj for obj, _ in holders.walk(roots, self._is_users))
-            return set(map(torch_calls.address_of, filter(torch_calls.has_storage, found)))
-
+        reached = functools.partial(holders.addresses_from, is_users_file=self._is_users)
         in_use = reached(pair for pair in self._roots if pair[0] not in self._unread)
         by_name = {pair[0]: reached([pair]) for pair in self._roots if pair[0] in self._unread}
         for suspect in (suspect for suspect in suspects if suspect.address not in in_use):
