@@ -78,7 +78,7 @@ def _v2_session(
         )
     )
     try:
-        with ray_tune.no_session():
+        with ray_tune.session_replaced(None):  # V2 refuses to be called where Tune has one
             yield
     finally:
         install(None)

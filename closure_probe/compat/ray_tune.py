@@ -247,22 +247,18 @@ def idle_session(folder: str, report: Callable[..., None], **more: Any) -> Itera
     if not IDLE_SESSION.works():
         yield  # Tune then warns at each such call, and does nothing
         return
-    module = sys.modules["ray.train._internal.session"]
     names = dict.fromkeys(("experiment_name", "trial_name", "trial_id", "run_id"), "plan")
     unset = dict.fromkeys(("loaded_checkpoint", "world_rank", "trial_resources", "storage"))
     members = {**names, **unset, "trial_dir": folder, "metadata": {}, "report": report, **more}
-    before, vars(module)["_session"] = vars(module)["_session"], types.SimpleNamespace(**members)
-    try:
+    with session_replaced(types.SimpleNamespace(**members)):
         yield
-    finally:
-        vars(module)["_session"] = before
 
 
 @contextlib.contextmanager
-def no_session() -> Iterator[None]:
-    """Train V2 refuses to be called where Tune has a session."""
+def session_replaced(session: object) -> Iterator[None]:
+    """Have Tune and Train V1 find that session, or with None no session, during the block."""
     names = vars(sys.modules["ray.train._internal.session"])
-    before, names["_session"] = names.get("_session"), None
+    before, names["_session"] = names.get("_session"), session
     try:
         yield
     finally:
