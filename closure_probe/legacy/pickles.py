@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from closure_probe.predict.growth import Growth
+from closure_probe.predict.plan import Plan, Request
 from closure_probe.predict.prediction import Prediction
 from closure_probe.step import trials
 from closure_probe.tree import Wording
@@ -50,6 +51,7 @@ def register() -> None:
         Line: _load_with_defaults,
         Growth: _load_growth,
         Prediction: _load_prediction,
+        Plan: _load_plan,
     }
     for cls, load in loaders.items():
         cls.__setstate__ = load  # type: ignore[attr-defined]
@@ -74,3 +76,9 @@ def _load_prediction(prediction: Prediction, state: dict[str, Any]) -> None:
             _usage=Usage((DeviceUse(prediction.device, peak, parts={"other": peak}),)),
             _extent="besides the model and inputs that make_step builds",
         )
+
+
+def _load_plan(plan: Plan, state: dict[str, Any]) -> None:
+    """Release 0.3.0 did not keep what the trials ask for."""
+    vars(plan).update(_request=Request())
+    vars(plan).update(state)

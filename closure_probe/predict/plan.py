@@ -161,6 +161,11 @@ class Request:
     def gpus(self) -> float:
         return float(self.resources.get("gpu", 0))
 
+    @property
+    def can_share(self) -> bool:
+        """Whether a share of one card describes all that a trial takes of GPUs."""
+        return not self.has_workers and self.gpus <= 1
+
 
 class Plan:
     """Needs count torch's tensors alone, as a `Prediction` does.
@@ -168,8 +173,6 @@ class Plan:
     The printed verdict, `trials_per_gpu` and `resources` add what else a process takes of a GPU.
     Where `memory` is optional, it defaults to the size of the GPU that the plan was made on.
     """
-
-    _request = Request()
 
     def __init__(self, keys: Sequence[Key], fitted: Fitted, request: Request) -> None:
         self._fitted, self._request = fitted, request
@@ -206,7 +209,7 @@ class Plan:
 
         The trial's other resources stay. A config that cannot fit gets the whole card.
         """
-        if self._request.has_workers or self._request.gpus > 1:
+        if not self._request.can_share:
             raise ClosureProbeError(
                 "These trials have workers of their own or several GPUs, so no share of one card "
                 "describes them."
@@ -272,7 +275,7 @@ class Plan:
         if everything_fits(self, card):
             yield f"Every config fits in {format_size(card)}{counting}."
         else:
-            share = min(bisect.bisect(self._needs, room) / len(self._needs), 0.99)
+            share = min(self.share_that_fits(room), 0.99)
             yield f"{share:.0%} of the configs fit in {format_size(card)}{counting}."
             if self._need_with(smallest, {}) <= room:
                 for key in self._keys:
@@ -280,7 +283,7 @@ class Plan:
                     others = f"at their smallest, {at_most} with them at their largest"
                     ending = f" with the others {others}" if len(self._keys) > 1 else ""
                     yield f"  {key.name}: {at_least}{ending}."
-        if not self._request.has_workers and self._request.gpus <= 1:
+        if self._request.can_share:
             yield packing.advice(self._off_host(self.largest_bytes), card, self._request.resources)
 
     @property
