@@ -71,6 +71,7 @@ class TrialRun(SampleRun):
         """Why the run ended before the trial would have, if it did."""
         self.is_endless = self.wants_cudnn_search = False
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._runs: dict[str, Run] = {}
         self._steady_since = self._highest = 0
         """The number of steps at which the peak last rose, and that peak."""
         super().__init__(start, trainable)
@@ -178,7 +179,11 @@ class TrialRun(SampleRun):
 
     def on(self, device: str) -> Run:
         """This run's allocations, without the steps that only repeat earlier ones."""
-        run = super().on(device)
+        if device not in self._runs:
+            self._runs[device] = self._without_repeats(super().on(device))
+        return self._runs[device]
+
+    def _without_repeats(self, run: Run) -> Run:
         if len(self.step_times) <= _STEPS + 2:
             return run
         kept = self._telling_steps(run.allocations)

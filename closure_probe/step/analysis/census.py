@@ -54,10 +54,12 @@ def _tensors() -> dict[int, Any]:
 
 def _holders(groups: list[list[int]], variables: Mapping[int, Path]) -> list[Holder | None]:
     """The holder of each group of addresses, going by two of them."""
+    if not groups:
+        return []
     samples = [list(dict.fromkeys((group[0], group[len(group) // 2]))) for group in groups]
     with torch_calls.unobserved():
         targets = list(map(_tensors().get, (address for pair in samples for address in pair)))
-    found = iter(holders_of(targets, variables) if targets else ())
+    found = iter(holders_of(targets, variables))
     return [_shared([holder for _ in pair if (holder := next(found))]) for pair in samples]
 
 

@@ -187,9 +187,10 @@ def in_cycles_and_tracebacks(snapshot: PeakSnapshot) -> Iterator[Finding]:
     keepers = snapshot.log.graph_keepers | snapshot.log.keepers
     kept = (a for a in snapshot.around if a.maker in keepers)
     for how, made in tensors.grouped(kept, lambda a: keepers[a.maker].how).items():
+        if how not in (Held.BY_CYCLE, Held.BY_TRACEBACK):
+            continue
         changes = tensors.freed_in_time(sorted(made, key=lambda allocation: allocation.born))
-        left = snapshot.live(changes)
-        if how not in (Held.BY_CYCLE, Held.BY_TRACEBACK) or not _matters(left, snapshot):
+        if not _matters(left := snapshot.live(changes), snapshot):
             continue
         holder = keepers[max(left, key=lambda allocation: allocation.size).maker]
         amount = f"{format_size(total(left))} from {tensors.rounds(left):,} of the earlier passes"

@@ -14,7 +14,6 @@ import itertools
 import linecache
 import math
 import sys
-import time
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -121,7 +120,7 @@ class Call:
 
     __slots__ = (
         *("backward_ns", "callee", "end_ns", "is_module", "module"),
-        *("is_training", "outermost", "outputs", "site", "start_ns"),
+        *("is_training", "outermost", "outputs", "site"),
     )
 
     def __init__(self, site: Place, callee: int, module: Path | None) -> None:
@@ -130,7 +129,7 @@ class Call:
         self.module: Path | None = site.module if module is None else module
         self.outermost = site.model_call
         """The outermost module call around this one."""
-        self.start_ns, self.end_ns = time.perf_counter_ns(), math.inf
+        self.end_ns = math.inf
         self.is_training = True
         """For a whole model, whether it was not in `eval()`."""
         self.backward_ns: int | None = None
