@@ -3,6 +3,6 @@
 Read `prediction.py` first. `exploration` picks some small sizes, `sample_runs` traces the step at
 each, and `growth` extrapolates every allocation. `exploration` then checks the result.
 
-`planner` does the same for a search, in a worker that `cluster/planning.py` starts. It finds the
-keys that matter, has `exploration` fit them from `trial_runs`, and yields what a `Plan` is made of.
+`planner` does the same for a search, in a worker that `cluster/planning.py` starts. `screening`
+finds the keys that matter, and `exploration` fits them from `trial_runs`. A `Plan` holds the fits.
 """

@@ -12,14 +12,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.predict import rare_branches, sample_sizes
 from closure_probe.predict.exploration import Explored, Explorer, is_refusal
 from closure_probe.predict.growth import Fit, Point, Run
 from closure_probe.predict.plan import Fitted, Key, Values
+from closure_probe.predict.screening import Screened, screen
 from closure_probe.predict.trial_runs import TrialRun, level_at
 from closure_probe.report import trace_text
 from closure_probe.sizes import format_size
@@ -28,7 +27,6 @@ from closure_probe.step.analysis.allocations import total
 from closure_probe.step.analysis.snapshot import PeakSnapshot
 from closure_probe.step.analysis.tensors import line_of
 from closure_probe.step.findings import diagnose
-from closure_probe.usage import Role
 
 Variant = tuple[Any, ...]
 """A value for each key that matters and is no axis."""
@@ -80,7 +78,7 @@ def fit_search(keys: Sequence[Key], run_at: Runner) -> Iterator[Fitted]:
         2 + sum(_RUNS_OF_AN_AXIS if key.kind == "whole" else len(key.values) - 1 for key in keys)
     )
     found = screen(keys, run_at)
-    variants = list(itertools.product(*found.largest_first))
+    variants = list(itertools.product(*found.largest_first.values()))
     target: Point = tuple(key.high for key in found.axes) or (1,)
     run_at.expect(_RUNS_OF_AN_AXIS * len(found.axes) + _RUNS_OF_A_VARIANT * (len(variants) - 1) + 1)
     fitter, fitted, most = _Fitter(found, target, run_at), None, -1
@@ -201,99 +199,3 @@ def _doubts_on_loops(sample: TrialRun, scaled: Run, fit: Fit, target: Point) -> 
     levels = [level_at(scaled.allocations, time_ns) for time_ns in sample.report_times[-2:]]
     if levels and (gain := levels[-1] - levels[0]) > scaled.peak * _NEGLIGIBLE:
         yield f"from one report to the next it keeps another {format_size(gain)}"
-
-
-# Find which keys change a trainable's memory, and how, by changing one at a time.
-
-_FEW = 8
-"""A whole number that stays this small has no room below it for five sample sizes."""
-_MOST_OPTIONS_RUN = 3
-_STARTS = (8, 16, 64, 2**62)
-
-
-@dataclass
-class Screened:
-    base: Values
-    """A small config that runs."""
-    axes: list[Key] = field(default_factory=list)
-    """The whole numbers that scale tensors, and so can be fitted."""
-    knots: dict[Key, list[Any]] = field(default_factory=dict)
-    """The other keys that matter, each with the values that need a fit of their own."""
-    aliases: dict[Key, dict[Any, Any]] = field(default_factory=dict)
-    """For each option that is no number, the first option that needs the same."""
-    largest_first: list[list[Any]] = field(default_factory=list)
-    """The values of each of `knots`, by falling need."""
-
-
-class _Signature(NamedTuple):
-    weight_count: int
-    total_bytes: int
-    peak_bytes: int
-
-    @property
-    def need(self) -> tuple[int, int]:
-        return self.peak_bytes, self.total_bytes
-
-
-def screen(keys: Sequence[Key], run_at: Runner) -> Screened:
-    """Start from tiny values, or from larger ones if the model refuses those."""
-    errors: list[Exception] = []
-    bases = ({key.name: _first_value(key, start) for key in keys} for start in _STARTS)
-    for base in {repr(values): values for values in bases}.values():
-        try:
-            return _screen_around(base, keys, run_at)
-        except Exception as error:
-            if not is_refusal(error):
-                raise
-            errors.append(error)
-    raise ClosureProbeError(
-        f"The trainable fails even at the search's smallest values: {describe_error(errors[-1])}"
-    ) from errors[-1]
-
-
-def _screen_around(base: Values, keys: Sequence[Key], run_at: Runner) -> Screened:
-    found = Screened(base)
-    run_at(base)
-
-    def signature(changes: Values) -> _Signature:
-        sample = run_at(found.base | changes)
-        run = sample.on(sample.device)
-        weights = sum(allocation.known_role == Role.WEIGHTS for allocation in run.allocations)
-        return _Signature(weights, run.most_live.total(), run.peak)
-
-    usual = signature({})  # this second run is without what the first has set up for good
-    for key in keys:
-        if key.kind == "other":
-            seen = [usual, *(signature({key.name: value}) for value in key.values[1:])]
-            if len(set(seen)) > 1:
-                found.aliases[key] = dict(enumerate(map(seen.index, seen)))
-                found.knots[key] = sorted(set(found.aliases[key].values()))
-                found.largest_first.append(
-                    sorted(found.knots[key], key=lambda n: seen[n].need, reverse=True)
-                )
-            continue
-        may_scale = key.kind == "whole" and key.high > _FEW
-        start = found.base[key.name]
-        try:
-            other = signature(
-                {key.name: min(2 * start, key.high) if key.kind == "whole" else key.high}
-            )
-        except Exception as error:
-            if not is_refusal(error):
-                raise
-            may_scale, other = False, signature({key.name: key.high})
-        if may_scale and other.weight_count == usual.weight_count and other > usual:
-            found.axes.append(key)
-        elif other != usual:  # such as the number of layers
-            is_few = not key.draws and (len(key.values) <= _MOST_OPTIONS_RUN or other < usual)
-            found.knots[key] = list(key.values) if is_few else [key.low, key.high]
-            found.largest_first.append(found.knots[key][:: -1 if other.need > usual.need else 1])
-    # The first axis is run at the smallest values, which a batch is the likeliest to accept.
-    found.axes.sort(key=lambda key: "batch" not in key.name.lower())
-    return found
-
-
-def _first_value(key: Key, most: int) -> Any:
-    if key.kind == "real" and key.draws:
-        return (key.low + key.high) / 2  # an end, such as a dropout of 0, can be a special case
-    return min(key.low, most) if key.kind == "whole" else key.low

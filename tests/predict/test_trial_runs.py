@@ -4,6 +4,7 @@ The sample runs are made in this process, with no sandbox. `test_planning.py` ha
 """
 
 import copy
+import itertools
 import os
 import random
 import types
@@ -112,6 +113,57 @@ def test_generated_trainables(seed):
     assert plan.doubt == ""
     for config in ({"width": 128}, {"width": 512}):
         assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.1)
+
+
+def mlp(*widths):
+    return nn.Sequential(*itertools.starmap(nn.Linear, itertools.pairwise(widths)))
+
+
+def by_kind(config):
+    model = mlp(16, 4) if config["kind"] == "linear" else mlp(16, config["hidden"], 4)
+    return model, torch.optim.Adam(model.parameters())
+
+
+def by_layer(config):
+    model = mlp(*[16, 256, config["second"], 4, 4][: config["layers"] + 1])
+    return model, torch.optim.Adam(model.parameters())
+
+
+def by_optimizer(config):
+    model = mlp(16, 512, 512)
+    momentum = config["momentum"] if config["kind"] == "heavy" else 0
+    return model, torch.optim.SGD(model.parameters(), momentum=momentum)
+
+
+def by_both(config):
+    model = mlp(16, 512, *[512] * (config["is_deep"] and config["head"] == "wide"))
+    return model, torch.optim.SGD(model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("build", "space"),
+    [
+        (by_optimizer, {"kind": ["plain", "heavy"], "momentum": [0.0, 0.9]}),
+        (by_both, {"is_deep": [False, True], "head": ["none", "wide", "thin"]}),
+        pytest.param(
+            by_kind, {"kind": ["linear", "deep"], "hidden": [64, 512]}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            by_layer, {"layers": [1, 2, 3, 4], "second": [64, 512]}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_key_that_matters_only_beside_another(build, space):
+    def train(config, report):
+        model, optimizer = build(config)
+        for _ in range(2):
+            step(model(torch.ones(8, 16)).sum(), optimizer)
+
+    plan = planned(train, **space, rate=[0.1, 0.2])
+    assert (plan.keys, plan.doubt) == (tuple(space), "")
+    for values in itertools.product(*space.values()):
+        config = dict(zip(space, values, strict=True))
+        assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.05)
 
 
 def trainable(after_batch=lambda number, kept: None, batches=None):
