@@ -24,8 +24,8 @@ def plan_search(
 ) -> Plan:
     """Predict the memory of every config in a search, from short runs at a few small configs.
 
-    The trainable runs in a Ray worker, with short loops, until its second report. Once it trains,
-    it cannot change your files, but other side effects do happen. An open guard's settings apply.
+    The trainable runs in a Ray worker, with short loops, for a few reports. Once it trains, it
+    cannot change your files, but other side effects do happen. An open guard's settings apply.
 
     Args:
         trainable: Anything that `tune.run` takes, or a Trainer of Ray Train.

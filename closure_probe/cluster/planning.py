@@ -22,7 +22,7 @@ from closure_probe.cluster.trainables import original_of
 from closure_probe.cluster.tune import is_trainable, looked_up
 from closure_probe.compat import ray_core, ray_searchers, ray_train, ray_tune
 from closure_probe.display import printable
-from closure_probe.errors import ClosureProbeError
+from closure_probe.errors import ClosureProbeError, describe_error
 from closure_probe.guards.decision import Pack, decide
 from closure_probe.predict.plan import Fitted, Plan, Request
 from closure_probe.routes import TRAINABLE
@@ -151,15 +151,19 @@ def _outcome(stream: Any, clock: _Clock, options: dict[str, Any]) -> Fitted | Re
     import ray
 
     running, fitted, told_at = None, None, None
-    while not (fitted and fitted.is_whole):
+    while not fitted or fitted.unfinished:
         patience = clock.time_limit if running else clock.time_limit + _START_SECONDS
         if not clock.left or not ray.wait([stream], timeout=min(patience, clock.left))[0]:
             return _cut_short(fitted, _why_late(running, clock, options))
         try:
             message = ray.get(next(stream))
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, ClosureProbeError):
-                raise error.cause from error
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None) or error
+            if fitted:
+                said = describe_error(cause).partition("\n")[0]
+                return _cut_short(fitted, f"{running} raised {said}")
+            if isinstance(cause, ClosureProbeError):
+                raise cause from error
             raise
         if isinstance(message, Request):
             return message
@@ -189,5 +193,5 @@ def _why_late(running: str | None, clock: _Clock, options: dict[str, Any]) -> st
 def _cut_short(fitted: Fitted | None, reason: str) -> Fitted:
     if fitted is None:
         raise ClosureProbeError(f"There is no plan, because {reason}")
-    rest = f"some configs were not planned, and count as the largest, because {reason}"
+    rest = f"{fitted.unfinished}, because {reason}"
     return dataclasses.replace(fitted, doubt=f"{fitted.doubt}; {rest}" if fitted.doubt else rest)

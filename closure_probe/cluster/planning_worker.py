@@ -29,7 +29,7 @@ from closure_probe.predict.plan import Fitted, Request, Values
 from closure_probe.predict.planner import Runner, fit_search
 from closure_probe.predict.sandbox import Sandbox
 from closure_probe.predict.short_loops import Loop
-from closure_probe.predict.trial_runs import Bench, Enough, TrialRun
+from closure_probe.predict.trial_runs import Bench, Extent, Returned, TrialRun
 from closure_probe.step.trace import require_torch
 from closure_probe.worker.detours import intercepted, on_import
 
@@ -60,13 +60,13 @@ def _plan_here(
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     keys = pickle.loads(data)()["space"].varying
 
-    def run_at(values: Values, horizon: int | None, progress: str) -> TrialRun:
+    def run_at(values: Values, extent: Extent, progress: str) -> TrialRun:
         said = ", ".join(f"{key.name} {key.spelled(values[key.name])}" for key in keys)
         messages.put(f"run {progress}, with {said or 'its one config'}")
         cls, config = pickle.loads(code), pickle.loads(data)()["space"].config(values)
         try:
             start = functools.partial(_run_trial, cls, config, bench.sandbox.work)
-            return TrialRun(start, layers(cls)[-1], bench, horizon)
+            return TrialRun(start, _users_code(cls), bench, extent)
         except Exception as error:
             _raise_if_explained(error, lacks_gpu)
             raise
@@ -88,12 +88,18 @@ def _plan_here(
         bench = Bench(Sandbox(folder), seconds)
         threading.Thread(target=work, daemon=True).start()
         while type(message := messages.get()) is str or (
-            type(message) is Fitted and not message.is_whole
+            type(message) is Fitted and message.unfinished
         ):
             yield message
     if isinstance(message, BaseException):
         raise message
     yield message
+
+
+def _users_code(cls: Any) -> Any:
+    """The user's own function or class. For a Trainer, that is its workers' loop."""
+    *outer, inner = layers(cls)
+    return layers(outer[-1].args[0].loop)[-1] if inner is _run_job else inner
 
 
 def _raise_if_explained(error: Exception, lacks_gpu: bool) -> None:
@@ -120,6 +126,7 @@ def _run_trial(cls: Any, config: dict[str, Any], folder: str, run: TrialRun) -> 
         takes_storage = {"storage", "kwargs"} & inspect.signature(cls).parameters.keys()
         trainable = cls(config, storage=storage) if takes_storage else cls(config)
         while not trainable.step().get("done"):
+            ray_tune.count_iteration(trainable)
             run.on_report()
 
 
@@ -197,7 +204,7 @@ def _trainers_run_here(request: Request) -> Any:
         if not request.is_train:
             raise _OtherResources(job.request)
         job.run()
-        raise Enough
+        raise Returned
 
     fits = {TRAIN.module: ray_libraries.TRAIN_FIT, TRAIN_V1.module: ray_libraries.TRAIN_V1_FIT}
     hooks = contextlib.ExitStack()

@@ -42,7 +42,11 @@ PACKING = Feature(
     ),
 )
 IDLE_SESSION = Feature(
-    "give a trainable its context while it plans", ("ray.train._internal.session:_session",)
+    "give a trainable its context while it plans",
+    (
+        "ray.train._internal.session:_session",
+        "ray.tune.trainable.trainable:Trainable.train@_iteration",
+    ),
 )
 NAMES = (TUNER_VALIDATION, TUNER_FIT, *IDLE_SESSION.names, *PARAMETERS.names, *PACKING.names)
 
@@ -263,3 +267,8 @@ def session_replaced(session: object) -> Iterator[None]:
         yield
     finally:
         names["_session"] = before
+
+
+def count_iteration(trainable: Any) -> None:
+    """Advance a class's `iteration`. `train` would do that, but it needs a real storage."""
+    trainable._iteration += 1

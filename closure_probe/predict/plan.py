@@ -115,10 +115,8 @@ class Fitted:
     host_bytes: int = 0
     """The part of each need on the CPU that would stay in the host's memory beside a GPU."""
     wants_cudnn_search: bool = False
-
-    @property
-    def is_whole(self) -> bool:
-        return len(self.surfaces) == math.prod(map(len, self.knots.values()))
+    unfinished: str = ""
+    """The doubt to add if planning ends here. It is empty once planning is done."""
 
     def bytes_at(self, values: Values) -> int:
         """The need of one config. Between two values that were run, it lies on a straight line."""

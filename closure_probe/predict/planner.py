@@ -4,6 +4,9 @@ Whole numbers that scale tensors are the *axes* of a fit, as in `predict_memory`
 matters changes which tensors there are, so each combination of their values is a *variant* with a
 fit of its own. The largest variant comes first, and is checked with larger runs. The others borrow
 its curves, which takes two runs, or else are fitted at its sizes.
+
+Those runs are short, so that there is an answer soon. One run then looks further into the trial. If
+it finds a change there, all is done again with runs that are long enough to have it.
 """
 
 from __future__ import annotations
@@ -11,15 +14,17 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, cast
 
-from closure_probe.predict import rare_branches, sample_sizes
+from closure_probe.predict import sample_sizes, unreached_code
 from closure_probe.predict.exploration import Explored, Explorer, is_refusal
-from closure_probe.predict.growth import Fit, Point, Run
+from closure_probe.predict.growth import Fit, Point, Run, Surface
+from closure_probe.predict.look_ahead import Change, last_change
 from closure_probe.predict.plan import Fitted, Key, Values
 from closure_probe.predict.screening import Screened, screen
-from closure_probe.predict.trial_runs import TrialRun, level_at
+from closure_probe.predict.trial_runs import Extent, TrialRun, live_at
+from closure_probe.predict.unreached_code import SourceLine
 from closure_probe.report import trace_text
 from closure_probe.sizes import format_size
 from closure_probe.step import packing
@@ -38,29 +43,39 @@ _NEGLIGIBLE = 0.05
 class Runner:
     """Makes the sample runs, and ends each as early as an earlier one has shown to be safe."""
 
-    def __init__(self, run: Callable[[Values, int | None, str], TrialRun]) -> None:
-        """`run` takes a config's values, a horizon, and the progress so far in words."""
+    def __init__(self, run: Callable[[Values, Extent, str], TrialRun]) -> None:
+        """`run` takes a config's values, how far to go, and the progress so far in words."""
         self._run, self._count, self._expected = run, 0, 0
+        self._extent = Extent()
         self._horizons: dict[Variant | None, int | None] = {}
         self._endless: int | None = None
         """The horizon of all runs, once one has shown that the trainable does not end in time."""
         self.doubt: str | None = None
-        self.wants_cudnn_search = False
+        self.wants_cudnn_search = self.has_ended_at_report = False
+        self.lines_run: set[SourceLine] = set()
 
     def expect(self, more: int) -> None:
         self._expected = self._count + more
 
+    def go_further(self, reports: float) -> None:
+        self._extent, self._horizons = Extent(reports), {}
+
+    def as_far_as(self, values: Values, extent: Extent) -> TrialRun:
+        self._count += 1
+        progress = f"{self._count} of about {max(self._expected, self._count)}"
+        run = self._run(values, extent, progress)
+        self.lines_run |= run.log.lines_run
+        return run
+
     def __call__(self, values: Values, variant: Variant | None = None) -> TrialRun:
         """Runs of one `variant` differ only in their sizes, and so share a horizon."""
         horizon = self._endless or self._horizons.get(variant)
-        self._count += 1
-        run = self._run(
-            values, horizon, f"{self._count} of about {max(self._expected, self._count)}"
-        )
+        run = self.as_far_as(values, self._extent._replace(horizon=horizon))
         if self._count == 1:
             return run  # its imports may have used up its time
         self.doubt = self.doubt or run.unseen
         self.wants_cudnn_search |= run.wants_cudnn_search
+        self.has_ended_at_report |= bool(run.usual_end_ns)
         if run.is_endless and not self._endless:
             self._endless = run.horizon
         elif variant is not None and variant not in self._horizons and not self._endless:
@@ -73,46 +88,74 @@ class Runner:
 
 
 def fit_search(keys: Sequence[Key], run_at: Runner) -> Iterator[Fitted]:
-    """Yield a plan's data each time that it has one more variant, starting with the largest."""
+    """Yield a plan's data each time that it has grown. Only the last has nothing `unfinished`."""
+    fitted, largest = yield from _fit_variants(keys, run_at)
+    doubt, ended_at = "", list[SourceLine]()
+    if run_at.has_ended_at_report:
+        yield dataclasses.replace(fitted, unfinished="no run went past the trial's second report")
+        change, ended_at = _look_ahead(largest, run_at)
+        if change:
+            doubt = f"the need changes later in the trial, at {_where(change.line)}"
+        if change and change.reports:
+            yield dataclasses.replace(fitted, unfinished=f"{doubt}, and that was not planned")
+            run_at.go_further(change.reports)
+            (fitted, _), doubt = (yield from _fit_variants(keys, run_at)), ""
+    if not doubt and (missed := unreached_code.missed(run_at.lines_run, ended_at)):
+        doubt = f"no run reached {_where(missed[0])}, which a whole trial may"
+    yield dataclasses.replace(fitted, doubt=fitted.doubt or doubt, unfinished="")
+
+
+def _look_ahead(values: Values, run_at: Runner) -> tuple[Change | None, list[SourceLine]]:
+    """Of a longer run, only what it has shown is kept, since its allocations are many."""
+    longer = run_at.as_far_as(values, Extent(looks_ahead=True))
+    return last_change(longer), longer.ended_at
+
+
+def _where(line: SourceLine) -> str:
+    return trace_text.where(line_of(line, 0))
+
+
+def _fit_variants(
+    keys: Sequence[Key], run_at: Runner
+) -> Generator[Fitted, None, tuple[Fitted, Values]]:
+    """Yield the fits as they come, the largest first. Return all, and a small config of that."""
     run_at.expect(
         2 + sum(_RUNS_OF_AN_AXIS if key.kind == "whole" else len(key.values) - 1 for key in keys)
     )
     found = screen(keys, run_at)
     variants = list(itertools.product(*found.largest_first.values()))
     target: Point = tuple(key.high for key in found.axes) or (1,)
-    run_at.expect(_RUNS_OF_AN_AXIS * len(found.axes) + _RUNS_OF_A_VARIANT * (len(variants) - 1) + 1)
-    fitter, fitted, most = _Fitter(found, target, run_at), None, -1
+    run_at.expect(_RUNS_OF_AN_AXIS * len(found.axes) + _RUNS_OF_A_VARIANT * len(variants))
+    fitter, most = _Fitter(found, target, run_at), -1
+    surfaces, doubts, host_bytes = dict[Variant, Surface](), list(_doubts_on_keys(found)), []
     for variant in variants:
         fit, sample, doubt = fitter.fit(variant)
         scaled = fit.with_shapes_at(target)
-        doubts = itertools.chain(
-            [run_at.doubt, doubt], _doubts_on_loops(sample, scaled, fit, target)
+        surfaces[variant] = fit.surface()
+        doubts += filter(
+            None, [run_at.doubt, doubt, *_doubts_on_loops(sample, scaled, fit, target)]
         )
-        surfaces = {**(fitted.surfaces if fitted else {}), variant: fit.surface()}
-        fitted = fitted or Fitted(
+        host_bytes.append(sample.host_bytes(scaled))
+        if scaled.peak > most:
+            most, largest = scaled.peak, fitter.config(variant, fit.corner)
+            snapshot = PeakSnapshot.at_peak_of(sample.log, scaled.allocations)
+            findings = (*sample.log.models.findings.values(), *diagnose(snapshot))
+        fitted = Fitted(
             tuple(key.name for key in found.axes),
             {key.name: tuple(values) for key, values in found.knots.items()},
             {key.name: same for key, same in found.aliases.items()},
-            surfaces,
-            findings=(),
-            doubt=next(_doubts_on_keys(found), ""),
-            device=sample.device,
-            card_bytes=packing.card_bytes_of(sample.device),
-            host_bytes=sample.host_bytes(scaled),
+            dict(surfaces),
+            findings,
+            doubts[0] if doubts else "",
+            sample.device,
+            packing.card_bytes_of(sample.device),
+            min(host_bytes),
+            run_at.wants_cudnn_search,
+            unfinished="some configs were not planned, and count as the largest",
         )
-        findings = fitted.findings
-        if scaled.peak > most:
-            most, snapshot = scaled.peak, PeakSnapshot.at_peak_of(sample.log, scaled.allocations)
-            findings = (*sample.log.models.findings.values(), *diagnose(snapshot))
-        fitted = dataclasses.replace(
-            fitted,
-            surfaces=surfaces,
-            findings=findings,
-            doubt=fitted.doubt or next(filter(None, doubts), ""),
-            host_bytes=min(fitted.host_bytes, sample.host_bytes(scaled)),
-            wants_cudnn_search=run_at.wants_cudnn_search,
-        )
-        yield fitted
+        if len(surfaces) < len(variants):
+            yield fitted
+    return fitted, largest
 
 
 class _Fitter:
@@ -124,10 +167,9 @@ class _Fitter:
 
     def fit(self, variant: Variant) -> tuple[Fit, TrialRun, str | None]:
         """A variant's fit, its run at the fit's corner, and any doubt."""
-        found, target = self._found, self._target
-        fixed = found.base | {key.name: v for key, v in zip(found.knots, variant, strict=True)}
+        target = self._target
         explorer = Explorer(
-            lambda point: self._run_at(fixed | self._values(point), variant), target, backs_off=True
+            lambda point: self._run_at(self.config(variant, point), variant), target, backs_off=True
         )
         explored = None
         if not self._names:
@@ -147,6 +189,10 @@ class _Fitter:
         self._explored.append(explored)
         doubt = explored.doubt_at(target, explored.fit.at(target))
         return explored.fit, cast(TrialRun, explorer.samples[explored.fit.corner]), doubt
+
+    def config(self, variant: Variant, point: Point) -> Values:
+        knots = {key.name: value for key, value in zip(self._found.knots, variant, strict=True)}
+        return self._found.base | knots | self._values(point)
 
     def _values(self, point: Point) -> Values:
         return dict(zip(self._names, point, strict=False))
@@ -193,9 +239,7 @@ def _doubts_on_loops(sample: TrialRun, scaled: Run, fit: Fit, target: Point) -> 
             if gain * (count - len(loop.sizes)) > scaled.peak * _NEGLIGIBLE:
                 real = f"{round(count):,}" if loop.length else "its"
                 yield f"a shortened loop keeps {format_size(gain)} for each of {real} batches"
-    for line in rare_branches.missed(allocation.place for allocation in scaled.allocations):
-        where = trace_text.where(line_of(line, 0))
-        yield f"the branch at {where} is taken only now and then, and no run reached it"
-    levels = [level_at(scaled.allocations, time_ns) for time_ns in sample.report_times[-2:]]
-    if levels and (gain := levels[-1] - levels[0]) > scaled.peak * _NEGLIGIBLE:
+    levels = [total(live_at(scaled.allocations, time_ns)) for time_ns in sample.report_times[-2:]]
+    gain = levels[-1] - levels[0] if levels and not sample.has_returned else 0
+    if gain > scaled.peak * _NEGLIGIBLE:
         yield f"from one report to the next it keeps another {format_size(gain)}"

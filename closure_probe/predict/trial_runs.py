@@ -1,8 +1,8 @@
 """One sample run of an unchanged trainable, as far as a whole trial would show anything new.
 
-It ends at the second report after every optimizer has stepped, so that it has seen validation, and
-has trained again beside whatever that left. Its loaders are shortened. Any other long loop is cut
-once its peak is steady, and the run then says what it has not seen.
+It usually ends at the second report after every optimizer has stepped, so that it has seen
+validation, and has trained again beside whatever that left. Its loaders are shortened. Any other
+long loop is cut once its peak is steady, and the run then says what it has not seen.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ import math
 import random
 import sys
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from closure_probe.capture.objects.authors import is_users_file
 from closure_probe.capture.objects.wrappers import file_of
@@ -41,10 +42,15 @@ from closure_probe.worker.detours import intercepted
 _STEPS, _REPORTS = 2, 2
 _STEADY_STEPS, _MOST_STEADY_STEPS, _STEADY_SECONDS = 12, 1000, 3
 _WORTH_A_HORIZON = 12
+_SECONDS_AHEAD = 5
 
 
 class Enough(BaseException):
     """Ends the trainable. Its own `except Exception` does not catch this."""
+
+
+class Returned(Enough):
+    """Ends the trainable once the part that is planned has returned, such as a worker's loop."""
 
 
 @dataclasses.dataclass
@@ -57,19 +63,33 @@ class Bench:
     scans: dict[object, Scan] = dataclasses.field(default_factory=dict)
 
 
+class Extent(NamedTuple):
+    """How far a run goes, unless the trainable returns sooner."""
+
+    reports: float = _REPORTS
+    horizon: int | None = None
+    """A number of optimizer steps."""
+    looks_ahead: bool = False
+    """Whether it goes on for a few seconds after its reports."""
+
+
 class TrialRun(SampleRun):
     def __init__(
-        self, start: Callable[[TrialRun], object], trainable: Any, bench: Bench, horizon: int | None
+        self, start: Callable[[TrialRun], object], trainable: Any, bench: Bench, extent: Extent
     ) -> None:
-        """`start` runs the trainable. With a `horizon`, it ends after so many optimizer steps."""
-        self._bench, self._horizon, self._own_file = bench, horizon, file_of(trainable)
+        """`start` runs the trainable."""
+        self._bench, self._extent, self._own_file = bench, extent, file_of(trainable)
         self.loaders = Loaders(self, bench.scans)
         self.backward_passes = 0
         self.step_times: list[int] = []
         self.report_times: list[int] = []
         self.unseen: str | None = None
         """Why the run ended before the trial would have, if it did."""
-        self.is_endless = self.wants_cudnn_search = False
+        self.usual_end_ns = 0
+        """The time of the report at which a run usually ends, if this one got there."""
+        self.ended_at: list[tuple[str, int]] = []
+        """The user's lines that were running, if the trainable did not return."""
+        self.has_returned = self.is_endless = self.wants_cudnn_search = False
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._runs: dict[str, Run] = {}
         self._steady_since = self._highest = 0
@@ -123,13 +143,21 @@ class TrialRun(SampleRun):
         """An error after training has begun may be our doing, as when a loader ends early."""
         try:
             yield
-        except Enough:
-            pass
+            self.has_returned = True
+        except Returned:
+            self.has_returned = True
+        except Enough as error:
+            self.ended_at = self._lines_of(error)
         except (Exception, SystemExit) as error:
             if len(self.step_times) < _STEPS or out_of_memory.is_out_of_memory(error):
                 raise
+            self.ended_at = self._lines_of(error)
             cause = describe_error(error).partition("\n")[0]
             self.unseen = f"a run raised {cause}, and what follows that was not seen"
+
+    def _lines_of(self, error: BaseException) -> list[tuple[str, int]]:
+        frames = traceback.walk_tb(error.__traceback__)
+        return [(frame.f_code.co_filename, line) for frame, line in frames if self.is_users(frame)]
 
     # What the running trainable tells
 
@@ -144,28 +172,28 @@ class TrialRun(SampleRun):
     def on_report(self, *_: object, **__: object) -> None:
         if self.step_times and all(self._steps.values()):
             self.report_times.append(time.perf_counter_ns())
-        if (
-            len(self.report_times) >= _REPORTS
-            and min(self._steps.values(), default=_STEPS) >= _STEPS
-        ):
+        reports, extent = len(self.report_times), self._extent
+        if reports < _REPORTS or min(self._steps.values(), default=_STEPS) < _STEPS:
+            return
+        if extent.looks_ahead and not self.usual_end_ns:
+            self._deadline = min(self._deadline, time.monotonic() + _SECONDS_AHEAD)
+        self.usual_end_ns = self.usual_end_ns or self.report_times[-1]
+        if self._has_looked_ahead if extent.looks_ahead else reports >= extent.reports:
             raise Enough
+
+    @property
+    def _has_looked_ahead(self) -> bool:
+        count = max(len(self.step_times), len(self.report_times))
+        return count >= _MOST_STEADY_STEPS or time.monotonic() > self._deadline
 
     def _on_step(self, optimizer: Any) -> None:
         self.begin()
         self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        self.step_times.append(now := time.perf_counter_ns())
-        if self._horizon and len(self.step_times) >= self._horizon:
+        self.step_times.append(time.perf_counter_ns())
+        if len(self.step_times) >= (self._extent.horizon or math.inf):
             raise Enough
-        if (peak := sum(log.peak for log in self.log.devices.values())) > self._highest * 1.02:
-            self._highest, self._steady_since = peak, len(self.step_times) - 1
-        steps, seconds = (
-            len(self.step_times) - self._steady_since,
-            (now - self.step_times[self._steady_since]) / 1e9,
-        )
-        is_steady = steps >= _MOST_STEADY_STEPS or (
-            steps >= _STEADY_STEPS and seconds > _STEADY_SECONDS
-        )
-        if is_steady or (time.monotonic() > self._deadline and len(self.step_times) >= _STEPS):
+        is_late = time.monotonic() > self._deadline and len(self.step_times) >= _STEPS
+        if is_late or (not self.usual_end_ns and self._has_become_steady()):
             idle = [type(known).__name__ for known, count in self._steps.items() if not count]
             missed = f"a step of its {idle[0]}" if idle else "a report or the end of the trial"
             self.is_endless = True
@@ -175,6 +203,14 @@ class TrialRun(SampleRun):
             )
             raise Enough
 
+    def _has_become_steady(self) -> bool:
+        """Note the peak after a step. Say whether it has not risen for a good while."""
+        if (peak := sum(log.peak for log in self.log.devices.values())) > self._highest * 1.02:
+            self._highest, self._steady_since = peak, len(self.step_times) - 1
+        steps = len(self.step_times) - self._steady_since
+        seconds = (self.step_times[-1] - self.step_times[self._steady_since]) / 1e9
+        return steps >= _MOST_STEADY_STEPS or (steps >= _STEADY_STEPS and seconds > _STEADY_SECONDS)
+
     # What the run has shown
 
     def on(self, device: str) -> Run:
@@ -182,6 +218,9 @@ class TrialRun(SampleRun):
         if device not in self._runs:
             self._runs[device] = self._without_repeats(super().on(device))
         return self._runs[device]
+
+    def with_repeats(self) -> Run:
+        return super().on(self.device)
 
     def _without_repeats(self, run: Run) -> Run:
         if len(self.step_times) <= _STEPS + 2:
@@ -219,7 +258,7 @@ class TrialRun(SampleRun):
     @property
     def horizon(self) -> int | None:
         """After how many steps a like run has nothing more to show, if that saves much."""
-        allocations = super().on(self.device).allocations
+        allocations = self.with_repeats().allocations
         if self.is_endless:
             first_made = {a.maker: a.event.time_ns for a in reversed(allocations)}
             return self._step_at(max(first_made.values())) + _STEPS
@@ -229,7 +268,7 @@ class TrialRun(SampleRun):
         )
         if count < needed + _WORTH_A_HORIZON or self.unseen:
             return None
-        early, late = (level_at(allocations, self.step_times[n - 1]) for n in (needed, count))
+        early, late = (total(live_at(allocations, self.step_times[n - 1])) for n in (needed, count))
         return needed if late <= early * 1.01 else None
 
     def kept_for_each_batch(self, loop: Loop, run: Run) -> int:
@@ -259,8 +298,8 @@ class TrialRun(SampleRun):
         )
 
 
-def level_at(allocations: Sequence[Allocation], time_ns: int) -> int:
-    return total(
+def live_at(allocations: Sequence[Allocation], time_ns: int) -> Iterator[Allocation]:
+    return (
         a
         for a in allocations
         if a.event.time_ns <= time_ns and not (a.end and a.end.time_ns <= time_ns)

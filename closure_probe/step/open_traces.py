@@ -402,6 +402,7 @@ class _Recording:
         with _lock:
             for log in self._logs:
                 log.enter(joined.events, trail.handed, trail.places[-1].time_ns)
+                log.enter_places(trail.places)
                 log.backward_passes += joined.backward_passes
                 log.optimizer_steps += trail.optimizer_steps
                 log.scaler_steps += trail.scaler_steps

@@ -1,7 +1,9 @@
 """`plan_search`, `closure-probe plan`, and the peak that each traced trial leaves."""
 
+import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -172,18 +174,47 @@ def test_a_laptop_plans_for_a_gpu_and_keeps_its_checkpoint(cluster, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_plan_that_runs_out_of_time_has_the_largest_config(cluster):
+@pytest.mark.parametrize(
+    ("mishap", "limits", "words"),
+    [
+        (lambda: threading.Event().wait(), {"time_limit": 10}, "raise time_limit="),
+        (lambda: os._exit(1), {}, "raised ActorDiedError|raised RayActorError"),
+        pytest.param(
+            lambda: threading.Event().wait(),
+            {"total_time": 45},
+            "45 s of total_time= ran out",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_plan_that_is_cut_short_has_the_largest_config(cluster, mishap, limits, words):
     short, base = trainable(2), config_of(64, 3, 8, torch.optim.SGD)
 
     def train(config):
         vars(torch).setdefault("depths", []).append(config["depth"])
         if 3 in torch.depths and config["depth"] == 1:
-            threading.Event().wait()
+            mishap()
         short({**base, "model": {"width": 64, **config}})
 
-    plan = cp.plan_search(train, {"depth": tune.choice([1, 3])}, time_limit=4)
-    assert "count as the largest" in plan.doubt
+    plan = cp.plan_search(train, {"depth": tune.choice([1, 3])}, **limits)
+    assert re.search(f"count as the largest, because .*({words})", plan.doubt)
     assert plan.total_bytes({"depth": 1}) == true_bytes(base)
+
+
+@pytest.mark.slow
+def test_a_class_that_changes_in_a_later_iteration(cluster):
+    class Learner(tune.Trainable):
+        def setup(self, config):
+            self.net = nn.Linear(256, 256)
+            self.optimizer = torch.optim.SGD(self.net.parameters(), 1)
+
+        def step(self):
+            self.net(torch.ones(4096 if self.iteration == 7 else 1, 256)).sum().backward()
+            self.optimizer.step()
+            return {}
+
+    plan = cp.plan_search(Learner, {})
+    assert (plan.doubt, plan.largest_bytes // MIB) == ("", 8)
 
 
 @pytest.mark.slow

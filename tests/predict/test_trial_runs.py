@@ -35,9 +35,9 @@ def plans(train, **space):
     keys = [Key.among((name,), options) for name, options in space.items()]
     bench = Bench(types.SimpleNamespace(close=lambda: None, reopen=lambda: None), 60)
 
-    def run(values, horizon, _progress):
+    def run(values, extent, _progress):
         config = {key.name: key.actual(values[key.name]) for key in keys}
-        return TrialRun(lambda run: train(config, run.on_report), train, bench, horizon)
+        return TrialRun(lambda run: train(config, run.on_report), train, bench, extent)
 
     return (Plan(keys, fitted, Request()) for fitted in fit_search(keys, Runner(run)))
 
@@ -119,6 +119,60 @@ def mlp(*widths):
     return nn.Sequential(*itertools.starmap(nn.Linear, itertools.pairwise(widths)))
 
 
+def changing_program(seed):
+    """A trainable that needs more from some epoch on, or after the last."""
+    draw = random.Random(seed)
+    change = ["unfreezes", "averages", "grows", "keeps", "tests", "tunes"][seed % 6]
+    at, kind = draw.randrange(3, 6), draw.choice([torch.optim.SGD, torch.optim.Adam])
+    reports_batches = draw.random() < 0.3
+
+    def train(config, report):
+        model, kept = mlp(16, config["width"], config["width"], 4), []
+        model[:2].requires_grad_(change not in ("unfreezes", "tunes"))
+
+        def on_time():
+            if change == "unfreezes":
+                model.requires_grad_()
+            if change == "averages":
+                kept.append(torch.optim.swa_utils.AveragedModel(model))
+
+        def fit(optimizer):
+            for epoch in range(6):
+                if epoch == at:
+                    on_time()
+                rows = 2000 if change == "grows" and epoch >= at else 16
+                for _ in DataLoader(range(6)):
+                    step(model(torch.ones(rows, 16)).sum(), optimizer)
+                    if reports_batches:
+                        report()
+                if change == "keeps":
+                    kept.append(copy.deepcopy(model))
+                report()
+
+        fit(kind(model.parameters()))
+        if change == "tests":
+            model(torch.ones(2000, 16))
+        if change == "tunes":
+            fit(kind(model.requires_grad_().parameters()))
+
+    return train
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n > 0))
+        for n in range(int(os.getenv("SEEDS", "6")))
+    ],
+)
+def test_generated_trainables_that_change_after_their_second_report(seed):
+    train = changing_program(seed)
+    plan = planned(train, width=[128, 512])
+    assert plan.doubt == ""
+    for config in ({"width": 128}, {"width": 512}):
+        assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.1)
+
+
 def by_kind(config):
     model = mlp(16, 4) if config["kind"] == "linear" else mlp(16, config["hidden"], 4)
     return model, torch.optim.Adam(model.parameters())
@@ -191,6 +245,37 @@ def rarely_evaluating(config, report):
             evaluate()
 
 
+def unfreezing_late(config, report):
+    model = mlp(4, 4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    model[0].weight.requires_grad = False
+    for epoch in range(1000):
+        if epoch == 900:
+            model[0].weight.requires_grad = True
+        step(model(torch.ones(4)).sum(), optimizer)
+        report()
+
+
+def with_epochs(after_epoch=lambda epoch: None, epochs=1000):
+    def train(config, report):
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(epochs):
+            step(model(torch.ones(4)).sum(), optimizer)
+            after_epoch(epoch)
+            if epoch % 100 == 99:
+                print(f"{epoch}: {model.weight.mean().item()}")
+                torch.save(model.state_dict(), os.devnull)
+            report()
+        model(torch.ones(4))
+
+    return train
+
+
+def test_code_that_needs_no_memory_or_that_has_run_raises_no_doubt():
+    assert planned(with_epochs(epochs=9)).doubt == ""
+
+
 def of_any_length():
     return DataLoader(range(99), collate_fn=lambda n: [torch.ones(1 + n[0], 64)])
 
@@ -209,7 +294,10 @@ def failing(number, _):
         (trainable(batches=lambda: iter(lambda: [torch.ones(64)], None)), "before a report or the"),
         (trainable(batches=of_any_length), "batches vary in size"),
         (trainable(failing), "raised AssertionError: too few"),
-        (rarely_evaluating, "only now and then"),
+        (rarely_evaluating, "no run reached"),
+        (unfreezing_late, "no run reached"),
+        (with_epochs(), "no run reached"),
+        (with_epochs(lambda epoch: torch.ones(100 * epoch)), "changes later in the trial, at"),
     ],
 )
 def test_what_a_short_run_cannot_see_is_doubted(train, words):

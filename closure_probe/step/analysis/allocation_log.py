@@ -21,7 +21,7 @@ from closure_probe.step.analysis.allocations import Allocation, total
 from closure_probe.step.analysis.graphs import Carrier, KeptGraph
 from closure_probe.step.analysis.still_needed import StillNeeded
 from closure_probe.step.recording.modules import ModelFacts
-from closure_probe.step.recording.places import Event, between_windows
+from closure_probe.step.recording.places import Event, Place, between_windows
 from closure_probe.step.recording.windows import Windows
 from closure_probe.usage import Role, Usage
 
@@ -198,6 +198,8 @@ class AllocationLog:
         """The tensors that were not seen being made, as of the latest census of those."""
         self.still_needed: dict[str, StillNeeded] = {}
         self.backward_passes = self.optimizer_steps = self.scaler_steps = 0
+        self.lines_run: set[tuple[str, int]] = set()
+        """The user's lines that have run. They are part of the history."""
         self._keeps_history = keeps_history
 
     def enter(self, events: Sequence[Event], handed: Handed, end_ns: int) -> None:
@@ -212,6 +214,10 @@ class AllocationLog:
         failed_at = self.failure.positions if self.failure else {}
         for device, device_log in self.devices.items():
             device_log.forget([failed_at[device]] if device in failed_at else [])
+
+    def enter_places(self, places: Iterable[Place]) -> None:
+        if self._keeps_history:
+            self.lines_run.update(place.line for place in places)
 
     def add_device(self, device: str, baseline: int) -> DeviceLog:
         """The log of a device, which is new if this is its first use."""

@@ -1,0 +1,68 @@
+"""Read one longer run, to learn whether a trial needs more after the report at which runs end.
+
+It may unfreeze layers in its fifth epoch, average its weights near the end, or test the model
+after its last. The longer run is at a small size, where such a change need not raise the peak. So
+any line counts that makes its first tensor, or a clearly larger one than before.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from closure_probe.predict.trial_runs import TrialRun, live_at
+from closure_probe.step.analysis.allocations import Allocation
+
+_CLEARLY_LARGER, _NEGLIGIBLE = 1.25, 0.05
+
+
+class Change(NamedTuple):
+    """The last change that the longer run has seen."""
+
+    line: tuple[str, int]
+    reports: float | None
+    """How many reports a run needs to cover it. None if the changes seem to go on."""
+
+
+def last_change(sample: TrialRun) -> Change | None:
+    if not sample.usual_end_ns:
+        return None
+    run = sample.with_repeats()
+    tensors = [allocation for allocation in run.allocations if math.prod(allocation.shape) > 1]
+    found = _last_kept(tensors, sample, run.peak), _last_new(tensors, sample, run.peak)
+    latest = max(filter(None, found), key=lambda tensor: tensor.born, default=None)
+    if latest is None:
+        return None
+    if sample.has_returned:
+        return Change(latest.place.line, math.inf)
+    reports = bisect.bisect(sample.report_times, latest.event.time_ns)
+    is_over = reports < len(sample.report_times) / 2
+    return Change(latest.place.line, reports + 2 if is_over else None)
+
+
+def _last_new(tensors: list[Allocation], sample: TrialRun, peak: int) -> Allocation | None:
+    """The last tensor after the usual end that is its maker's first, or its largest by far."""
+    largest, latest = collections.Counter[Hashable](), None
+    for tensor in tensors:
+        before = largest[tensor.maker]
+        if tensor.event.time_ns < sample.usual_end_ns:
+            largest[tensor.maker] = max(before, tensor.size)
+        elif not before or tensor.size > max(before * _CLEARLY_LARGER, before + peak / 100):
+            largest[tensor.maker], latest = tensor.size, tensor
+    return latest
+
+
+def _last_kept(tensors: list[Allocation], sample: TrialRun, peak: int) -> Allocation | None:
+    """The last tensor of the maker that keeps most from report to report, if much is kept."""
+    gains, latest = collections.Counter[Hashable](), dict[Hashable, Allocation]()
+    for tensor in live_at(tensors, sample.usual_end_ns):
+        gains[tensor.maker] -= tensor.size
+    for tensor in live_at(tensors, sample.report_times[-1]):
+        gains[tensor.maker] += tensor.size
+        latest[tensor.maker] = tensor
+    if gains.total() <= peak * _NEGLIGIBLE:
+        return None
+    return latest[max(latest, key=gains.__getitem__)]
