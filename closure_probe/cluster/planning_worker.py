@@ -1,11 +1,12 @@
 """The worker that makes a plan's sample runs.
 
-It loads the trainable anew for each run, and runs it on a thread, as Tune does. A Train run takes
-place right here, as its first worker alone.
+It loads the trainable anew for each run, and runs it on a new thread, as Tune does. A Train run
+takes place right here, as its first worker alone.
 """
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import functools
 import gc
@@ -37,6 +38,7 @@ _NO_CUDA = re.compile(
     r"compiled with CUDA|No CUDA GPUs|no NVIDIA driver|CUDA device but|No supported gpu",
     re.IGNORECASE,
 )
+_REFUSED_WRITE = re.compile(r"Permission denied|readonly database|unable to open database")
 
 _current: TrialRun
 """The run that is under way. The trainable's code reaches it through `TrainJob.run`."""
@@ -66,7 +68,8 @@ def _plan_here(
         cls, config = pickle.loads(code), pickle.loads(data)()["space"].config(values)
         try:
             start = functools.partial(_run_trial, cls, config, bench.sandbox.work)
-            return TrialRun(start, _users_code(cls), bench, extent)
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                return thread.submit(TrialRun, start, _users_code(cls), bench, extent).result()
         except Exception as error:
             _raise_if_explained(error, lacks_gpu)
             raise
@@ -107,6 +110,11 @@ def _raise_if_explained(error: Exception, lacks_gpu: bool) -> None:
         raise ClosureProbeError(
             f"The trainable needs CUDA, and this cluster has no GPU: {describe_error(error)}. Plan "
             "where there is one, or let it use the CPU if torch.cuda.is_available() is false."
+        ) from error
+    if _REFUSED_WRITE.search(str(error)):
+        raise ClosureProbeError(
+            f"The trainable raised {describe_error(error)}. Once it trains, its native code and "
+            "subprocesses may not write outside a plan's working folder. Use a relative path."
         ) from error
     if isinstance(error, KeyError):
         raise ClosureProbeError(

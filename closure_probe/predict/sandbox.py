@@ -7,7 +7,9 @@ stay, and native code may have to read it.
 
 Python's file functions are replaced in every module, class and dict that has them. So are the
 savers of torch and safetensors, which open files in native code. An audit hook refuses any other
-write that Python makes. None of that is undone, so the process has to end with the plan.
+write that Python makes, and Linux refuses those of native code and of subprocesses. None of that is
+undone. So the process has to end with the plan, and a thread that has closed the sandbox with its
+run.
 """
 
 from __future__ import annotations
@@ -28,11 +30,14 @@ from typing import Any
 
 from closure_probe.compat import python_internals
 from closure_probe.compat.names import resolve
+from closure_probe.predict import landlock
 from closure_probe.worker.detours import intercepted, on_import
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _MOST_LINKS = 40
 _NO_FILES = ("/dev/", "/proc/", "/sys/")
+_SCRATCH_VARIABLES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+"""They tell compilers where to write. A compiler is a subprocess, and would not find a shadow."""
 _SAVERS = {
     "torch": {
         "save": "f",
@@ -64,6 +69,7 @@ class Sandbox:
         os.mkdir(temporary)
         os.chdir(self.work)
         tempfile.tempdir = temporary
+        os.environ.update(dict.fromkeys(_SCRATCH_VARIABLES, temporary))
         self._is_closed, self._inside = False, threading.local()
         self._has_changes = False
         self._deleted: set[str] = set()
@@ -80,6 +86,9 @@ class Sandbox:
 
     def close(self) -> None:
         """From now on, let nothing outside the folder change."""
+        if not getattr(self._inside, "is_confined", False):
+            self._inside.is_confined = True
+            landlock.allow_writes_only_in([self._folder, *filter(os.path.isdir, _NO_FILES)])
         if self._is_closed:
             return
         self._work_before = set(os.listdir(self.work))

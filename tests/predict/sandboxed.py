@@ -5,13 +5,17 @@ import io
 import os
 import random
 import shutil
+import sqlite3
+import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from closure_probe.predict import landlock
 from closure_probe.predict.sandbox import Sandbox
 
 NAMES = ["best.pt", "log.txt", "new", "old", "old/a.pt", "new/b.pt", "link"]
@@ -73,6 +77,33 @@ def outcomes(folder, seed):
     yield contents(folder)
 
 
+def write_natively(path):
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("create table rows (n)")
+    with contextlib.suppress(RuntimeError):
+        torch.from_file(str(path), shared=True, size=64).fill_(1)
+    script = 'echo more >> "$1"; mv "$1" "$1.old"; rm -rf "$1"; mkdir "$1"'
+    subprocess.run(["sh", "-c", script, "sh", path], capture_output=True)
+
+
+def in_sandbox(users, seed):
+    descriptor = os.open(users, os.O_RDONLY)
+    with open(users / "log.txt", "a") as log:
+        sandbox.close()
+        found = list(outcomes(users, seed))
+        log.write("a line from training")
+    with contextlib.suppress(OSError):  # the run may have deleted it
+        os.rename("best.pt", "moved", src_dir_fd=descriptor, dst_dir_fd=descriptor)
+    os.close(descriptor)
+    with contextlib.suppress(PermissionError):
+        io.FileIO(users / "unusual", "w")
+    if landlock.version() > 2:
+        write_natively(users / NAMES[seed % len(NAMES)])
+        subprocess.run("mktemp && touch own && mv own $TMPDIR", shell=True, check=True)
+    sandbox.reopen()
+    return found
+
+
 if __name__ == "__main__":
     SCRIPTED, root = torch.jit.script(torch.nn.Identity()), Path(sys.argv[1])
     seeds = range(int(os.getenv("SEEDS", "60")))
@@ -80,16 +111,7 @@ if __name__ == "__main__":
     sandbox = Sandbox(tempfile.mkdtemp(dir=root))
     for seed, expected in enumerate(for_real):
         before = contents(users := filled(root / f"users{seed}"))
-        descriptor = os.open(users, os.O_RDONLY)
-        with open(users / "log.txt", "a") as log:
-            sandbox.close()
-            found = list(outcomes(users, seed))
-            log.write("a line from training")
-        with contextlib.suppress(OSError):  # the run may have deleted it
-            os.rename("best.pt", "moved", src_dir_fd=descriptor, dst_dir_fd=descriptor)
-        os.close(descriptor)
-        with contextlib.suppress(PermissionError):
-            io.FileIO(users / "unusual", "w")
-        sandbox.reopen()
+        with ThreadPoolExecutor(1) as thread:
+            found = thread.submit(in_sandbox, users, seed).result()
         assert contents(users) == before, seed
         assert found == expected, f"{seed}\n{found}\n{expected}"
