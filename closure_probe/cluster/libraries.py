@@ -78,7 +78,7 @@ def _traced(trainer: Any, own_loop: Any, own_config: Any) -> Iterator[Any]:
         yield trainer
         return
     loop, config = ray_libraries.training_loop(trainer)
-    count = ray_libraries.most_workers(trainer)
+    count = ray_libraries.most_workers(trainer.scaling_config)
     with trial_traces.collected_from_workers(count, own_config) as run:
         proxy = forwarder(partial(in_worker.trace_worker, run, file_of(own_loop), loop))
         # Train counts the parameters.

@@ -62,7 +62,10 @@ def plan(search: Search, time_limit: float, total_time: float) -> Plan:
 
 
 def _space(search: Search) -> Space:
-    is_searched = has_search(search.param_space)
+    param_space = dict(search.param_space)
+    if dataclasses.is_dataclass(scaling := param_space.get("scaling_config")):
+        param_space["scaling_config"] = dict(vars(scaling))  # a `Tuner` searches its fields too
+    is_searched = has_search(param_space)
     try:
         beside = [
             *ray_searchers.of_searcher(search.search_alg, has_param_space=is_searched),
@@ -73,13 +76,13 @@ def _space(search: Search) -> Space:
             f"The search space of {error} cannot be read, so there is no verdict. For the plan, "
             "give that space as param_space, in Tune's own terms."
         ) from None
-    return Space(search.param_space, beside)
+    return Space(param_space, beside)
 
 
 def _trainable_and_request(search: Search, space: Space) -> tuple[Any, Request]:
     if ray_train.is_trainer(given := search.trainable):
         job = planning_worker.TrainJob.of(given)
-        return job.as_trainable(), job.request
+        return job.as_trainable(), job.under(space.config({})).request
     trainable = original_of(found := looked_up(given)) or found
     if not is_trainable(trainable):
         raise TypeError(

@@ -145,25 +145,39 @@ class TrainJob(NamedTuple):
     """What a Trainer gives its workers."""
 
     loop: Any
-    config: dict[str, Any] | None
+    config: dict[str, Any]
     datasets: dict[str, Any]
-    workers: int
+    scaling: Any
     is_v2: bool
-    request: Request
 
     @classmethod
     def of(cls, trainer: Any) -> TrainJob:
-        resources = trainables.asked_resources(ray_train.resources_of_a_worker(trainer))
-        return cls(
-            *ray_libraries.training_loop(trainer),
-            dict(trainer.datasets or {}),
-            ray_libraries.most_workers(trainer),
-            ray_train.is_v2(trainer),
-            Request(resources, is_train=True, has_workers=True),
+        loop, config = ray_libraries.training_loop(trainer)
+        datasets, is_v2 = dict(trainer.datasets or {}), ray_train.is_v2(trainer)
+        return cls(loop, config or {}, datasets, trainer.scaling_config, is_v2)
+
+    def under(self, config: dict[str, Any]) -> TrainJob:
+        """This job with a trial's config put over the trainer's arguments, as a `Tuner` does."""
+        from ray.tune.utils import merge_dicts
+
+        if unknown := config.keys() - {"train_loop_config", "datasets", "scaling_config"}:
+            raise ClosureProbeError(
+                f"A Trainer's {min(unknown)} cannot be planned from param_space, so there is no "
+                'verdict. The keys of its loop belong under "train_loop_config".'
+            )
+        scaling = config.get("scaling_config", self.scaling)
+        return self._replace(
+            config=merge_dicts(self.config, config.get("train_loop_config", {})),
+            datasets=self.datasets | config.get("datasets", {}),
+            scaling=type(self.scaling)(**scaling) if isinstance(scaling, dict) else scaling,
         )
 
+    @property
+    def request(self) -> Request:
+        resources = trainables.asked_resources(ray_train.resources_of_a_worker(self.scaling))
+        return Request(resources, is_train=True, has_workers=True)
+
     def as_trainable(self) -> Any:
-        """A function whose config may have a `train_loop_config`, to put over the trainer's own."""
         return functools.partial(_run_job, self)
 
     def run(self) -> None:
@@ -172,15 +186,13 @@ class TrainJob(NamedTuple):
         def shard(name: str) -> _Shard | None:
             return _Shard(self.datasets[name].iterator(), run) if name in self.datasets else None
 
-        with ray_train.as_first_worker(
-            self.workers, run.on_report, shard, folder, is_v2=self.is_v2
-        ):
-            self.loop(*[self.config or {}] if takes_config(self.loop) else [])
+        workers = ray_libraries.most_workers(self.scaling)
+        with ray_train.as_first_worker(workers, run.on_report, shard, folder, is_v2=self.is_v2):
+            self.loop(*[self.config] if takes_config(self.loop) else [])
 
 
 def _run_job(job: TrainJob, config: dict[str, Any]) -> None:
-    merged = {**(job.config or {}), **config.get("train_loop_config", {})}
-    job._replace(config=merged).run()
+    job.under(config).run()
 
 
 class _Shard:

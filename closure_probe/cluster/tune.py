@@ -24,7 +24,7 @@ from closure_probe.cluster.entry_point import EntryPoint, with_obstacles
 from closure_probe.cluster.libraries import lazy_function
 from closure_probe.cluster.payloads import enclosed
 from closure_probe.cluster.trainables import is_stand_in, original_of
-from closure_probe.compat import ray_core, ray_tune
+from closure_probe.compat import ray_core, ray_train, ray_tune
 from closure_probe.guards import notices
 from closure_probe.guards.decision import Decision, Enclose, Pack, Submit, decide
 from closure_probe.guards.examination import examine
@@ -133,6 +133,9 @@ def _fit(fit: Any, tuner: Any, /) -> Any:
 def _construct(construct: Any, tuner: Any, /, trainable: Any = None, **options: Any) -> Any:
     """Decide early under Ray Client, where a new `Tuner` uploads its trainable at once."""
     for watch in SESSION.own_watches():
+        if watch.on_search and ray_train.is_trainer(trainable):  # `tune.run` would not get it
+            how = getattr(options.get("tune_config"), "__dict__", {})
+            watch.on_search(trainable, {**how, "config": options.get("param_space")})
         if watch.results_folder:
             options["run_config"] = _stored_in(watch.results_folder, options.get("run_config"))
     decision = (

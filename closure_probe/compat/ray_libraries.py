@@ -53,9 +53,9 @@ def with_training_loop(trainer: Any, loop: Any, config: Any) -> Any:
     return twin
 
 
-def most_workers(trainer: Any) -> int:
+def most_workers(scaling: Any) -> int:
     """An elastic run has a range of counts, and a trainer with no scaling has one worker."""
-    count = getattr(trainer.scaling_config, "num_workers", None) or 1
+    count = getattr(scaling, "num_workers", None) or 1
     return int(max(count) if isinstance(count, tuple) else count)
 
 

@@ -29,8 +29,7 @@ def is_v2(trainer: object) -> bool:
     return is_a(trainer, _V2)
 
 
-def resources_of_a_worker(trainer: Any) -> dict[str, Any]:
-    scaling = trainer.scaling_config
+def resources_of_a_worker(scaling: Any) -> dict[str, Any]:
     usual = {"GPU": 1} if scaling.use_gpu else {"CPU": 1}
     return usual | dict(scaling.resources_per_worker or {})
 

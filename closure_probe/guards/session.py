@@ -39,7 +39,7 @@ class Watch:
     on_search: Callable[[Any, dict[str, Any]], None] | None = None
     """Is called with the first argument and the keywords of each `tune.run`, before that starts.
 
-    For a Trainer's `fit`, it gets the Trainer.
+    For a Trainer's `fit`, or a new `Tuner` of a Trainer, it gets the Trainer.
     """
     results_folder: str | None = None
     """Where each new `Tuner` is to write, in place of the user's storage."""

@@ -341,6 +341,40 @@ def test_the_command(running_ray, tmp_path, memory, status):
     assert "batch 4,096" in (tmp_path / "plan.html").read_text()
 
 
+TUNED_TRAINER = """
+import ray, torch
+from ray import train, tune
+from ray.train.torch import TorchTrainer
+
+def loop(config):
+    net = torch.nn.Linear(256, config["model"]["width"])
+    optimizer = torch.optim.SGD(net.parameters(), config["model"]["rate"])
+    rows = 4096 // train.get_context().get_world_size()
+    while True:
+        net(torch.ones(rows, 256)).sum().backward()
+        optimizer.step()
+        train.report({})
+
+ray.init(runtime_env={"env_vars": {"RAY_TRAIN_V2_ENABLED": "0"}})
+space = {
+    "train_loop_config": {"model": {"width": tune.choice([256, 4096])}},
+    "scaling_config": train.ScalingConfig(num_workers=tune.grid_search([1, 2])),
+}
+trainer = TorchTrainer(loop, train_loop_config={"model": {"width": 1, "rate": 0.1}})
+tune.Tuner(trainer, param_space=space).fit()
+"""
+
+
+@pytest.mark.slow
+def test_the_command_plans_a_trainer_in_a_tuner(running_ray, tmp_path):
+    (tmp_path / "train.py").write_text(TUNED_TRAINER)
+    command = [sys.executable, "-m", "closure_probe", "plan", "--memory", "60MiB", "train.py"]
+    options = {"cwd": tmp_path, "capture_output": True, "text": True}
+    done = subprocess.run(command, env=os.environ | {"RAY_TRAIN_V2_ENABLED": "0"}, **options)
+    assert "75% of the configs fit" in done.stdout, done.stderr
+    assert "width 4,096, scaling_config/num_workers 1." in " ".join(done.stdout.split())
+
+
 @pytest.mark.cuda
 @pytest.mark.slow
 def test_a_card_that_no_config_fits_can_still_plan(cluster, simulated):
