@@ -144,6 +144,47 @@ def test_each_config_gets_its_own_share(plan):
     assert request.default_resource_request(configs[0]) == ask(configs[0])
 
 
+RESTORED = """
+import os, sys, ray, torch
+from ray import tune
+import closure_probe as cp
+
+def train(config):
+    net = torch.nn.Linear(256, 256)
+    optimizer = torch.optim.SGD(net.parameters(), 1)
+    for _ in range(2):
+        net(torch.ones(config["batch"], 256)).sum().backward()
+        optimizer.step()
+    if config["batch"] == 2**17 and os.environ["STAGE"] == "first":
+        raise OSError("the node went down")
+    return {"share": ray.get_runtime_context().get_assigned_resources()}
+
+ray.init(num_cpus=1, num_gpus=1, include_dashboard=False, object_store_memory=10**8)
+space, folder = {"batch": tune.grid_search([64, 2**17])}, os.path.abspath("search")
+if os.environ["STAGE"] == "first":
+    ask = cp.plan_search(train, space).resources("2GiB")
+    with open("ask.pickle", "wb") as file:
+        ray.cloudpickle.dump(ask, file)
+    where = tune.RunConfig("search", os.getcwd())
+    tuner = tune.Tuner(tune.with_resources(train, ask), param_space=space, run_config=where)
+    assert tuner.fit().num_errors == 1
+else:
+    with open("ask.pickle", "rb") as file:
+        ask = ray.cloudpickle.load(file)
+    tuner = tune.Tuner.restore(folder, tune.with_resources(train, ask), restart_errored=True)
+    for result in tuner.fit():
+        given = next(n for name, n in result.metrics["share"].items() if name.startswith("GPU"))
+        assert abs(given - ask(result.config)["gpu"]) < 1e-9
+"""
+
+
+@pytest.mark.long
+@pytest.mark.ray_from("2.43")
+def test_a_search_with_shares_is_restored_in_another_process(script):
+    for stage in ("first", "second"):
+        script(RESTORED, env={"STAGE": stage, "RAY_ADDRESS": "local"})
+
+
 @pytest.mark.slow
 def test_a_laptop_plans_for_a_gpu_and_keeps_its_checkpoint(cluster, tmp_path):
     (checkpoint := tmp_path / "best.pt").write_text("last week's")
@@ -282,6 +323,18 @@ def test_the_space_has_what_a_scheduler_or_a_searcher_can_reach():
             cp.ClosureProbeError, match=f"{type(unreadable).__name__} cannot be read"
         ):
             keys_of({}, search_alg=unreadable)
+
+
+@pytest.mark.integration
+def test_the_space_has_the_bounds_of_pb2_and_of_bayesopt():
+    from ray.tune.schedulers.pb2 import PB2
+    from ray.tune.search.bayesopt import BayesOptSearch
+
+    scheduler = PB2(hyperparam_bounds={"net": {"width": [8, 64]}, "rate": [0.1, 0.5]})
+    found = keys_of({"net": {"width": 4}, "rate": 0.2}, scheduler)
+    assert found == {"net/width": (4, 64, False), "rate": (0.1, 0.5, False)}
+    searcher = BayesOptSearch({"batch": (8, 64)}, "loss", "min")
+    assert keys_of({}, search_alg=searcher) == {"batch": (8, 64, False)}
 
 
 def test_a_sample_from_is_bounded_followed_or_refused():
