@@ -116,10 +116,6 @@ def _raise_if_explained(error: Exception, lacks_gpu: bool) -> None:
             f"The trainable raised {describe_error(error)}. Once it trains, its native code and "
             "subprocesses may not write outside a plan's working folder. Use a relative path."
         ) from error
-    if isinstance(error, KeyError):
-        raise ClosureProbeError(
-            f"The trainable raised {describe_error(error)}. Does param_space lack that key?"
-        ) from error
 
 
 def _run_trial(cls: Any, config: dict[str, Any], folder: str, run: TrialRun) -> None:

@@ -60,7 +60,9 @@ class Runner:
     def go_further(self, reports: float) -> None:
         self._extent, self._horizons = Extent(reports), {}
 
-    def as_far_as(self, values: Values, extent: Extent) -> TrialRun:
+    def aside(self, values: Values, extent: Extent | None = None) -> TrialRun:
+        """A run that has no bearing on later ones."""
+        extent = extent or self._extent._replace(horizon=self._endless)
         self._count += 1
         progress = f"{self._count} of about {max(self._expected, self._count)}"
         run = self._run(values, extent, progress)
@@ -70,7 +72,7 @@ class Runner:
     def __call__(self, values: Values, variant: Variant | None = None) -> TrialRun:
         """Runs of one `variant` differ only in their sizes, and so share a horizon."""
         horizon = self._endless or self._horizons.get(variant)
-        run = self.as_far_as(values, self._extent._replace(horizon=horizon))
+        run = self.aside(values, self._extent._replace(horizon=horizon))
         if self._count == 1:
             return run  # its imports may have used up its time
         self.doubt = self.doubt or run.unseen
@@ -105,10 +107,15 @@ def fit_search(keys: Sequence[Key], run_at: Runner) -> Iterator[Fitted]:
     yield dataclasses.replace(fitted, doubt=fitted.doubt or doubt, unfinished="")
 
 
-def _look_ahead(values: Values, run_at: Runner) -> tuple[Change | None, list[SourceLine]]:
-    """Of a longer run, only what it has shown is kept, since its allocations are many."""
-    longer = run_at.as_far_as(values, Extent(looks_ahead=True))
-    return last_change(longer), longer.ended_at
+def _look_ahead(configs: list[Values], run_at: Runner) -> tuple[Change | None, list[SourceLine]]:
+    """The first change that longer runs of those configs show, and the lines where they ended."""
+    ended_at = []
+    for values in configs:
+        longer = run_at.aside(values, Extent(looks_ahead=True))
+        ended_at += longer.ended_at
+        if change := last_change(longer):
+            break
+    return change, ended_at
 
 
 def _where(line: SourceLine) -> str:
@@ -117,8 +124,8 @@ def _where(line: SourceLine) -> str:
 
 def _fit_variants(
     keys: Sequence[Key], run_at: Runner
-) -> Generator[Fitted, None, tuple[Fitted, Values]]:
-    """Yield the fits as they come, the largest first. Return all, and a small config of that."""
+) -> Generator[Fitted, None, tuple[Fitted, list[Values]]]:
+    """Yield the fits as they come, the largest first. Return all, and small configs of that one."""
     run_at.expect(
         2 + sum(_RUNS_OF_AN_AXIS if key.kind == "whole" else len(key.values) - 1 for key in keys)
     )
@@ -155,7 +162,7 @@ def _fit_variants(
         )
         if len(surfaces) < len(variants):
             yield fitted
-    return fitted, largest
+    return fitted, [largest | setting for setting in found.idle_settings()]
 
 
 class _Fitter:
@@ -219,7 +226,7 @@ def _doubts_on_keys(found: Screened) -> Iterator[str]:
     for key in (*found.axes, *found.knots):
         if key.is_unbounded:
             yield f"the scheduler can multiply {key.name} beyond {key.spelled(key.high)}, unbounded"
-        if key.kind == "real" and key.draws:
+        if key in found.guessed:
             yield f"{key.name} changes the need, and only the two ends of its range were run"
 
 
@@ -228,17 +235,16 @@ def _doubts_on_loops(sample: TrialRun, scaled: Run, fit: Fit, target: Point) -> 
     for loop in sample.loaders.loops:
         if loop.may_miss_largest:
             yield "a loader's batches vary in size, and the largest may not have been run"
-        if loop.is_shortened and (gain := sample.kept_for_each_batch(loop, scaled)):
-            # At a larger batch size there are fewer batches.
-            factors = (
-                small / large
-                for small, large in zip(fit.corner, target, strict=True)
-                if small == loop.batch_size
-            )
-            count = (loop.length or math.inf) * next(factors, 1)
-            if gain * (count - len(loop.sizes)) > scaled.peak * _NEGLIGIBLE:
-                real = f"{round(count):,}" if loop.length else "its"
-                yield f"a shortened loop keeps {format_size(gain)} for each of {real} batches"
+        # At a larger batch size there are fewer batches.
+        sizes = zip(fit.corner, target, strict=True)
+        factor = next((small / large for small, large in sizes if small == loop.batch_size), 1)
+        count = (loop.length or math.inf) * factor
+        if count < 1 - _NEGLIGIBLE and sample.has_trained_in(loop):
+            yield "the largest batch size exceeds the dataset, so the need may be overstated"
+        gain = sample.kept_for_each_batch(loop, scaled) if loop.is_shortened else 0
+        if gain and gain * (count - len(loop.sizes)) > scaled.peak * _NEGLIGIBLE:
+            real = f"{round(count):,}" if loop.length else "its"
+            yield f"a shortened loop keeps {format_size(gain)} for each of {real} batches"
     levels = [total(live_at(scaled.allocations, time_ns)) for time_ns in sample.report_times[-2:]]
     gain = levels[-1] - levels[0] if levels and not sample.has_returned else 0
     if gain > scaled.peak * _NEGLIGIBLE:

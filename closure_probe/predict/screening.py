@@ -1,21 +1,22 @@
 """Find which keys of a search change a trainable's memory, and how.
 
-Each key is first changed alone, in a small config. One that has no effect there is *idle*. It may
-still matter beside another key's value, as a momentum does only for SGD. So each such value is run
-again with all idle keys changed at once, and if that makes a difference they are tried one by one.
+Each key is first changed alone, a little, in a small config. One that has no effect there is
+*idle*. It may still matter at its real values, as in `depth == 50`, or beside another key's value,
+as a momentum does only for SGD. So all idle keys are changed at once, in several turns and beside
+each such value. If that makes a difference, they are tried one by one.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from closure_probe.errors import ClosureProbeError, describe_error
-from closure_probe.predict.exploration import is_refusal
 from closure_probe.predict.plan import Key, Values
 from closure_probe.predict.trial_runs import TrialRun
+from closure_probe.step.out_of_memory import is_out_of_memory
 from closure_probe.usage import Role
 
 _FEW = 8
@@ -36,6 +37,34 @@ class Screened:
     """For each option that is no number, the first option that needs the same."""
     largest_first: dict[Key, list[Any]] = field(default_factory=dict)
     """The values of each of `knots`, by falling need."""
+    idle: list[Key] = field(default_factory=list)
+    irregular: set[Key] = field(default_factory=set)
+    """The knots whose need is known to be no straight line."""
+
+    @property
+    def guessed(self) -> list[Key]:
+        """The ranges of which only the ends are run, though the need may be anything between."""
+        ranges = (key for key, values in self.knots.items() if key.draws and len(values) == 2)
+        return [
+            key
+            for key in ranges
+            if key.kind == "real" or (key in self.irregular and key.high > key.low + 1)
+        ]
+
+    def idle_settings(self) -> list[Values]:
+        """A few sets of real values for the idle keys, with each number at its highest."""
+        count = max((len(key.values) for key in self.idle if key.kind == "other"), default=1)
+        return [
+            {key.name: min(n, key.high) if key.kind == "other" else key.high for key in self.idle}
+            for n in range(min(count, _MOST_OPTIONS_RUN))
+        ]
+
+
+class Runs(Protocol):
+    def __call__(self, values: Values) -> TrialRun: ...
+
+    def aside(self, values: Values) -> TrialRun:
+        """A run that may not end in time, and is then no reason to doubt the others."""
 
 
 class _Signature(NamedTuple):
@@ -43,25 +72,29 @@ class _Signature(NamedTuple):
     total_bytes: int
     peak_bytes: int
 
+    @classmethod
+    def of(cls, sample: TrialRun) -> _Signature:
+        run = sample.on(sample.device)
+        weights = sum(allocation.known_role == Role.WEIGHTS for allocation in run.allocations)
+        return cls(weights, run.most_live.total(), run.peak)
+
     @property
     def need(self) -> tuple[int, int]:
         return self.peak_bytes, self.total_bytes
 
 
-def screen(keys: Sequence[Key], run_at: Callable[[Values], TrialRun]) -> Screened:
+def screen(keys: Sequence[Key], run_at: Runs) -> Screened:
     """Start from tiny values, or from larger ones if the model refuses those."""
     errors: list[Exception] = []
     bases = ({key.name: _first_value(key, start) for key in keys} for start in _STARTS)
     for base in {repr(values): values for values in bases}.values():
-        try:
+        with _unless_refused(errors):
             return _Screener(base, run_at).screen(keys)
-        except Exception as error:
-            if not is_refusal(error):
-                raise
-            errors.append(error)
+    error = errors[-1]
+    hint = ". Does param_space lack that key?" if isinstance(error, KeyError) else ""
     raise ClosureProbeError(
-        f"The trainable fails even at the search's smallest values: {describe_error(errors[-1])}"
-    ) from errors[-1]
+        f"The trainable fails even at the search's smallest values: {describe_error(error)}{hint}"
+    ) from error
 
 
 def _first_value(key: Key, most: int) -> Any:
@@ -71,23 +104,21 @@ def _first_value(key: Key, most: int) -> Any:
 
 
 class _Screener:
-    def __init__(self, base: Values, run_at: Callable[[Values], TrialRun]) -> None:
+    def __init__(self, base: Values, run_at: Runs) -> None:
         self._found, self._run_at = Screened(base), run_at
         self._signatures: dict[tuple[Any, ...], _Signature] = {}
 
     def screen(self, keys: Sequence[Key]) -> Screened:
         found = self._found
         self._run_at(found.base)  # later runs are without what this one sets up for good
-        idle = [key for key in keys if not self._enter(key, {})]
-        pending = [None, *found.knots]
-        for knot in pending:
-            for value in self._tried_values(knot):
-                with _unless_refused():
-                    woken = list(self._woken(idle, {knot.name: value} if knot else {}))
-                    idle = [key for key in idle if key not in woken]
-                    pending += (key for key in woken if key in found.knots)
-                    if woken and knot:
-                        self._keep_apart(knot)
+        found.idle = [key for key in keys if not self._enter(key, {})]
+        self._wake({})
+        tried: set[Key] = set()
+        while knot := next((key for key in found.knots if key not in tried), None):
+            tried.add(knot)
+            for value in knot.values if knot.kind == "other" else (knot.low, knot.high):
+                if value != found.base[knot.name] and self._wake({knot.name: value}):
+                    self._keep_apart(knot)
         # The first axis is run at the smallest values, which a batch is the likeliest to accept.
         found.axes.sort(key=lambda key: "batch" not in key.name.lower())
         return found
@@ -95,17 +126,26 @@ class _Screener:
     def _signature(self, changes: Values) -> _Signature:
         values = self._found.base | changes
         if (config := tuple(values.values())) not in self._signatures:
-            sample = self._run_at(values)
-            run = sample.on(sample.device)
-            weights = sum(allocation.known_role == Role.WEIGHTS for allocation in run.allocations)
-            self._signatures[config] = _Signature(weights, run.most_live.total(), run.peak)
+            self._signatures[config] = _Signature.of(self._run_at(values))
         return self._signatures[config]
 
-    def _changes(self, key: Key) -> Sequence[Any]:
-        """The values that a key is changed to, to see whether it matters."""
+    def _matters(self, changes: Values, beside: Values) -> bool:
+        """A run that is cut, as one with many epochs may be, lacks the trial's end."""
+        usual, sample = (
+            self._signature(beside),
+            self._run_at.aside(self._found.base | beside | changes),
+        )
+        other = _Signature.of(sample)
+        return other.need > usual.need if sample.is_endless else other != usual
+
+    def _changes(self, key: Key) -> list[Any]:
+        """The values that a key is changed to. A small step comes first, since it is safe."""
         if key.kind == "other":
-            return key.values[1:]
-        return [min(2 * self._found.base[key.name], key.high) if key.kind == "whole" else key.high]
+            return list(key.values[1:])
+        start = self._found.base[key.name]
+        first = min(2 * start, key.high) if key.kind == "whole" else key.high
+        real = [key.high] if key.draws else key.values[-_MOST_OPTIONS_RUN:]
+        return [value for value in dict.fromkeys([first, *real]) if value != start]
 
     def _enter(self, key: Key, beside: Values) -> bool:
         """Make a key an axis or a knot if it matters `beside` those values. Say whether it does."""
@@ -120,7 +160,7 @@ class _Screener:
                 )
             return key in found.knots
         other = None
-        with _unless_refused():
+        with _unless_refused([]):
             other = self._signature(beside | {key.name: self._changes(key)[0]})
         may_scale = other is not None and key.kind == "whole" and key.high > _FEW
         other = other or self._signature(beside | {key.name: key.high})
@@ -132,42 +172,54 @@ class _Screener:
             found.largest_first[key] = found.knots[key][:: -1 if other.need > usual.need else 1]
         return other != usual
 
-    def _tried_values(self, knot: Key | None) -> Sequence[Any]:
-        """The values of a knot beside which idle keys are tried. Without a knot there is one."""
-        if knot is None:
-            return [None]
-        values = knot.values if knot.kind == "other" else [knot.low, knot.high]
-        return [value for value in values if value != self._found.base[knot.name]]
-
-    def _woken(self, idle: Sequence[Key], beside: Values) -> Iterator[Key]:
-        """The idle keys that matter beside those values, or beside a change of another idle key."""
+    def _wake(self, beside: Values) -> bool:
+        """Enter the idle keys that matter beside those values. Say whether there were any."""
+        idle = self._found.idle
+        count = len(idle)
         for turn in range(max((len(self._changes(key)) for key in idle), default=0)):
-            changed = {key.name: self._changes(key)[: turn + 1][-1] for key in idle}
-            if self._signature(beside | changed) != self._signature(beside):
-                for key in idle:
-                    others = {name: v for name, v in changed.items() if name != key.name}
-                    if self._enter(key, beside | others):
-                        yield key
+            changes = {key.name: self._changes(key)[: turn + 1][-1] for key in idle}
+            with _unless_refused([]):
+                if not (changes and self._matters(changes, beside)):
+                    continue
+                before = list(idle)
+                for key in before:
+                    self._wake_one(key, changes[key.name], beside)
+                if idle == before:  # they matter only together
+                    for key in before:
+                        others = {name: v for name, v in changes.items() if name != key.name}
+                        self._wake_one(key, changes[key.name], beside | others)
+        return len(idle) < count
+
+    def _wake_one(self, key: Key, value: Any, beside: Values) -> None:
+        found = self._found
+        if not self._enter(key, beside):
+            if not self._matters({key.name: value}, beside):
                 return
+            # Small values say nothing of its real ones, so those are run.
+            found.knots[key], found.largest_first[key] = [], []
+            self._keep_apart(key)
+        found.idle.remove(key)
 
     def _keep_apart(self, knot: Key) -> None:
-        """Fit each value of a knot that decides which other keys matter.
-
-        Its options may no longer need the same, and its need is no straight line.
-        """
+        """Fit each value of a knot whose need is no straight line, and whose options may differ."""
         found, values = self._found, list(knot.values)
         if knot.draws and knot.kind == "whole" and knot.high - knot.low < _FEW:
             values = list(range(knot.low, knot.high + 1))
+        found.irregular.add(knot)
         found.aliases.pop(knot, None)
-        found.largest_first[knot] += (v for v in values if v not in found.knots[knot])
+        found.largest_first[knot] += (v for v in reversed(values) if v not in found.knots[knot])
         found.knots[knot] = values
 
 
 @contextlib.contextmanager
-def _unless_refused() -> Iterator[None]:
-    """Skip the rest of the block if the trainable does not take a config."""
+def _unless_refused(errors: list[Exception]) -> Iterator[None]:
+    """Skip the rest of the block if the trainable does not take a config, and note its error.
+
+    Any error may mean that, since `{18: small, 50: large}[depth]` gets a depth that it lacks.
+    """
     try:
         yield
     except Exception as error:
-        if not is_refusal(error):
+        if isinstance(error, ClosureProbeError) or is_out_of_memory(error):
             raise
+        errors.append(error)

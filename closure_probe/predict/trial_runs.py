@@ -271,11 +271,13 @@ class TrialRun(SampleRun):
         early, late = (total(live_at(allocations, self.step_times[n - 1])) for n in (needed, count))
         return needed if late <= early * 1.01 else None
 
+    def has_trained_in(self, loop: Loop) -> bool:
+        return bool(loop.times) and self._step_at(loop.times[0]) < self._step_at(loop.times[-1])
+
     def kept_for_each_batch(self, loop: Loop, run: Run) -> int:
         """What each of a loop's first passes has made that is still there when the loop ends."""
         end, later = loop.times[-1], self.step_times[self._step_at(loop.times[-1]) :]
-        has_trained = self._step_at(loop.times[0]) < self._step_at(end)
-        if has_trained and later and len(loop.times) == len(loop.sizes):
+        if self.has_trained_in(loop) and later and len(loop.times) == len(loop.sizes):
             end = later[0]  # it was left after its last batch, which a library may have read ahead
         kept = [a for a in run.allocations if not (a.end and a.end.time_ns <= end)]
         passes = itertools.pairwise(loop.times[:FEW_BATCHES])

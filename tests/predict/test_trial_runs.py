@@ -33,13 +33,14 @@ def small_runs(monkeypatch):
 def plans(train, **space):
     """The plan after each variant. `train` takes a config and a function to report with."""
     keys = [Key.among((name,), options) for name, options in space.items()]
+    varying = [key for key in keys if len(key.values) > 1]
     bench = Bench(types.SimpleNamespace(close=lambda: None, reopen=lambda: None), 60)
 
     def run(values, extent, _progress):
-        config = {key.name: key.actual(values[key.name]) for key in keys}
+        config = {key.name: key.actual(values.get(key.name, key.low)) for key in keys}
         return TrialRun(lambda run: train(config, run.on_report), train, bench, extent)
 
-    return (Plan(keys, fitted, Request()) for fitted in fit_search(keys, Runner(run)))
+    return (Plan(varying, fitted, Request()) for fitted in fit_search(varying, Runner(run)))
 
 
 def planned(train, **space):
@@ -173,6 +174,39 @@ def test_generated_trainables_that_change_after_their_second_report(seed):
         assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.1)
 
 
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"epochs": [10, 30], "is_tested": [False]},
+        pytest.param({"epochs": [5], "is_tested": [False, True]}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_late_change_that_only_some_configs_have(space):
+    def train(config, report):
+        model = mlp(16, 64)
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(config["epochs"]):
+            step(model(torch.ones(999 if epoch > 20 else 1, 16)).sum(), optimizer)
+            report()
+        if config["is_tested"]:
+            model(torch.ones(999, 16))
+
+    plan = planned(train, **space)
+    for values in itertools.product(*space.values()):
+        config = dict(zip(space, values, strict=True))
+        assert plan.total_bytes(config) == whole(train, config)
+
+
+def test_a_batch_that_is_larger_than_the_dataset_is_doubted():
+    def train(config, report):
+        model = mlp(16, 4096)
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in DataLoader(torch.ones(600, 16), config["batch"]):
+            step(model(batch).sum(), optimizer)
+
+    assert "exceeds the dataset" in planned(train, batch=[64, 4096]).doubt
+
+
 def by_kind(config):
     model = mlp(16, 4) if config["kind"] == "linear" else mlp(16, config["hidden"], 4)
     return model, torch.optim.Adam(model.parameters())
@@ -194,9 +228,21 @@ def by_both(config):
     return model, torch.optim.SGD(model.parameters())
 
 
+def by_name(config):
+    model = mlp(16, {18: 64, 34: 512, 50: 128}[config["depth"]], 4)
+    return model, torch.optim.SGD(model.parameters())
+
+
+def by_threshold(config):
+    model = mlp(16, 512 if config["depth"] == 34 else max(config["width"], 64), 4)
+    return model, torch.optim.SGD(model.parameters())
+
+
 @pytest.mark.parametrize(
     ("build", "space"),
     [
+        (by_name, {"depth": [18, 34, 50]}),
+        (by_threshold, {"width": [128, 256], "depth": [18, 34, 50]}),
         (by_optimizer, {"kind": ["plain", "heavy"], "momentum": [0.0, 0.9]}),
         (by_both, {"is_deep": [False, True], "head": ["none", "wide", "thin"]}),
         pytest.param(
@@ -207,7 +253,7 @@ def by_both(config):
         ),
     ],
 )
-def test_a_key_that_matters_only_beside_another(build, space):
+def test_a_key_that_matters_only_beside_another_or_at_its_real_values(build, space):
     def train(config, report):
         model, optimizer = build(config)
         for _ in range(2):
