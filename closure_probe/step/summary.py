@@ -72,7 +72,7 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
         used = (name for name in devices if devices[name].peak)
         latest_first = sorted(used, key=lambda name: -devices[name].timeline.points[-1].time_ns)
         device, line = out_of_memory.device_of(error, latest_first), out_of_memory.users_line(error)
-        now = devices[device].position if device in devices else 0, log.end_ns
+        now = devices[device].position if device in devices else 0
         return _RanOut(device, PeakSnapshot.of(log, device, now), line_of(line, asked), None, [])
 
     event, positions = log.failure
@@ -89,7 +89,7 @@ def _ran_out(log: AllocationLog, error: BaseException) -> _RanOut:
         findings.append(statements.mask_finding(path, asked))
     if statements.is_copied_view(failed):
         findings.append(statements.copy_finding(path, failed, asked, asked))
-    snapshot = PeakSnapshot.of(log, failed.device, (positions.get(failed.device, 0), event.time_ns))
+    snapshot = PeakSnapshot.of(log, failed.device, positions.get(failed.device, 0))
     if not any(finding.saves_bytes >= asked for finding in findings):
         room = None if unused is None else out_of_memory.room_left(error, failed)
         wanted = Failure(Allocation(event, asked, snapshot.position + 0.5), room)

@@ -43,8 +43,8 @@ class DeviceLog:
         """Only a GPU's allocator counts memory from before the trace."""
         self.live: dict[int | None, Allocation] = {}
         self.level = self.peak = self.checked_peak = 0
-        self.followed_peak = self.peak_ns = 0
-        """The highest level inside a window, and its time. That is the peak that can be shown."""
+        self.followed_peak = 0
+        """The highest level inside a window. That is the peak that can be shown."""
         self.unfollowed: dict[int | None, int] = {}
         """The CPU's live allocations from between windows: the size at each address."""
         self.position = self.peak_position = 0
@@ -86,7 +86,7 @@ class DeviceLog:
                 self.most_unseen = max(self.most_unseen, self.unseen)
             if self.level > self.followed_peak:
                 self.followed_peak, self.peak_position = self.level, self.position
-                self.peak, self.peak_ns = max(self.peak, self.level), event.time_ns
+                self.peak = max(self.peak, self.level)
             points.append(Moment(self.position, event.time_ns, self.level))
         if handed:
             _mark_inputs([*ended, *filter(None, map(self.live.get, handed))], handed)

@@ -48,30 +48,26 @@ class PeakSnapshot:
     around: Sequence[Allocation] = ()
     """All the allocations that lived near `position`, in the order in which they were made."""
     position: float = 0
-    time_ns: int = 0
     ran_out: bool = False
     failure: Failure | None = None
     """The allocation that failed, if the profiler recorded it."""
 
     @classmethod
-    def of(
-        cls, log: AllocationLog, device: str, failed_at: tuple[int, int] | None = None
-    ) -> PeakSnapshot:
-        """The snapshot at a device's peak, or else at `failed_at`, a position and a time."""
+    def of(cls, log: AllocationLog, device: str, failed_at: int | None = None) -> PeakSnapshot:
+        """The snapshot at a device's peak, or else at the position where memory ran out."""
+        ran_out = failed_at is not None
         if (device_log := log.devices.get(device)) is None:
-            return cls(log, ran_out=failed_at is not None)
-        position, time_ns = failed_at or (device_log.peak_position, device_log.peak_ns)
-        first, last = (
-            position - device_log.reach,
-            position if failed_at else position + device_log.reach,
-        )
+            return cls(log, ran_out=ran_out)
+        position = device_log.peak_position if failed_at is None else failed_at
+        first = position - device_log.reach
+        last = position if ran_out else position + device_log.reach
         near = [
             allocation
             for allocation in device_log.allocations
             if allocation.born <= last and first < allocation.died
         ]
-        snapshot = cls(log, near, position, time_ns, failed_at is not None)
-        level = device_log.level if failed_at else device_log.followed_peak
+        snapshot = cls(log, near, position, ran_out)
+        level = device_log.level if ran_out else device_log.followed_peak
         if log.has_paused and level > snapshot.bytes:
             rest = Allocation(between_windows(), level - snapshot.bytes, 0)
             return dataclasses.replace(snapshot, around=[rest, *near])
@@ -83,10 +79,7 @@ class PeakSnapshot:
         ends = _ends(allocations)
         levels = [0, *itertools.accumulate(size for _, size in ends)]
         position = ends[peak - 1][0] if (peak := levels.index(max(levels))) else -1
-        times = (
-            allocation.event.time_ns for allocation in allocations if allocation.born == position
-        )
-        return cls(log, allocations, position, next(times, 0))
+        return cls(log, allocations, position)
 
     @functools.cached_property
     def allocations(self) -> list[Allocation]:
