@@ -21,8 +21,8 @@ def test_a_payload_crosses_to_a_node_once_and_the_run_survives_losing_it(script)
 
         head = {"num_cpus": 0, "object_store_memory": 2**29, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
+        ray.init(cluster.address)  # with a second node there, the driver could join that one
         first = cluster.add_node(num_cpus=2, object_store_memory=2**29)
-        ray.init(cluster.address)
         data, gate = np.ones(110 * 2**17), os.path.abspath("replaced")
 
         def train(config):
