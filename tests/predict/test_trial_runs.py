@@ -26,8 +26,9 @@ from closure_probe.predict.trial_runs import Bench, TrialRun
 @pytest.fixture(autouse=True)
 def small_runs(monkeypatch):
     monkeypatch.setattr(exploration, "SAFE_BYTES", 2**20)
-    monkeypatch.setattr(trial_runs, "_MOST_STEADY_STEPS", 60)
+    monkeypatch.setattr(trial_runs, "_MOST_STEADY_STEPS", 80)
     monkeypatch.setattr(trial_runs, "_STEADY_SECONDS", 60)
+    monkeypatch.setattr(trial_runs, "_SECONDS_AHEAD", 60)
 
 
 def plans(train, **space):
@@ -101,21 +102,6 @@ def program(seed):
     return train
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(n, marks=[pytest.mark.slow] * (n > 0))
-        for n in range(int(os.getenv("SEEDS", "3")))
-    ],
-)
-def test_generated_trainables(seed):
-    train = program(seed)
-    plan = planned(train, width=[128, 512])
-    assert plan.doubt == ""
-    for config in ({"width": 128}, {"width": 512}):
-        assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.1)
-
-
 def mlp(*widths):
     return nn.Sequential(*itertools.starmap(nn.Linear, itertools.pairwise(widths)))
 
@@ -160,14 +146,15 @@ def changing_program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed",
+    ("generator", "seed"),
     [
-        pytest.param(n, marks=[pytest.mark.slow] * (n > 0))
-        for n in range(int(os.getenv("SEEDS", "6")))
+        pytest.param(generator, seed, marks=[pytest.mark.slow] * (seed > 0))
+        for generator, count in ((program, 3), (changing_program, 6))
+        for seed in range(int(os.getenv("SEEDS", count)))
     ],
 )
-def test_generated_trainables_that_change_after_their_second_report(seed):
-    train = changing_program(seed)
+def test_generated_trainables(generator, seed):
+    train = generator(seed)
     plan = planned(train, width=[128, 512])
     assert plan.doubt == ""
     for config in ({"width": 128}, {"width": 512}):
