@@ -304,7 +304,8 @@ class Plan:
         def need(value: Any) -> int:
             return self._need_with(others, {key.name: value})
 
-        if key.kind == "whole" and need(key.low) < need(key.high):
+        points = self._turning_points(key)
+        if key.kind == "whole" and len(points) == 2 and need(key.low) < need(key.high):
             count = bisect.bisect(values := range(key.low, key.high + 1), card, key=need)
             return (
                 "any"
@@ -313,13 +314,20 @@ class Plan:
                 if count
                 else "none"
             )
-        fitting = [key.spelled(value) for value in key.values if need(value) <= card]
-        return "any" if len(fitting) == len(key.values) else " or ".join(fitting) or "none"
+        options = sorted({*key.values, *points})
+        fitting = [key.spelled(value) for value in options if need(value) <= card]
+        return "any" if len(fitting) == len(options) else " or ".join(fitting) or "none"
+
+    def _turning_points(self, key: Key) -> tuple[Any, ...]:
+        """A key's options, or its ends and any values between them that have their own fit."""
+        if key.kind == "other":
+            return key.values
+        return self._fitted.knots.get(key.name, (key.low, key.high))
 
     @functools.cached_property
     def _corners(self) -> list[Values]:
-        """The configs in which each key is at one of its ends or options, by rising need."""
-        choices = (key.values if key.kind == "other" else (key.low, key.high) for key in self._keys)
+        """The configs in which each key has a value where the need can turn, by rising need."""
+        choices = map(self._turning_points, self._keys)
         configs = (
             dict(zip(self.keys, values, strict=True)) for values in itertools.product(*choices)
         )

@@ -22,6 +22,7 @@ from closure_probe.usage import Role
 _FEW = 8
 """A whole number that stays this small has no room below it for five sample sizes."""
 _MOST_OPTIONS_RUN = 3
+_STRAIGHT = 0.01
 _STARTS = (8, 16, 64, 2**62)
 
 
@@ -44,12 +45,8 @@ class Screened:
     @property
     def guessed(self) -> list[Key]:
         """The ranges of which only the ends are run, though the need may be anything between."""
-        ranges = (key for key, values in self.knots.items() if key.draws and len(values) == 2)
-        return [
-            key
-            for key in ranges
-            if key.kind == "real" or (key in self.irregular and key.high > key.low + 1)
-        ]
+        ranges = (key for key in self.knots if key.draws and key in self.irregular)
+        return [key for key in ranges if key.kind == "real" or key.high - key.low >= _FEW]
 
     def idle_settings(self) -> list[Values]:
         """A few sets of real values for the idle keys, with each number at its highest."""
@@ -130,12 +127,12 @@ class _Screener:
         return self._signatures[config]
 
     def _matters(self, changes: Values, beside: Values) -> bool:
-        """A run that is cut, as one with many epochs may be, lacks the trial's end."""
-        usual, sample = (
-            self._signature(beside),
-            self._run_at.aside(self._found.base | beside | changes),
-        )
-        other = _Signature.of(sample)
+        """Whether the changes alter the need.
+
+        A run with many epochs may be cut, and then needs less only because it lacks its end.
+        """
+        sample = self._run_at.aside(self._found.base | beside | changes)
+        usual, other = self._signature(beside), _Signature.of(sample)
         return other.need > usual.need if sample.is_endless else other != usual
 
     def _changes(self, key: Key) -> list[Any]:
@@ -167,10 +164,28 @@ class _Screener:
         if may_scale and other.weight_count == usual.weight_count and other > usual:
             found.axes.append(key)
         elif other != usual:  # such as the number of layers
-            is_few = not key.draws and (len(key.values) <= _MOST_OPTIONS_RUN or other < usual)
-            found.knots[key] = list(key.values) if is_few else [key.low, key.high]
+            found.knots[key] = [key.low, key.high]
             found.largest_first[key] = found.knots[key][:: -1 if other.need > usual.need else 1]
+            if not self._is_straight(key, beside):
+                self._keep_apart(key)
         return other != usual
+
+    def _is_straight(self, key: Key, beside: Values) -> bool:
+        """Whether a key's middle value lies on the line between its ends, and so needs no fit."""
+        if key.kind == "real" and key.draws:
+            return False
+        between = range(key.low + 1, key.high) if key.draws else key.values[1:-1]
+        if not between:
+            return True
+        middle = between[len(between) // 2]
+        with _unless_refused([]):
+            low, found, high = (
+                self._signature(beside | {key.name: value}).total_bytes
+                for value in (key.low, middle, key.high)
+            )
+            expected = low + (high - low) * (middle - key.low) / (key.high - key.low)
+            return bool(abs(found - expected) <= abs(high - low) * _STRAIGHT)
+        return False
 
     def _wake(self, beside: Values) -> bool:
         """Enter the idle keys that matter beside those values. Say whether there were any."""

@@ -48,6 +48,10 @@ def planned(train, **space):
     return list(plans(train, **space))[-1]
 
 
+def configs_of(space):
+    return [dict(zip(space, v, strict=True)) for v in itertools.product(*space.values())]
+
+
 def whole(train, config):
     with cp.trace_memory() as trace:
         train(config, lambda: None)
@@ -179,8 +183,7 @@ def test_a_late_change_that_only_some_configs_have(space):
             model(torch.ones(999, 16))
 
     plan = planned(train, **space)
-    for values in itertools.product(*space.values()):
-        config = dict(zip(space, values, strict=True))
+    for config in configs_of(space):
         assert plan.total_bytes(config) == whole(train, config)
 
 
@@ -225,9 +228,21 @@ def by_threshold(config):
     return model, torch.optim.SGD(model.parameters())
 
 
+def by_level(config):
+    model = mlp(*(16 * 2**level for level in range(config["levels"] + 1)))
+    return model, torch.optim.SGD(model.parameters())
+
+
+def by_dropout(config):
+    model = nn.Sequential(nn.Linear(16, 16), *(nn.Dropout(config["dropout"]) for _ in range(9)))
+    return model, torch.optim.SGD(model.parameters())
+
+
 @pytest.mark.parametrize(
     ("build", "space"),
     [
+        (by_level, {"levels": [1, 2, 3, 4, 5]}),
+        (by_dropout, {"dropout": [0.0, 0.1, 0.2, 0.5]}),
         (by_name, {"depth": [18, 34, 50]}),
         (by_threshold, {"width": [128, 256], "depth": [18, 34, 50]}),
         (by_optimizer, {"kind": ["plain", "heavy"], "momentum": [0.0, 0.9]}),
@@ -240,7 +255,7 @@ def by_threshold(config):
         ),
     ],
 )
-def test_a_key_that_matters_only_beside_another_or_at_its_real_values(build, space):
+def test_keys_whose_effect_a_small_step_does_not_show(build, space):
     def train(config, report):
         model, optimizer = build(config)
         for _ in range(2):
@@ -248,9 +263,11 @@ def test_a_key_that_matters_only_beside_another_or_at_its_real_values(build, spa
 
     plan = planned(train, **space, rate=[0.1, 0.2])
     assert (plan.keys, plan.doubt) == (tuple(space), "")
-    for values in itertools.product(*space.values()):
-        config = dict(zip(space, values, strict=True))
-        assert plan.total_bytes(config) == pytest.approx(whole(train, config), rel=0.05)
+    needs = [whole(train, config) for config in configs_of(space)]
+    assert list(map(plan.total_bytes, configs_of(space))) == pytest.approx(needs, rel=0.05)
+    assert plan.largest_bytes == pytest.approx(max(needs), rel=0.05)
+    if build is by_name:
+        assert "depth: 18 or 50." in plan.to_text(plan.largest_bytes - 1)
 
 
 def trainable(after_batch=lambda number, kept: None, batches=None):
