@@ -91,11 +91,11 @@ class Runner:
 
 def fit_search(keys: Sequence[Key], run_at: Runner) -> Iterator[Fitted]:
     """Yield a plan's data each time that it has grown. Only the last has nothing `unfinished`."""
-    fitted, largest = yield from _fit_variants(keys, run_at)
+    fitted, small_configs = yield from _fit_variants(keys, run_at)
     doubt, ended_at = "", list[SourceLine]()
     if run_at.has_ended_at_report:
         yield dataclasses.replace(fitted, unfinished="no run went past the trial's second report")
-        change, ended_at = _look_ahead(largest, run_at)
+        change, ended_at = _look_ahead(small_configs, run_at)
         if change:
             doubt = f"the need changes later in the trial, at {_where(change.line)}"
         if change and change.reports:
@@ -207,17 +207,14 @@ class _Fitter:
     def _borrowed(self, explorer: Explorer) -> Fit | None:
         """A fit with an earlier variant's curves, if that predicts a smaller run as well."""
         for lender in reversed(self._explored):
-            fit, inner = (
-                lender.fit.lent_to(explorer.run(lender.fit.corner)),
-                sample_sizes.inner_point(lender.axes),
-            )
+            fit = lender.fit.lent_to(explorer.run(lender.fit.corner))
+            inner = sample_sizes.skewed_point(lender.axes)
             real = explorer.run(inner)
             corner, found, expected = (
                 total(run.allocations) for run in (fit.run, fit.at(inner), real)
             )
-            if abs(found - expected) <= abs(
-                corner - expected
-            ) / 100 + real.rounding / 4 and fit.explains(inner, real):
+            slack = abs(corner - expected) / 100 + real.rounding / 4
+            if abs(found - expected) <= slack and fit.explains(inner, real):
                 return fit
         return None
 

@@ -130,6 +130,11 @@ def inner_point(axes: Axes) -> Point:
     return tuple(values[(len(values) - 1) // 3] for values in axes)
 
 
+def skewed_point(axes: Axes) -> Point:
+    """A size that is below the corner by another share on each axis, and so tells them apart."""
+    return tuple(values[(n + 1) % max(len(values) - 1, 1)] for n, values in enumerate(axes))
+
+
 def _small_unit(size: int) -> int:
     """The step between sample values: a power of two, whose multiples suit most models."""
     return _power_below(min(size // 64, max(size // 512, 2)))

@@ -8,8 +8,7 @@ stay, and native code may have to read it.
 Python's file functions are replaced in every module, class and dict that has them. So are the
 savers of torch and safetensors, which open files in native code. An audit hook refuses any other
 write that Python makes, and Linux refuses those of native code and of subprocesses. None of that is
-undone. So the process has to end with the plan, and a thread that has closed the sandbox with its
-run.
+undone. So the process has to end with the plan, and each run needs a thread of its own.
 """
 
 from __future__ import annotations

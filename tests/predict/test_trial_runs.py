@@ -197,77 +197,55 @@ def test_a_batch_that_is_larger_than_the_dataset_is_doubted():
     assert "exceeds the dataset" in planned(train, batch=[64, 4096]).doubt
 
 
-def by_kind(config):
-    model = mlp(16, 4) if config["kind"] == "linear" else mlp(16, config["hidden"], 4)
-    return model, torch.optim.Adam(model.parameters())
-
-
-def by_layer(config):
-    model = mlp(*[16, 256, config["second"], 4, 4][: config["layers"] + 1])
-    return model, torch.optim.Adam(model.parameters())
-
-
-def by_optimizer(config):
-    model = mlp(16, 512, 512)
-    momentum = config["momentum"] if config["kind"] == "heavy" else 0
-    return model, torch.optim.SGD(model.parameters(), momentum=momentum)
-
-
-def by_both(config):
-    model = mlp(16, 512, *[512] * (config["is_deep"] and config["head"] == "wide"))
-    return model, torch.optim.SGD(model.parameters())
-
-
-def by_name(config):
-    model = mlp(16, {18: 64, 34: 512, 50: 128}[config["depth"]], 4)
-    return model, torch.optim.SGD(model.parameters())
-
-
-def by_threshold(config):
-    model = mlp(16, 512 if config["depth"] == 34 else max(config["width"], 64), 4)
-    return model, torch.optim.SGD(model.parameters())
-
-
-def by_level(config):
-    model = mlp(*(16 * 2**level for level in range(config["levels"] + 1)))
-    return model, torch.optim.SGD(model.parameters())
-
-
-def by_dropout(config):
-    model = nn.Sequential(nn.Linear(16, 16), *(nn.Dropout(config["dropout"]) for _ in range(9)))
-    return model, torch.optim.SGD(model.parameters())
+PARTS = [
+    # The keys of each, and the layers that it makes of their values
+    ({"levels": [1, 2, 3, 4, 5]}, lambda levels: mlp(*(16 * 2**n for n in range(levels + 1)))),
+    ({"resnet": [18, 34, 50]}, lambda depth: mlp(16, {18: 64, 34: 512, 50: 128}[depth], 4)),
+    ({"dropout": [0.0, 0.1, 0.2, 0.5]}, lambda p: nn.Sequential(mlp(16, 256), nn.Dropout(p))),
+    ({"floored": [128, 256]}, lambda width: mlp(16, max(width, 64), 64)),
+    ({"named": [18, 34, 50]}, lambda depth: mlp(16, 512 if depth == 34 else 64, 4)),
+    ({"scale": [0.25, 0.5, 1.0, 2.0]}, lambda scale: mlp(16, *[int(64 * scale)] * 2)),
+    (
+        {"is_deep": [False, True], "head": ["none", "wide", "thin"]},
+        lambda is_deep, head: mlp(16, 128, *[128] * (is_deep and head == "wide")),
+    ),
+    (
+        {"kind": ["linear", "deep"], "hidden": [64, 512]},
+        lambda kind, hidden: mlp(16, 4) if kind == "linear" else mlp(16, hidden, 4),
+    ),
+    (
+        {"layers": [1, 2, 3, 4], "second": [64, 512]},
+        lambda layers, second: mlp(*[16, 256, second, 4, 4][: layers + 1]),
+    ),
+    ({"width": [64, 256]}, lambda width: mlp(16, width, width)),
+]
 
 
 @pytest.mark.parametrize(
-    ("build", "space"),
+    "seed",
     [
-        (by_level, {"levels": [1, 2, 3, 4, 5]}),
-        (by_dropout, {"dropout": [0.0, 0.1, 0.2, 0.5]}),
-        (by_name, {"depth": [18, 34, 50]}),
-        (by_threshold, {"width": [128, 256], "depth": [18, 34, 50]}),
-        (by_optimizer, {"kind": ["plain", "heavy"], "momentum": [0.0, 0.9]}),
-        (by_both, {"is_deep": [False, True], "head": ["none", "wide", "thin"]}),
-        pytest.param(
-            by_kind, {"kind": ["linear", "deep"], "hidden": [64, 512]}, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            by_layer, {"layers": [1, 2, 3, 4], "second": [64, 512]}, marks=pytest.mark.slow
-        ),
+        pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3))
+        for seed in range(int(os.getenv("SEEDS", len(PARTS) + 2)))
     ],
 )
-def test_keys_whose_effect_a_small_step_does_not_show(build, space):
+def test_generated_spaces(seed):
+    """The first seeds have each part alone, and later ones have two."""
+    parts = PARTS[seed : seed + 1] or random.Random(seed).sample(PARTS, 2)
+    space = {name: options for keys, _ in parts for name, options in keys.items()}
+
     def train(config, report):
-        model, optimizer = build(config)
+        models = nn.ModuleList(build(*map(config.get, keys)) for keys, build in parts)
+        optimizer = torch.optim.Adam(models.parameters())
         for _ in range(2):
-            step(model(torch.ones(8, 16)).sum(), optimizer)
+            step(sum(model(torch.ones(64, 16)).sum() for model in models), optimizer)
 
     plan = planned(train, **space, rate=[0.1, 0.2])
     assert (plan.keys, plan.doubt) == (tuple(space), "")
     needs = [whole(train, config) for config in configs_of(space)]
     assert list(map(plan.total_bytes, configs_of(space))) == pytest.approx(needs, rel=0.05)
     assert plan.largest_bytes == pytest.approx(max(needs), rel=0.05)
-    if build is by_name:
-        assert "depth: 18 or 50." in plan.to_text(plan.largest_bytes - 1)
+    if list(space) == ["resnet"]:
+        assert "resnet: 18 or 50." in plan.to_text(plan.largest_bytes - 1)
 
 
 def trainable(after_batch=lambda number, kept: None, batches=None):
