@@ -18,7 +18,7 @@ import re
 import tempfile
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from closure_probe.capture.objects.wrappers import layers
@@ -154,8 +154,6 @@ class TrainJob(NamedTuple):
 
     def under(self, config: dict[str, Any]) -> TrainJob:
         """This job with a trial's config put over the trainer's arguments, as a `Tuner` does."""
-        from ray.tune.utils import merge_dicts
-
         if unknown := config.keys() - {"train_loop_config", "datasets", "scaling_config"}:
             raise ClosureProbeError(
                 f"A Trainer's {min(unknown)} cannot be planned from param_space, so there is no "
@@ -163,7 +161,7 @@ class TrainJob(NamedTuple):
             )
         scaling = config.get("scaling_config", self.scaling)
         return self._replace(
-            config=merge_dicts(self.config, config.get("train_loop_config", {})),
+            config=_merged(self.config, config.get("train_loop_config", {})),
             datasets=self.datasets | config.get("datasets", {}),
             scaling=type(self.scaling)(**scaling) if isinstance(scaling, dict) else scaling,
         )
@@ -185,6 +183,13 @@ class TrainJob(NamedTuple):
         workers = ray_libraries.most_workers(self.scaling)
         with ray_train.as_first_worker(workers, run.on_report, shard, folder, is_v2=self.is_v2):
             self.loop(*[self.config] if takes_config(self.loop) else [])
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    """Put one nested config over another. Tune's own `merge_dicts` would copy every tensor."""
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{name: _merged(base.get(name), value) for name, value in changes.items()}}
 
 
 def _run_job(job: TrainJob, config: dict[str, Any]) -> None:
