@@ -204,6 +204,7 @@ def cases():
         is_quick = route in QUICK or (route is trainable and guard in QUICKEST)
         marks = [] if is_quick else [pytest.mark.slow]
         marks += [pytest.mark.ray_from("2.50")] if route in RECENT else []
+        marks += [pytest.mark.ray_from("2.43")] if route is deployment else []  # for its oracle
         yield pytest.param(route, guard, marks=marks, id=f"{route.__name__}-{guard}")
 
 
