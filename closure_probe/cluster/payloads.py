@@ -212,6 +212,7 @@ class PendingCalls:
 
     def start(self) -> None:
         """Have the background thread review these calls, and start that thread if none runs."""
+        ray_remote.connection_held()  # an older Ray must have that lock before it can shut down
         with SESSION.lock:
             SESSION.pending_calls.append(self)
             if len(SESSION.pending_calls) == 1:

@@ -6,11 +6,11 @@ there. What is exported under its id is what every worker of the job will load.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import inspect
 import sys
+import threading
 import types
 import uuid
 from collections.abc import Callable
@@ -246,4 +246,18 @@ def job_may_outlive_process() -> bool:
 def connection_held() -> Any:
     """A lock that delays `ray.shutdown`. Calling Ray while it shuts down would end the process."""
     worker = sys.modules["ray._private.worker"]
-    return getattr(worker, "_connect_or_shutdown_lock", contextlib.nullcontext())  # not in Ray 2.10
+    return getattr(worker, "_connect_or_shutdown_lock", None) or _lock_around_disconnect(worker)
+
+
+@functools.cache
+def _lock_around_disconnect(worker: Any) -> Any:
+    """Ray 2.44 and older have no such lock, so the first step of their shutdown gets one."""
+    lock, disconnect = threading.RLock(), worker.disconnect
+
+    @functools.wraps(disconnect)
+    def locked(*args: Any, **options: Any) -> Any:
+        with lock:
+            return disconnect(*args, **options)
+
+    worker.disconnect = locked
+    return lock

@@ -223,3 +223,28 @@ def test_a_function_is_offloaded_again_on_a_new_cluster(script):
                 assert ray.get(task.remote()) == len(data)
                 ray.shutdown()
     """)
+
+
+@pytest.mark.slow
+def test_shutdown_waits_for_the_thread_that_frees_payloads(script, running_ray):
+    """If that thread called Ray while it shuts down, Ray would end the process."""
+    script("""
+        import threading, time, ray, closure_probe as cp
+        from closure_probe.cluster.payloads import PendingCalls
+
+        has_begun, was_connected = threading.Event(), []
+
+        def slow_review(calls):
+            has_begun.set()
+            time.sleep(2)
+            was_connected.append(ray.is_initialized())
+            return True
+
+        PendingCalls.review = slow_review
+        ray.init()
+        with cp.guard(0):
+            ray.remote(lambda: 1).remote()
+        assert has_begun.wait(60)
+        ray.shutdown()
+        assert was_connected == [True]
+    """)
