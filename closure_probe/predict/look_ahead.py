@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -60,9 +61,20 @@ def _last_kept(tensors: list[Allocation], sample: TrialRun, peak: int) -> Alloca
     gains, latest = collections.Counter[Hashable](), dict[Hashable, Allocation]()
     for tensor in live_at(tensors, sample.usual_end_ns):
         gains[tensor.maker] -= tensor.size
-    for tensor in live_at(tensors, sample.report_times[-1]):
+    for tensor in live_at(tensors, _fullest(tensors, sample.report_times)):
         gains[tensor.maker] += tensor.size
         latest[tensor.maker] = tensor
     if gains.total() <= peak * _NEGLIGIBLE:
         return None
     return latest[max(latest, key=gains.__getitem__)]
+
+
+def _fullest(tensors: list[Allocation], times: list[int]) -> int:
+    """The first of those times at which most is live. Tune's last report follows the return."""
+    changes = [0] * (len(times) + 1)
+    for tensor in tensors:
+        changes[bisect.bisect_left(times, tensor.event.time_ns)] += tensor.size
+        if tensor.end:
+            changes[bisect.bisect_left(times, tensor.end.time_ns)] -= tensor.size
+    levels = list(itertools.accumulate(changes[:-1]))
+    return times[levels.index(max(levels))]

@@ -39,7 +39,12 @@ def plans(train, **space):
 
     def run(values, extent, _progress):
         config = {key.name: key.actual(values.get(key.name, key.low)) for key in keys}
-        return TrialRun(lambda run: train(config, run.on_report), train, bench, extent)
+
+        def start(run):
+            train(config, run.on_report)
+            run.on_report()  # as Tune does, once the function has returned
+
+        return TrialRun(start, train, bench, extent)
 
     return (Plan(varying, fitted, Request()) for fitted in fit_search(varying, Runner(run)))
 
