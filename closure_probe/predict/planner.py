@@ -20,7 +20,7 @@ from typing import Any, cast
 from closure_probe.predict import sample_sizes, unreached_code
 from closure_probe.predict.exploration import Explored, Explorer, is_refusal
 from closure_probe.predict.growth import Fit, Point, Run, Surface
-from closure_probe.predict.look_ahead import Change, last_change
+from closure_probe.predict.look_ahead import Change, Shares, last_change, shares_at
 from closure_probe.predict.plan import Fitted, Key, Values
 from closure_probe.predict.screening import Screened, screen
 from closure_probe.predict.trial_runs import Extent, TrialRun, live_at
@@ -91,29 +91,31 @@ class Runner:
 
 def fit_search(keys: Sequence[Key], run_at: Runner) -> Iterator[Fitted]:
     """Yield a plan's data each time that it has grown. Only the last has nothing `unfinished`."""
-    fitted, small_configs = yield from _fit_variants(keys, run_at)
+    fitted, small_configs, shares = yield from _fit_variants(keys, run_at)
     doubt, ended_at = "", list[SourceLine]()
     if run_at.has_ended_at_report:
         yield dataclasses.replace(fitted, unfinished="no run went past the trial's second report")
-        change, ended_at = _look_ahead(small_configs, run_at)
+        change, ended_at = _look_ahead(small_configs, shares, run_at)
         if change:
             doubt = f"the need changes later in the trial, at {_where(change.line)}"
         if change and change.reports:
             yield dataclasses.replace(fitted, unfinished=f"{doubt}, and that was not planned")
             run_at.go_further(change.reports)
-            (fitted, _), doubt = (yield from _fit_variants(keys, run_at)), ""
+            (fitted, *_), doubt = (yield from _fit_variants(keys, run_at)), ""
     if not doubt and (missed := unreached_code.missed(run_at.lines_run, ended_at)):
         doubt = f"no run reached {_where(missed[0])}, which a whole trial may"
     yield dataclasses.replace(fitted, doubt=fitted.doubt or doubt, unfinished="")
 
 
-def _look_ahead(configs: list[Values], run_at: Runner) -> tuple[Change | None, list[SourceLine]]:
+def _look_ahead(
+    configs: list[Values], shares: Shares, run_at: Runner
+) -> tuple[Change | None, list[SourceLine]]:
     """The first change that longer runs of those configs show, and the lines where they ended."""
     ended_at = []
     for values in configs:
         longer = run_at.aside(values, Extent(looks_ahead=True))
         ended_at += longer.ended_at
-        if change := last_change(longer):
+        if change := last_change(longer, shares):
             break
     return change, ended_at
 
@@ -124,14 +126,15 @@ def _where(line: SourceLine) -> str:
 
 def _fit_variants(
     keys: Sequence[Key], run_at: Runner
-) -> Generator[Fitted, None, tuple[Fitted, list[Values]]]:
-    """Yield the fits as they come, the largest first. Return all, and small configs of that one."""
+) -> Generator[Fitted, None, tuple[Fitted, list[Values], Shares]]:
+    """Yield the fits as they come, the largest first. Return all, and how to look ahead in it."""
     run_at.expect(
         2 + sum(_RUNS_OF_AN_AXIS if key.kind == "whole" else len(key.values) - 1 for key in keys)
     )
     found = screen(keys, run_at)
     variants = list(itertools.product(*found.largest_first.values()))
     target: Point = tuple(key.high for key in found.axes) or (1,)
+    lopsided = [tuple(k.high if k is key else k.low for k in found.axes) for key in found.axes]
     run_at.expect(_RUNS_OF_AN_AXIS * len(found.axes) + _RUNS_OF_A_VARIANT * len(variants))
     fitter, most = _Fitter(found, target, run_at), -1
     surfaces, doubts, host_bytes = dict[Variant, Surface](), list(_doubts_on_keys(found)), []
@@ -145,6 +148,7 @@ def _fit_variants(
         host_bytes.append(sample.host_bytes(scaled))
         if scaled.peak > most:
             most, largest = scaled.peak, fitter.config(variant, fit.corner)
+            shares = shares_at({target, *lopsided}, fit)
             snapshot = PeakSnapshot.at_peak_of(sample.log, scaled.allocations)
             findings = (*sample.log.models.findings.values(), *diagnose(snapshot))
         fitted = Fitted(
@@ -162,7 +166,7 @@ def _fit_variants(
         )
         if len(surfaces) < len(variants):
             yield fitted
-    return fitted, [largest | setting for setting in found.idle_settings()]
+    return fitted, [largest | setting for setting in found.idle_settings()], shares
 
 
 class _Fitter:

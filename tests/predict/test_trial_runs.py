@@ -192,6 +192,25 @@ def test_a_late_change_that_only_some_configs_have(space):
         assert plan.total_bytes(config) == whole(train, config)
 
 
+@pytest.mark.parametrize("change", ["keeps", "widens"])
+def test_a_late_change_that_is_slight_in_the_sample_runs(change):
+    """At small widths, the weights are nothing beside the data."""
+
+    def train(config, report):
+        data, kept = torch.ones(2**17), []
+        model = mlp(4, config["width"], config["width"])
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(6):
+            step(model(data[:4]).sum(), optimizer)
+            model[1].weight.detach().repeat(4 if (change, epoch) == ("widens", 4) else 1, 1)
+            kept += map(copy.deepcopy, [model] * (change == "keeps" and epoch in (0, 3)))
+            report()
+
+    plan = planned(train, width=[256, 1024])
+    assert plan.doubt == ""
+    assert plan.largest_bytes == pytest.approx(whole(train, {"width": 1024}), rel=0.02)
+
+
 def test_a_batch_that_is_larger_than_the_dataset_is_doubted():
     def train(config, report):
         model = mlp(16, 4096)
