@@ -105,7 +105,10 @@ class TrialRun(SampleRun):
         with self._hooked(), without_cudnn_search() as wishes, self._ending(), recording:
             start(self)
         if not self.step_times:
-            raise ClosureProbeError("The trainable returned without stepping a torch optimizer.")
+            said = "The trainable returned without stepping a torch optimizer."
+            if any(loop.is_shortened for loop in self.loaders.loops):
+                said += f" A plan ends a loop that has no backward pass in {FEW_BATCHES} batches."
+            raise ClosureProbeError(said)
         self.wants_cudnn_search = any(wishes)
         self.device, self._built, self._stepped = self.log.main_device, {}, self._positions()
         return list(self._unrecorded(trainable))

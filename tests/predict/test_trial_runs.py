@@ -211,6 +211,20 @@ def test_a_late_change_that_is_slight_in_the_sample_runs(change):
     assert plan.largest_bytes == pytest.approx(whole(train, {"width": 1024}), rel=0.02)
 
 
+def test_an_error_says_if_a_loop_was_ended_before_its_first_backward_pass():
+    def train(config, report):
+        model, losses = mlp(4, 4), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in DataLoader(torch.ones(64, 4)):
+            losses.append(model(batch).sum())
+            if len(losses) == 16:
+                step(sum(losses), optimizer)
+                losses.clear()
+
+    with pytest.raises(cp.ClosureProbeError, match="no backward pass in 4 batches"):
+        planned(train)
+
+
 def test_a_batch_that_is_larger_than_the_dataset_is_doubted():
     def train(config, report):
         model = mlp(16, 4096)
