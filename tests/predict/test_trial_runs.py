@@ -118,7 +118,7 @@ def mlp(*widths):
 def changing_program(seed):
     """A trainable that needs more from some epoch on, or after the last."""
     draw = random.Random(seed)
-    change = ["unfreezes", "averages", "grows", "keeps", "tests", "tunes"][seed % 6]
+    change = ["unfreezes", "averages", "grows", "keeps", "tests", "tunes", "unrolls"][seed % 7]
     at, kind = draw.randrange(3, 6), draw.choice([torch.optim.SGD, torch.optim.Adam])
     reports_batches = draw.random() < 0.3
 
@@ -137,8 +137,9 @@ def changing_program(seed):
                 if epoch == at:
                     on_time()
                 rows = 2000 if change == "grows" and epoch >= at else 16
+                rows, passes = (500, 2 + 6 * (epoch >= at)) if change == "unrolls" else (rows, 1)
                 for _ in DataLoader(range(6)):
-                    step(model(torch.ones(rows, 16)).sum(), optimizer)
+                    step(sum(model(torch.ones(rows, 16)).sum() for _ in range(passes)), optimizer)
                     if reports_batches:
                         report()
                 if change == "keeps":
@@ -158,7 +159,7 @@ def changing_program(seed):
     ("generator", "seed"),
     [
         pytest.param(generator, seed, marks=[pytest.mark.slow] * (seed > 0))
-        for generator, count in ((program, 3), (changing_program, 6))
+        for generator, count in ((program, 3), (changing_program, 7))
         for seed in range(int(os.getenv("SEEDS", count)))
     ],
 )
