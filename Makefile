@@ -26,11 +26,11 @@ test test-slow test-long: export OMP_NUM_THREADS = 1
 test test-slow test-long: export PYTHONDONTWRITEBYTECODE =
 
 test: WHICH = not slow and not long
-test-slow: WHICH = slow and not long and not integration
+test-slow: WHICH = slow and not long
 test-long: WHICH = long
 test test-slow test-long: $(VENV)/.test
-	$(IN_PARALLEL) -m "$(WHICH) and not cuda"
-	$(IN_PARALLEL) -m "$(WHICH) and cuda" --simulated-cuda $(CUDA_TESTS)
+	$(IN_PARALLEL) -m "$(WHICH) and not integration and not cuda"
+	$(IN_PARALLEL) -m "$(WHICH) and not integration and cuda" --simulated-cuda $(CUDA_TESTS)
 
 test-all: test test-slow test-long
 
