@@ -71,6 +71,11 @@ class Run:
         )
         return round(most_of(own))
 
+    def ends(self) -> list[tuple[int, Allocation]]:
+        """Each allocation twice, in order of time: with 1 as it is made, and -1 as it is freed."""
+        ends = [(at, sign, a) for a in self.allocations for at, sign in ((a.born, 1), (a.died, -1))]
+        return [(sign, a) for _, sign, a in sorted(ends, key=lambda end: end[:2])]
+
     @property
     def rounding(self) -> int:
         """The most by which rounding small allocations can have raised their sum."""
@@ -212,25 +217,17 @@ class Fit:
 
         The other axes stay as in `size`. At any size, the peak is the highest of these curves.
         """
-        curves = (
-            (allocation, self._curve(allocation, size, False))
-            for allocation in self.run.allocations
-        )
-        ends = [(at, sign, c) for a, c in curves for at, sign in ((a.born, 1), (a.died, -1))]
+        curves = {a: self._curve(a, size, False) for a in self.run.allocations}
         level: Curve = (0.0,) * (HIGHEST_DEGREE + 1)
         found = {level}
-        for _, sign, curve in sorted(ends, key=lambda end: end[:2]):
-            level = tuple(a + sign * b for a, b in zip(level, curve, strict=True))
+        for sign, allocation in self.run.ends():
+            level = tuple(a + sign * b for a, b in zip(level, curves[allocation], strict=True))
             if sign > 0:
                 found.add(level)
         return found
 
     def surface(self) -> Surface:
-        ends = [
-            (at, sign, a) for a in self.run.allocations for at, sign in ((a.born, 1), (a.died, -1))
-        ]
-        ends.sort(key=lambda end: end[:2])
-        curves = [(sign, tuple(axis[a][0] for axis in self._curves)) for _, sign, a in ends]
+        curves = [(sign, tuple(axis[a][0] for axis in self._curves)) for sign, a in self.run.ends()]
         return Surface(self.corner, curves)
 
     def _curve(self, allocation: Allocation, size: Point, fastest: bool) -> Curve:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from closure_probe.predict.growth import Fit, Point, Run
 from closure_probe.predict.trial_runs import TrialRun
-from closure_probe.step.analysis.allocations import Allocation
+from closure_probe.step.analysis.allocations import Allocation, total
+from closure_probe.step.analysis.tensors import by_maker
 
 _NEGLIGIBLE = 0.05
 
@@ -33,9 +34,9 @@ class Change(NamedTuple):
 
 
 def shares_at(points: Iterable[Point], fit: Fit) -> Shares:
-    shares, small = Shares(), _by_maker(fit.run.allocations)
+    shares, small = Shares(), _bytes_by_maker(fit.run)
     for real in map(fit.at, points):
-        for maker, size in _by_maker(real.allocations).items():
+        for maker, size in _bytes_by_maker(real).items():
             shares[maker] = max(shares.get(maker, 0), size / (small[maker] * real.peak or 1))
     return shares
 
@@ -55,11 +56,11 @@ def last_change(sample: TrialRun, shares: Shares) -> Change | None:
 
 def _last_rise(run: Run, usual_end_ns: int, shares: Shares) -> Allocation | None:
     """The last tensor after the usual end that is its maker's first, or that completes a rise."""
-    tensors = (allocation for allocation in run.allocations if math.prod(allocation.shape) > 1)
-    ends = [(at, sign, t) for t in tensors for at, sign in ((t.born, 1), (t.died, -1))]
     live, most = collections.Counter[Hashable](), collections.Counter[Hashable]()
     rise, latest = 0.0, None
-    for _, sign, tensor in sorted(ends, key=lambda end: end[:2]):
+    for sign, tensor in run.ends():
+        if math.prod(tensor.shape) <= 1:
+            continue
         before = most[maker := tensor.maker]
         live[maker] += sign * tensor.size
         most[maker] = max(before, live[maker])
@@ -70,8 +71,5 @@ def _last_rise(run: Run, usual_end_ns: int, shares: Shares) -> Allocation | None
     return latest
 
 
-def _by_maker(tensors: Iterable[Allocation]) -> collections.Counter[Hashable]:
-    sizes = collections.Counter[Hashable]()
-    for tensor in tensors:
-        sizes[tensor.maker] += tensor.size
-    return sizes
+def _bytes_by_maker(run: Run) -> dict[Hashable, int]:
+    return {group[0].maker: total(group) for group in by_maker(run.allocations)}
